@@ -117,6 +117,10 @@ class Task(ABC):
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
         return {}
 
+    def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
+        """The same simple methods on the validation split, for the pilots of `plan.tune`."""
+        return {}
+
     def series(self, module: StageModule, evaluator: Evaluator, metrics: Scores) -> list[Series]:
         """Further plots for the report, given the test scores. All ranks call it."""
         return []

@@ -16,12 +16,18 @@ Outcome = Literal["failed", "warning", "unverified", "varies by plan", "passed",
 
 @dataclass(frozen=True)
 class Question:
-    """One set of comparisons against the baseline. A plan with `by` asks one for each value."""
+    """One set of comparisons against the baseline. A plan asks one for each value of `by` and each rung."""
 
-    group: str  # the values of the plan's `by` keys, or ""
+    group: str  # the values of the plan's `by` keys, and then the rung's name; or ""
     metric: str
     direction: Direction
     margin: float
+    rung: str | None = None
+
+    @property
+    def by(self) -> str:
+        """The group without its rung, which the questions of one ladder have in common."""
+        return self.group.removesuffix(self.rung).rstrip() if self.rung else self.group
 
     def __post_init__(self) -> None:
         if not 0 <= self.margin < math.inf:
@@ -35,6 +41,11 @@ class Plan:
     seeds: list[int]  # as the study's file planned them, whichever were launched
     questions: list[Question]
     looks: list[int] | None = None  # after how many seeds the study is judged, if more than once
+    tune: str | None = None  # the key that is searched for each arm
+    tune_seeds: list[int] | None = None  # those of the pilots
+    ladder: dict[str, list[str]] | None = None  # each rung's overrides, cheapest first
+    choose: Literal["best", "cheapest"] | None = None
+    cost: str | None = None  # what `cheapest` minimises
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,29 @@ class PlannedRun:
     def title(self) -> str:
         group = f" on {self.group}" if self.group else ""
         return printable(f"{self.label}{group}, seed {self.seed}")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One value of a search. A value that the settings do not allow is `invalid`, and has no pilots."""
+
+    value: float
+    pilots: list[str]  # their folders under `out`, one for each pilot seed
+    status: Literal["finished", "diverged", "invalid", "pending"] = "pending"
+    score: float | None = None  # on validation, as a mean over the pilots
+
+
+@dataclass(frozen=True)
+class Search:
+    """`plan.tune` for one arm of one group, as far as it has come."""
+
+    group: str
+    label: str
+    metric: str  # of validation
+    direction: Direction
+    trials: list[Trial]  # in the order in which they were tried
+    chosen: float | None = None  # None until it ends, and if every trial diverged
+    at_edge: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +110,8 @@ class Study:
     cautions: list[str] | None = None  # the task's own
     late_pairs: list[str] | None = None  # those that had finished before any plan compared them
     undated_pairs: list[str] = field(default_factory=list)  # those of which that is not known
+    factors: dict[str, dict[str, str]] = field(default_factory=dict)  # label -> the overrides that make it
+    searches: list[Search] = field(default_factory=list)
 
     @property
     def out(self) -> Path:
