@@ -8,6 +8,7 @@ import ast
 import linecache
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module, invalidate_caches, metadata
@@ -79,6 +80,14 @@ def unpin() -> None:
     Pinned.sources = {}
     invalidate_caches()
     load_own_code.cache_clear()
+
+
+@contextmanager
+def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
+    """Wraps one command, or one job with the `sources` that it was sent."""
+    unpin()
+    pin(sources or {})
+    yield
 
 
 @cache

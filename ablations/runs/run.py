@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from ablations.config.glossary import Direction, Measure
 from ablations.config.keys import flatten, is_under, plain, with_values
 from ablations.config.own_arm import find_own_arm
+from ablations.config.own_code import Source
 from ablations.config.settings import Settings
 from ablations.errors import InputError, ModelError
 from ablations.store.identity import fingerprint, readable
@@ -114,6 +115,11 @@ class Run:
     def derived(self) -> dict[str, Any]:
         trainer = {f"trainer.{key}": value for key, value in asdict(self.hardware).items()}
         return trainer | {"plan.metric": self.objective.metric, "fresh": False}
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The user's own code, which travels with a job."""
+        return self.own_arm.code.sources if self.own_arm else {}
 
     @property
     def folders(self) -> list[Path]:
