@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from ablations.reports.findings import Arm, Comparison, Finding, distinct, same_data
+from ablations.reports.findings import Arm, Comparison, Finding, distinct
 from ablations.reports.wording import counted, listing, name_seeds
 from ablations.store.result import Fingerprints
 from ablations.store.study import Check, Outcome, Study
+from ablations.studies.pairing import same_data
 
 UNSTEADY = 1.3  # the slowest seed's step over the fastest's
 SHORTEST_TIMED_SECONDS = 10  # start-up blurs the step time of a shorter run

@@ -1,6 +1,5 @@
 """Runs gathered into arms, and arms paired by seed with the baseline."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,8 +11,9 @@ from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
 from ablations.reports.reading import ReportedRun, finite, glossary_of, load_runs
 from ablations.store.result import Fingerprints
-from ablations.store.study import PlannedRun, Question, Study
+from ablations.store.study import Question, Study
 from ablations.studies.looks import as_far_as_needed
+from ablations.studies.pairing import is_pair
 from ablations.studies.prespecification import prespecified_pairs
 from ablations.studies.statistics import Estimate, Looks, confidence, decide, estimate
 
@@ -78,12 +78,9 @@ class Comparison:
 
     @cached_property
     def pairs(self) -> dict[int, tuple[ReportedRun, ReportedRun]]:
-        """The pairs that count: finished, and not known to be on different data."""
-        return {
-            seed: self.finished_pairs[seed]
-            for seed, pair in self.fingerprints.items()
-            if same_data(*pair) is not False
-        }
+        """The pairs that count."""
+        pairs = self.finished_pairs.items()
+        return {seed: (ours, theirs) for seed, (ours, theirs) in pairs if is_pair(ours.result, theirs.result)}
 
     def differences(self, metric: str) -> list[float]:
         held = [pair for pair in self.pairs.values() if all(metric in run.metrics for run in pair)]
@@ -166,27 +163,6 @@ def distinct(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def same_data(first: Fingerprints, second: Fingerprints) -> bool | None:
-    return first.data == second.data if first.data and second.data else None
-
-
-def without_strays(runs: dict[PlannedRun, ReportedRun]) -> dict[PlannedRun, ReportedRun]:
-    """A seed may have its own data. Set aside a run whose data is neither its seed's nor its arm's."""
-    data = {place: own for place, run in runs.items() if (own := run.result.fingerprints.data)}
-    of_seed: dict[tuple, Counter] = defaultdict(Counter)
-    of_arm: dict[tuple, Counter] = defaultdict(Counter)
-    for place, own in data.items():
-        of_seed[place.group, place.seed][own] += 1
-        of_arm[place.group, place.label][own] += 1
-    cause = "its data differs from that of this arm's other seeds, and of the other arms"
-    return runs | {
-        place: ReportedRun(runs[place].folder, "excluded", cause)
-        for place, own in data.items()
-        if of_seed[place.group, place.seed][own] == 1 < len(of_seed[place.group, place.seed])
-        and own != of_arm[place.group, place.label].most_common(1)[0][0]
-    }
-
-
 def all_known(answers: Iterable[bool | None]) -> bool | None:
     found = set(answers)
     return False if False in found else None if None in found else True
@@ -207,8 +183,8 @@ def analyse(study: Study, metric: str | None = None, baseline: str | None = None
     """`metric` and `baseline` take the place of the plan's."""
     colours, glossary, planned_in_time = assign_colours(study), glossary_of(study), prespecified_pairs(study)
     family, looks = study.count_comparisons(), tuple(study.plan.looks or ())
-    study, baseline = as_far_as_needed(study), baseline or study.plan.baseline
-    groups, runs = study.arms(), without_strays(load_runs(study))
+    runs, baseline = load_runs(study), baseline or study.plan.baseline
+    groups = as_far_as_needed(study).arms()
     in_time = {pair.run: known for pair, known in planned_in_time.items()}
 
     findings = []

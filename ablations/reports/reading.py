@@ -15,8 +15,9 @@ from ablations.console import printable
 from ablations.errors import InputError
 from ablations.store.curves import read_curves
 from ablations.store.result import Result, Scores
-from ablations.store.state import read_state
+from ablations.store.state import RunState
 from ablations.store.study import PlannedRun, Study
+from ablations.studies.pairing import read_runs
 
 CurveName = tuple[str, str]  # stage, metric
 
@@ -80,11 +81,8 @@ def load_curves(folder: Path) -> tuple[dict[CurveName, np.ndarray], str]:
     return {name: np.array(rows) for name, rows in points.items()}, ""
 
 
-def load_run(folder: Path, seed: int) -> ReportedRun:
-    state = read_state(folder)
-    if (result := state.result) and result.seed != seed:
-        cause = f"{folder / 'result.json'} holds seed {result.seed}, but the study expects {seed}."
-        return ReportedRun(folder, "unreadable", printable(f"{cause} Launch the study again."))
+def load_run(state: RunState) -> ReportedRun:
+    folder, result = state.folder, state.result
     curves, problem = load_curves(folder)
     if result and state.status == "finished":
         return ReportedRun(folder, state.status, result=result, curves=curves, curves_problem=problem)
@@ -100,7 +98,7 @@ def load_runs(study: Study) -> dict[PlannedRun, ReportedRun]:
                 f"{study.folder / 'study.json'} lists two runs for {run.title}.\n"
                 "A seed counts once: launch the study again without repeated seeds."
             )
-    return {run: load_run(study.folder_of(run), run.seed) for run in study.runs}
+    return {run: load_run(state) for run, state in read_runs(study).items()}
 
 
 def glossary_of(study: Study) -> Glossary:

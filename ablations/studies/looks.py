@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
-from ablations.store.state import read_state
+from ablations.store.result import Result
 from ablations.store.study import PlannedRun, Study
+from ablations.studies.pairing import finished, is_pair, read_runs
 
 
 def as_far_as_needed(study: Study) -> Study:
@@ -17,14 +18,15 @@ def as_far_as_needed(study: Study) -> Study:
     from ablations.studies.statistics import last_look  # SciPy would keep `arms status` waiting
 
     looks, comparisons, groups = tuple(study.plan.looks), study.count_comparisons(), study.arms()
+    results = finished(read_runs(study))
     needed: set[PlannedRun] = set()
     for question in study.plan.questions:
         arms = groups[question.group]
         baseline, reached = arms.pop(study.plan.baseline, []), [looks[0]]
-        theirs = {run.seed: score_of(study, run, question.metric) for run in baseline}
+        theirs = {run.seed: results.get(run) for run in baseline}
         for runs in arms.values():
             differences = [
-                score_of(study, run, question.metric) - theirs.get(run.seed, math.nan) for run in runs
+                difference(results.get(run), theirs.get(run.seed), question.metric) for run in runs
             ]
             reached.append(last_look(differences, comparisons, looks, question))
             needed.update(runs[: reached[-1]])
@@ -32,11 +34,8 @@ def as_far_as_needed(study: Study) -> Study:
     return replace(study, runs=[run for run in study.runs if run in needed])
 
 
-def score_of(study: Study, run: PlannedRun, metric: str) -> float:
-    """NaN if the run has none."""
-    state = read_state(study.folder_of(run))
-    return (
-        state.result.metrics.get(metric, math.nan)
-        if state.result and state.status == "finished"
-        else math.nan
-    )
+def difference(ours: Result | None, theirs: Result | None, metric: str) -> float:
+    """NaN unless the two make a pair that holds the metric."""
+    if ours and theirs and is_pair(ours, theirs):
+        return ours.metrics.get(metric, math.nan) - theirs.metrics.get(metric, math.nan)
+    return math.nan

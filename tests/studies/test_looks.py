@@ -77,6 +77,13 @@ def test_a_missing_run_holds_its_arm_at_that_look(sequential):
     assert analyse(sequential)[0].comparisons["open"].verdict == "incomplete"
 
 
+def test_an_arm_is_held_at_a_look_whose_pairs_the_report_leaves_out(sequential):
+    for run in sequential.runs:
+        edit(sequential, run.label, run.seed, fingerprints={"data": str(run.label == "slow")})
+    assert len(as_far_as_needed(sequential).arms()[""]["slow"]) == 3
+    assert analyse(sequential)[0].comparisons["slow"].verdict == "too few seeds"
+
+
 def test_a_study_trains_only_the_seeds_that_its_looks_need(tmp_path):
     study = (*TINY, "attn=none,mean", "plan.looks=[3,4]", f"out={tmp_path}")
     (stopped,) = ablations.study(*study, "plan.margin=100").comparisons
