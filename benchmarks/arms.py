@@ -1,15 +1,19 @@
-"""Arms A and C beside their literal forms, alone and in a pretraining step; arm B with dropout."""
+"""Arms A and C beside their literal forms, and their kernel calls beside arm B's; arm B with dropout."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.timing import Row, check_agreement, interleaved_medians, milliseconds, mixed_precision
 from models import build_attention
 from models.attention import GridAttention
+from models.spectral.encoder import SpectralEncoder
 from models.spectral.positions import Places, rotary_tables
+from models.spectral.transformer import Architecture
 from tests.models.literal import literal_forward
 
 COMPARED = ("less", "full", "additive", "sparse")
@@ -99,5 +103,43 @@ def cost_of_dropout(device: torch.device) -> Row:
     return Row(work, "without", ratio, None, unit="times the time", detail=milliseconds(medians))
 
 
+class KernelCalls(TorchDispatchMode):
+    """Counts the calls of ATen operators other than views. Each costs the host time, whatever its size."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view and func is not torch.ops.aten._unsafe_view.default
+        return func(*args, **(kwargs or {}))
+
+
+def calls_in_a_step(name: str, device: torch.device) -> int:
+    """The forward and backward pass of an encoder of size small. The grid's size does not matter."""
+    architecture = Architecture(dim=DIM, depth=12, num_heads=HEADS, patch_size=4, layer_scale=1.0)
+    encoder = SpectralEncoder(architecture, lambda *_, **__: small_arm(name, device)).to(device)
+    image, nm = torch.randn(2, 4, 8, 8, device=device), torch.linspace(420, 2450, 4, device=device)
+    with KernelCalls() as calls:
+        with mixed_precision(device):
+            output = encoder(image, nm, 30.0)
+        output.sum().backward()
+    return calls.count
+
+
+def kernel_calls(device: torch.device) -> list[Row]:
+    calls = {name: calls_in_a_step(name, device) for name in ("less", "additive", "full")}
+    return [
+        Row(
+            f"`{name}`, kernel calls of a step at size small",
+            "`full`",
+            calls[name] / calls["full"],
+            None,
+            unit="times as many",
+            detail=f"{name} {calls[name]:,}, full {calls['full']:,}",
+        )
+        for name in ("less", "additive")
+    ]
+
+
 def measure(device: torch.device) -> list[Row]:
-    return [*against_literal("less", device), *against_literal("additive", device), cost_of_dropout(device)]
+    literal = [*against_literal("less", device), *against_literal("additive", device)]
+    return [*literal, *kernel_calls(device), cost_of_dropout(device)]

@@ -43,7 +43,8 @@ class AdditiveAttention(FactorisedAttention):
 
     def widen(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Average over ranks and map each head to its full width: -> [B,C,D], [B,N,D]."""
-        return self.P_c(u.mean(2).transpose(1, 2)).flatten(2), self.P_s(v.mean(2).transpose(1, 2)).flatten(2)
+        u, v = (ranks.mean(2) if self.rank > 1 else ranks.squeeze(2) for ranks in (u, v))
+        return self.P_c(u.transpose(1, 2)).flatten(2), self.P_s(v.transpose(1, 2)).flatten(2)
 
     def fuse(self, u: Tensor, v: Tensor) -> Tensor:
         bands, patches = self.widen(u, v)

@@ -28,7 +28,7 @@ class AxisAttention(nn.Module):
         if angles is not None:
             sin, cos = with_cls(*angles)
             qk = rotate(qk, sin[:, :, None], cos[:, :, None])
-        q, k = qk.transpose(1, 2).chunk(2, dim=1)
+        q, k = (half.transpose(1, 2) for half in qk.chunk(2, dim=2))
         v = self.v(z).unflatten(-1, (-1, features)).transpose(1, 2)
         attended = F.scaled_dot_product_attention(
             self.q_norm(q),

@@ -23,7 +23,8 @@ class LessAttention(FactorisedAttention):
     def fuse_and_project(self, u: Tensor, v: Tensor) -> Tensor:
         (batch, _, _, rows, a), columns = u.shape, v.shape[3]
         weight = self.proj.weight.view(self.dim, self.num_heads, a, -1)  # [D,h,a,b]
-        u = u / self.rank
+        if self.rank > 1:
+            u = u / self.rank
         patches_first, bands_first = self.contraction_costs(rows, columns)
         if patches_first <= bands_first:
             per_patch = torch.einsum("zhrnb,dhab->zhrand", v, weight).reshape(batch, -1, columns * self.dim)

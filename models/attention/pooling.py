@@ -29,7 +29,7 @@ class Standardise(torch.autograd.Function):
         d_z = torch.ops.aten.native_layer_norm_backward(
             d_unit, unit, unit.shape[-1:], *statistics, None, None, [True, False, False]
         )[0].mul_(inverse_deviation)
-        d_z[:, :, 0] += d_first
+        d_z[:, :, 0].add_(d_first)
         return d_z, None
 
 
@@ -65,9 +65,10 @@ class QueryPool(nn.Module):
             # With z on the left, its two gradients have one layout and add up quickly.
             scores = (z @ torch.einsum("brhf,hfw->brwh", query, key_map)).mT
         weights = self.attn_drop(scores.softmax(-1))  # [B,R,h,L]
-        pooled = torch.einsum("brhw,hfw->brhf", weights @ z, value_map)
-        # After dropout the weights no longer sum to 1.
-        pooled = pooled + weights.sum(-1, keepdim=True) * value_bias.view(self.heads, -1)
+        value_bias = value_bias.view(self.heads, -1)
+        if self.training and self.attn_drop.p:  # the weights no longer sum to 1
+            value_bias = weights.sum(-1, keepdim=True) * value_bias
+        pooled = torch.einsum("brhw,hfw->brhf", weights @ z, value_map) + value_bias
         return first + self.proj_drop(self.proj(pooled.flatten(-2)))
 
     def flops(self, length: int) -> int:
