@@ -3,7 +3,8 @@
 commands   train.py, eval.py and arms
 api        what they call, and Python can: check, launch, report
 reports    tables, figures, the page, the dashboard
-studies    the plan, the checks, statistics, launching here and on SLURM
+studies    the grid, the plan, the checks, waves of jobs, statistics
+launchers  jobs, on this machine and on SLURM
 runs       one run: its chain of stages, and its trackers
 spectral   a task. The layers above and below name none
 synthetic  another

@@ -3,21 +3,20 @@
 from pathlib import Path
 
 from ablations.api.train import compose_run
-from ablations.collector import import_training_libraries
 from ablations.config.own_arm import find_own_arm
+from ablations.config.own_code import pinning
 from ablations.store.study import Check
 
 
 def check_arm(*overrides: str, config_dir: str | Path | None = None) -> list[Check]:
     """Test the arm that these overrides of `train.py` choose, without data. A failed check raises."""
-    config = compose_run(*overrides, config_dir=config_dir).config
-    import_training_libraries()
-    from ablations.runs.display import require_sound
-    from ablations.task import forget_files, task_class
-    from ablations.training.hardware import local_hardware
+    with pinning():
+        config = compose_run(*overrides, config_dir=config_dir).config
+        from ablations.runs.display import require_sound
+        from ablations.task import forget_files, task_class
+        from ablations.training.hardware import local_hardware
 
-    forget_files()
-    find_own_arm(config)
-    return require_sound(
-        config.arm, task_class(config).check_arm(config, local_hardware(config.trainer), None)
-    )
+        forget_files()
+        find_own_arm(config)
+        checks = task_class(config).check_arm(config, local_hardware(config.trainer), None)
+        return require_sound(config.arm, checks)

@@ -8,11 +8,11 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from ablations.collector import import_training_libraries
 from ablations.config.command_line import by_key, for_hydra
-from ablations.config.composing import job_values, own_hydra, prepare_hydra
-from ablations.config.mistakes import explained, refuse_additions, refuse_hidden
-from ablations.config.settings import Settings, refuse_unused, resolve
+from ablations.config.composing import own_hydra
+from ablations.config.mistakes import explained, refuse_additions
+from ablations.config.own_code import pinning
+from ablations.config.settings import Composed, Settings, refuse_unused, resolve
 from ablations.console import say
 from ablations.errors import InputError
 from ablations.store.folders import check_writable
@@ -32,13 +32,13 @@ class Trained(NamedTuple):
 
 def train(*overrides: str, config_dir: str | Path | None = None) -> Result:
     """Train and test one arm, or resume or reuse that run. `config_dir` is the `-cd` of `train.py`."""
-    return train_run(compose_run(*overrides, config_dir=config_dir)).finished()
+    with pinning():
+        return train_run(compose_run(*overrides, config_dir=config_dir)).finished()
 
 
 def compose_run(*overrides: str, config_dir: str | Path | None = None) -> Settings:
-    prepare_hydra()
     words = list(map(for_hydra, overrides))
-    with own_hydra(config_dir) as hydra, explained(hydra.config_loader, words):
+    with own_hydra(words, config_dir) as hydra, explained(hydra.config_loader, words):
         composed = hydra.config_loader.load_configuration("train", words, RunMode.RUN)
         if composed.hydra.mode == RunMode.MULTIRUN:
             raise InputError("These overrides describe a study. Give them to ablations.study.")
@@ -48,9 +48,8 @@ def compose_run(*overrides: str, config_dir: str | Path | None = None) -> Settin
 def check_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> Settings:
     """`hydra` is Hydra's own section of the config."""
     overrides = list(hydra.overrides.task)
-    settings = resolve(job_values(composed), dict(hydra.runtime.choices), by_key(overrides))
+    settings = resolve(Composed.of(composed, hydra))
     refuse_additions(overrides, {*settings.rules, *settings.choices}, loader)
-    refuse_hidden(settings.schema.arm_key, settings.choices, loader)
     refuse_unused(by_key(overrides), [settings])
     if settings.config.plan.arms or settings.config.plan.match:
         raise InputError("plan.arms and plan.match describe a study. Add -m, or call ablations.study.")
@@ -68,7 +67,6 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
     """`sweeper_direction` is max or min, if a sweeper will optimise the validation score."""
     config = settings.config
     check_writable(Path(config.out))
-    import_training_libraries()
     from ablations.runs.display import require_sound, show_scores
     from ablations.runs.fitting import fewest_pieces
     from ablations.runs.run import Run
@@ -83,7 +81,7 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
         raise InputError(
             f"The sweeper would look for the worst {metric}. Set hydra.sweeper.direction={direction}imize."
         )
-    if process_rank() == 0:
+    if process_rank(config.trainer) == 0:
         say(
             f"{config.arm}, seed {config.seed} ({run.hardware.accelerator}, {run.hardware.precision})", "bold"
         )
@@ -95,7 +93,7 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
     result = execute(run, tags={})
     if result.status == "diverged":
         return Trained(result, -math.inf if direction == "max" else math.inf)
-    if process_rank() == 0:
+    if process_rank(config.trainer) == 0:
         show_scores(run.task, {result.arm: result.metrics} | result.baselines)
         say(f"Run folder:    {result.folder}")
     return Trained(result, result.stages[-1].scores[metric])

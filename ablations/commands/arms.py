@@ -23,8 +23,6 @@ INSPECT_ARGUMENTS = {
 def check(overrides: list[str]) -> None:
     from ablations.commands import train
 
-    if any(override.startswith("hydra/sweeper=") for override in overrides):
-        raise InputError("Only a study has checks, and another sweeper would train. Leave out hydra/sweeper.")
     sys.argv[1:] = ["--multirun", *overrides]
     train.main(check_only=True)
 

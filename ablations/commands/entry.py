@@ -6,6 +6,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from string import Template
 from typing import Any
 
@@ -17,15 +19,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from ablations.config.command_line import for_hydra
-from ablations.config.composing import config_groups, job_values, own_hydra
-from ablations.config.holding_back import hold_back
-from ablations.config.mistakes import explained
+from ablations.config.composing import config_groups, own_hydra, written_values
+from ablations.config.mistakes import compose_study, explained
+from ablations.config.own_code import pinning
 from ablations.config.schema import CONF
 from ablations.errors import InputError
 from ablations.shortages import shortage
 from ablations.training.signals import Stopped, interruptible
 
-Job = Callable[[DictConfig, DictConfig, ConfigLoader], Any]  # gets the config, and Hydra's section of it
+Action = Callable[[DictConfig, DictConfig, ConfigLoader], Any]  # gets the config, and Hydra's section of it
 
 
 @contextmanager
@@ -43,45 +45,74 @@ def plain_exits() -> Iterator[None]:
         sys.exit(128 + (stop.number if isinstance(stop, Stopped) else signal.SIGINT))
 
 
-def run_hydra(config_name: str, job: Job) -> None:
-    """As `hydra.main` would, which composes once more and so is slow to answer a mistake."""
+@dataclass(frozen=True)
+class CommandLine:
+    config_name: str
+    overrides: list[str]
+    flags: argparse.Namespace
+    others: set[str]  # the words that only Hydra knows, such as --info
+    hydra: Any
+
+    @property
+    def loader(self) -> ConfigLoader:
+        return self.hydra.config_loader
+
+    @cached_property
+    def multirun(self) -> DictConfig | None:
+        """Its config, if the command is one and does not merely ask a question."""
+        if self.others or self.flags.cfg:
+            return None
+        config = compose_study(self.loader, self.config_name, self.overrides)
+        return config if self.flags.multirun or config.hydra.mode == RunMode.MULTIRUN else None
+
+    def hand_to_hydra(self, action: Action) -> None:
+        """As `hydra.main` would, which composes once more and so is slow to answer a mistake."""
+
+        def task_function(config: DictConfig) -> Any:
+            # Exits here, since Hydra would put a line of its own above an exception.
+            with plain_exits(), explained(self.loader, [], self.config_name):
+                section: Any = HydraConfig.get()
+                return action(config, section, self.loader)
+
+        if self.others in ({"-h"}, {"--help"}):
+            show_help(self.loader, compose_study(self.loader, self.config_name, self.overrides))
+        elif self.others or self.flags.cfg:
+            os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and not Hydra's own printing
+            GlobalHydra.instance().clear()
+            hydra.main(str(CONF), self.config_name, version_base="1.3")(task_function)()
+        elif self.multirun:
+            self.hydra.multirun(self.config_name, task_function, [*self.overrides, "hydra.mode=MULTIRUN"])
+        else:
+            self.hydra.run(self.config_name, task_function, self.overrides)
+
+
+@contextmanager
+def command_line(config_name: str) -> Iterator[CommandLine]:
+    """Around a whole command that takes Hydra's overrides and flags."""
     sys.argv[1:] = map(for_hydra, sys.argv[1:])
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-cd", "--config-dir")
+    parser.add_argument("-cp", "--config-path")
+    parser.add_argument("-cn", "--config-name", default=config_name)
     parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-r", "--run", action="store_true")
     parser.add_argument("-c", "--cfg")  # or it would be read as -cd
     flags, words = parser.parse_known_args()
     overrides = [word for word in words if word.startswith("~") or ("=" in word and word[0] != "-")]
-    others = set(words) - set(overrides)
-
-    def task_function(config: DictConfig) -> Any:
-        # Exits here, since Hydra would put a line of its own above an exception.
-        with plain_exits(), explained(loader, [], config_name):
-            section: Any = HydraConfig.get()
-            return job(config, section, loader)
-
-    def compose(mode: RunMode) -> DictConfig:
-        return loader.load_configuration(config_name, overrides, mode)
-
-    with plain_exits(), own_hydra(flags.config_dir) as own:
-        loader = own.config_loader
-        with explained(loader, overrides, config_name):
-            if others in ({"-h"}, {"--help"}):
-                show_help(loader, compose(RunMode.MULTIRUN))
-            elif others or flags.cfg:
-                os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and not Hydra's own printing
-                GlobalHydra.instance().clear()
-                hydra.main(str(CONF), config_name, version_base="1.3")(task_function)()
-            else:
-                held, master = hold_back(overrides, loader, config_name)
-                if flags.multirun or master.hydra.mode == RunMode.MULTIRUN:
-                    own.multirun(config_name, task_function, [*held, "hydra.mode=MULTIRUN"])
-                else:
-                    own.run(config_name, task_function, overrides)
+    with (
+        plain_exits(),
+        pinning(),
+        own_hydra(overrides, flags.config_dir, flags.config_path) as own,
+        explained(own.config_loader, overrides, flags.config_name),
+    ):
+        yield CommandLine(flags.config_name, overrides, flags, set(words) - set(overrides), own)
 
 
 def show_help(loader: ConfigLoader, config: DictConfig) -> None:
     """Hydra's own takes over a second to list the groups."""
     groups = [f"{name}: {', '.join(sorted(options))}\n" for name, options in config_groups(loader).items()]
-    values = {"APP_CONFIG_GROUPS": "".join(sorted(groups)), "CONFIG": OmegaConf.to_yaml(job_values(config))}
+    values = {
+        "APP_CONFIG_GROUPS": "".join(sorted(groups)),
+        "CONFIG": OmegaConf.to_yaml(written_values(config)),
+    }
     print(Template(config.hydra.help.template).safe_substitute(values))

@@ -5,10 +5,8 @@ from pathlib import Path
 from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig, OmegaConf
 
-from ablations.collector import import_training_libraries
-from ablations.commands.entry import run_hydra
+from ablations.commands.entry import command_line
 from ablations.config.command_line import by_key
-from ablations.config.composing import prepare_hydra
 from ablations.config.keys import is_under, plain, read_only
 from ablations.config.mistakes import misplaced, refuse_additions
 from ablations.config.rules import check_values
@@ -20,8 +18,8 @@ from ablations.store.result import Result, read_result
 
 
 def main() -> None:
-    prepare_hydra()
-    run_hydra("eval", evaluate)
+    with command_line("eval") as line:
+        line.hand_to_hydra(evaluate)
 
 
 def evaluate(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> None:
@@ -47,7 +45,6 @@ def evaluate(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> N
     out = Path(str(request["out"] or result.folder / "eval")).expanduser().absolute()
     check_writable(out)
 
-    import_training_libraries()
     from ablations.runs.rescoring import rescore
     from ablations.task import forget_files
 

@@ -4,21 +4,31 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from ablations.api.study import register_sweeper
+from ablations.api import study
 from ablations.api.train import check_run, train_run
-from ablations.commands.entry import run_hydra
+from ablations.commands.entry import command_line
 from ablations.config.command_line import command, key_of
+from ablations.config.composing import is_study
 from ablations.config.keys import is_under
 from ablations.console import say
+from ablations.errors import InputError
+from ablations.studies.grid import expand
 from ablations.training.signals import process_rank
 
 
 def main(check_only: bool = False) -> None:
-    register_sweeper(check_only)
-    run_hydra("train", train)
+    with command_line("train") as line:
+        if line.multirun and is_study(line.multirun):
+            study.run_study(expand(line.overrides, line.loader, line.multirun), check_only)
+        elif line.multirun and check_only:
+            raise InputError(
+                "Only a study has checks, and another sweeper would train. Leave out hydra/sweeper."
+            )
+        else:
+            line.hand_to_hydra(single_run)
 
 
-def train(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> float:
+def single_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> float:
     """Returns the validation score, for a sweeper to optimise."""
     settings = check_run(composed, hydra, loader)
     if hydra.mode == RunMode.MULTIRUN:
@@ -26,7 +36,7 @@ def train(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> floa
         return train_run(settings, direction and getattr(direction, "name", direction)[:3]).validation_score
     trained = train_run(settings)
     folder = trained.finished().folder
-    if process_rank() == 0:
+    if process_rank(settings.config.trainer) == 0:
         say(f"Score again:   {command('arms-eval', f'run={folder}')}")
         kept = [word for word in hydra.overrides.task if is_under(key_of(word), ["data", "out", "debug"])]
         if sweep := settings.schema.sweep:

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from ablations.config.keys import literal
+from ablations.config.keys import as_typed, flatten, literal
 
 # These have a place in the defaults list, before `debug`. Hydra would refuse the plus that users expect.
 OPTIONAL_GROUPS = ("experiment", "callbacks", "logger")
@@ -61,7 +61,14 @@ def key_of(override: str) -> str:
 
 
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
-    return {key_of(override): override.partition("=")[2] for override in overrides}
+    """A dict also counts by each key in it: `finetune={lr:0.1}` sets `finetune.lr`."""
+    found = {}
+    for override in overrides:
+        found[key_of(override)] = text = override.partition("=")[2]
+        if text.startswith("{") and is_readable(override):
+            value = OverridesParser.create().parse_override(override).value()
+            found |= {key: as_typed(inner) for key, inner in flatten({key_of(override): value}).items()}
+    return found
 
 
 def command(installed: str, *arguments: object) -> str:

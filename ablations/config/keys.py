@@ -10,7 +10,6 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ablations.config.templates import config_of
 from ablations.errors import InputError
 
 INTERPOLATION = re.compile(r"(\\*)\$\{")  # with any backslashes before it, which count in pairs
@@ -35,7 +34,7 @@ def resolved(raw: Any, node: Any) -> Any:
 
 def read_only(values: dict[str, Any]) -> DictConfig:
     """`values` are resolved: a `${` in one of them, as in a path, is only text."""
-    config = config_of(literal(values))
+    config = OmegaConf.create(literal(values))
     OmegaConf.set_readonly(config, True)
     OmegaConf.set_struct(config, True)
     return config

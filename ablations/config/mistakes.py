@@ -1,7 +1,9 @@
 """What Hydra refuses, and what it would wrongly accept, said in terms of the user's overrides."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -13,7 +15,7 @@ from hydra.errors import (
     OverrideParseException,
 )
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
@@ -32,6 +34,36 @@ def explained(loader: ConfigLoader, overrides: Sequence[str], config_name: str =
         yield
     except COMPOSITION_ERRORS as error:
         raise explain(error, loader, overrides, config_name) from error
+    except RecursionError as error:
+        if "_create_defaults_tree" not in (frame.name for frame in traceback.extract_tb(error.__traceback__)):
+            raise
+        raise InputError(
+            "A config file has itself among its defaults. To extend a shipped file, give yours another name."
+        ) from error
+
+
+def compose_leniently(
+    compose: Callable[[list[str]], DictConfig],
+    loader: ConfigLoader,
+    config_name: str,
+    overrides: Sequence[str],
+) -> DictConfig:
+    """Without the overrides that have no place in this config. Other points of its study may take them."""
+    try:
+        return compose(list(overrides))
+    except ConfigCompositionException as error:
+        lacking = refused_override(error, loader, overrides, config_name)
+        if lacking is None or lacking.startswith("+") or is_under(key_of(lacking), ["hydra", "plan"]):
+            raise explain(error, loader, overrides, config_name) from error
+        return compose_leniently(
+            compose, loader, config_name, [word for word in overrides if word != lacking]
+        )
+
+
+def compose_study(loader: ConfigLoader, config_name: str, overrides: Sequence[str]) -> DictConfig:
+    """What a multirun's runs have in common. Hydra skips the overrides that have several values."""
+    compose = partial(loader.load_configuration, config_name, run_mode=RunMode.MULTIRUN)
+    return compose_leniently(compose, loader, config_name, overrides)
 
 
 def explain(error: Exception, loader: ConfigLoader, overrides: Sequence[str], config_name: str) -> InputError:
@@ -120,14 +152,6 @@ def misplaced(key: str, loader: ConfigLoader) -> InputError:
     elif key.endswith(".module"):
         fix = f"Add the arm that takes it, {offered[key]}."
     return InputError(f"No run of this command uses {key}: the chosen task, arm and data lack it. {fix}")
-
-
-def refuse_hidden(group: str, choices: Mapping[str, Any], loader: ConfigLoader) -> None:
-    """Hydra would run a shipped arm in place of a user's own of the same name, without a word."""
-    path = f"{group}/{choices.get(group)}"
-    files = [source.load_config(path) for source in loader.get_sources() if source.is_config(path)]
-    if len({OmegaConf.select(file.config, "_target_") for file in files}) > 1:
-        raise InputError(f"{path}.yaml in {files[-1].path} has the name of a shipped arm. Rename it.")
 
 
 def refuse_removals(overrides: Iterable[str]) -> None:

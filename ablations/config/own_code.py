@@ -42,6 +42,14 @@ class OwnCode:
         )
 
 
+class CurrentFolder:
+    """Finds a user's modules, as a last resort. On `sys.path`, their `models` could hide ours."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return None if path else PathFinder.find_spec(name, [str(Path.cwd())])
+
+
 class PinnedLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         return compile(Pinned.sources[fullname].text, self.path, "exec", dont_inherit=True)
@@ -85,6 +93,8 @@ def unpin() -> None:
 @contextmanager
 def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
     """Wraps one command, or one job with the `sources` that it was sent."""
+    if CurrentFolder not in sys.meta_path:
+        sys.meta_path.append(CurrentFolder)
     unpin()
     pin(sources or {})
     yield

@@ -4,17 +4,37 @@ import copy
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from ablations.config.command_line import by_key
+from ablations.config.composing import written_values
 from ablations.config.keys import as_typed, assign, flatten, is_under, read_only, resolved
 from ablations.config.rules import Rule, check_values
 from ablations.config.schema import COMMON_RULES, HOOKS, STAGE_RULES, Schema, Values, find_schema
-from ablations.config.templates import config_of
 from ablations.errors import InputError
 
 Overrides = Mapping[str, str]  # key -> its value, as it was typed
+
+
+class Composed(NamedTuple):
+    values: Values  # with interpolations as they were written
+    choices: Mapping[str, Any]  # config group -> its option
+    overrides: Overrides
+
+    @classmethod
+    def of(cls, config: DictConfig, hydra: DictConfig) -> "Composed":
+        return cls(written_values(config), dict(hydra.runtime.choices), by_key(hydra.overrides.task))
+
+    def with_overrides(self, changes: Mapping[str, tuple[Any, str]]) -> "Composed":
+        """As if Hydra had been given these too: key -> its value, and that as it is typed."""
+        values = copy.deepcopy(self.values)
+        for key, (value, _) in changes.items():
+            assign(values, key, value)
+        return Composed(
+            values, self.choices, {**self.overrides, **{key: text for key, (_, text) in changes.items()}}
+        )
 
 
 @dataclass(frozen=True)
@@ -22,18 +42,22 @@ class Settings:
     config: DictConfig  # resolved, checked and read-only
     schema: Schema
     rules: dict[str, Rule]
-    choices: Mapping[str, Any]  # config group -> its option
+    composed: Composed
     overrides: Overrides  # those that this run uses
     interpolations: dict[str, str]  # keys that only repeat another -> that one
     unused: dict[str, str]  # keys and sections that this run ignores -> why
     name: str = ""  # in `plan.arms`
 
+    @property
+    def choices(self) -> Mapping[str, Any]:
+        return self.composed.choices
+
     def why_unused(self, key: str) -> str | None:
         return next((why for section, why in self.unused.items() if is_under(key, [section])), None)
 
 
-def resolve(composed: Values, choices: Mapping[str, Any], overrides: Overrides) -> Settings:
-    raw = copy.deepcopy(composed)
+def resolve(composed: Composed) -> Settings:
+    raw, choices, overrides = copy.deepcopy(composed.values), composed.choices, composed.overrides
     if group := next(
         (name for name in ("experiment", "sweep", "debug") if name in raw and choices.get(name)), None
     ):
@@ -42,7 +66,7 @@ def resolve(composed: Values, choices: Mapping[str, Any], overrides: Overrides) 
     check_values({"task": raw["task"]}, flatten(COMMON_RULES))
     schema, stages = find_schema(raw["task"]), raw["task"]["stages"]
     rules, unruled = schema.all_rules(stages), (*schema.open_sections, *HOOKS, "plan.metric", "plan.arms")
-    unused = apply_presets(raw, overrides)
+    unused = apply_presets(raw, overrides) | {"arm": f"{schema.arm_key} names the arm"}
     if (arm := choices.get(schema.arm_key) or flatten(raw).get(schema.arm_key)) is None:
         raise InputError(f"The task's arms are named by {schema.arm_key}, which has no value. Set it.")
     raw["arm"] = as_typed(arm)
@@ -52,7 +76,7 @@ def resolve(composed: Values, choices: Mapping[str, Any], overrides: Overrides) 
     # First, so that no resolver meets a bad value.
     check_values({key: value for key, value in written.items() if key not in interpolated}, rules, unruled)
     if interpolated:
-        check_values(values := resolved(raw, config_of(raw)), rules, unruled)
+        check_values(values := resolved(raw, OmegaConf.create(raw)), rules, unruled)
     else:
         values = copy.deepcopy(raw)
     refuse_missing(values, [f"{stage}.{key}" for stage in stages for key in STAGE_RULES])
@@ -74,7 +98,7 @@ def resolve(composed: Values, choices: Mapping[str, Any], overrides: Overrides) 
     unused |= schema.unused(values, set(interpolations.values()))
     unused |= {f"{stage}.epochs": f"{stage}.steps is set too" for stage in stages if values[stage]["steps"]}
     used = {key: value for key, value in overrides.items() if not is_under(key, unused)}
-    return Settings(read_only(values), schema, rules, choices, used, interpolations, unused)
+    return Settings(read_only(values), schema, rules, composed, used, interpolations, unused)
 
 
 def apply_presets(raw: Values, overrides: Overrides) -> dict[str, str]:

@@ -10,11 +10,20 @@ from omegaconf import OmegaConf
 
 from ablations.config.keys import is_under
 from ablations.config.schema import Schema
-from ablations.console import with_progress
+from ablations.console import say, with_progress
+from ablations.errors import InputError
 from ablations.runs.display import show_checks
 from ablations.store.study import Check, Outcome, Plan
-from ablations.studies.costs import Cost, cost_check, measure_cost, memory_checks, show_costs
-from ablations.studies.planning import GridRun, beside_baselines, differing_keys, grouped
+from ablations.studies.budgets import match_budgets
+from ablations.studies.costs import (
+    Cost,
+    cost_check,
+    measure_cost,
+    memory_checks,
+    show_costs,
+    with_accumulation,
+)
+from ablations.studies.planning import GridRun, beside_baselines, differing_keys, grouped, refuse_overwritten
 from ablations.task import Task
 
 LOGIN_NODE_SAMPLES = 4
@@ -31,6 +40,30 @@ class Probe:
     batches: list[str] = field(default_factory=list)
     costs: dict[str, Cost] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # the task's own
+
+
+def checked(
+    name: str, plan: Plan, runs: list[GridRun], trains_here: bool
+) -> tuple[Plan, list[GridRun], list[Check]]:
+    """Settle what takes built models, show the checks, and refuse the study if one has failed."""
+    count = f"{'at most ' if plan.looks else ''}{len({each.run.folder for each in runs})}"
+    say(f"Study {name}: {count} runs, against the baseline {plan.baseline}", "bold")
+    for notice in dict.fromkeys(notice for each in runs for notice in each.run.task.notices):
+        say(notice)
+    checks = own_arm_checks(plan, runs)
+    if any(check.outcome == "failed" for check in checks):
+        show_checks(checks)
+    else:
+        plan, runs, budgets = match_budgets(plan, runs)
+        runs = with_accumulation(plan, runs, trains_here)
+        refuse_overwritten(runs)
+        checks = run_checks(plan, runs, checks + budgets, trains_here)
+    if failed := [check.name for check in checks if check.outcome == "failed"]:
+        trouble = (
+            "A step would not fit on the card" if failed == ["Memory"] else "The comparison would not be fair"
+        )
+        raise InputError(f"{trouble}, so nothing was trained. Failed: {', '.join(failed)}.")
+    return plan, runs, checks
 
 
 def own_arm_checks(plan: Plan, runs: list[GridRun]) -> list[Check]:

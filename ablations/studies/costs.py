@@ -9,12 +9,12 @@ import torch
 from rich import filesize
 
 from ablations.console import console, plain_table, say
+from ablations.launchers.slots import make_slots
 from ablations.runs.fitting import USABLE, card_bytes, estimate_of, fewest_pieces
 from ablations.runs.run import Run
 from ablations.store.result import WEIGHTS
 from ablations.store.study import Check, Outcome, Plan
 from ablations.studies.planning import GridRun, beside_baselines
-from ablations.studies.slots import make_slots
 from ablations.training.memory import peak_memory
 from ablations.training.module import StageModule
 from ablations.training.workers import count_workers

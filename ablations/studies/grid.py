@@ -1,186 +1,189 @@
 """The points of a multirun's grid, each composed and checked before anything runs."""
 
-import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice, product
+from itertools import product
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import ConfigCompositionException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from ablations.collector import collecting_only_young_objects
-from ablations.config.command_line import by_key, for_hydra, key_of
-from ablations.config.composing import job_values
-from ablations.config.keys import assign, flatten, is_under
-from ablations.config.mistakes import (
-    explain,
-    misplaced,
-    refuse_additions,
-    refuse_hidden,
-    refuse_removals,
-    refused_override,
-)
-from ablations.config.schema import LOOKS, Values
-from ablations.config.settings import Settings, refuse_unused, resolve
+from ablations.config.command_line import by_key, key_of
+from ablations.config.composing import written_values
+from ablations.config.keys import as_typed, flatten, is_under, plain
+from ablations.config.mistakes import compose_leniently, misplaced, refuse_additions
+from ablations.config.schema import LOOKS
+from ablations.config.settings import Composed, Settings, refuse_unused, resolve
 from ablations.console import with_progress
 from ablations.errors import InputError
+from ablations.studies.axes import MOST_POINTS, Axis, parse_axes, settings_of
+from ablations.studies.bundles import blaming, parse_bundles
 
-MOST_POINTS = 10_000
-
-Axes = dict[str, list[str]]  # key -> its values, as they are typed
+# What Hydra would do for a multirun of its own, and what a study does instead.
+NOT_READ = {
+    "hydra.sweep": "a study's folder lies under out=DIR",
+    "hydra.callbacks": "a study calls Lightning's callbacks (docs/hooks.md)",
+    "hydra.job.chdir": "jobs stay in the working folder",
+    "hydra.launcher.name": "a study names its jobs, to find them again",
+    "hydra.launcher.submitit_folder": "the logs lie in the study's folder",
+}
+OF_ALL_POINTS = ("out", "fresh", "parallel", "plan")
+MAY_DIFFER = ("plan.metric", "plan.direction")  # among groups
 
 
 @dataclass(frozen=True)
 class Grid:
+    hydra: DictConfig  # Hydra's own section of the study's config
+    typed: list[str]  # the command's other overrides
     points: list[Settings]
     swept: list[str]  # the keys with several values, apart from the seed
     planned_seeds: list[int]  # those of the study's file
     bundled: list[str]  # the keys that `plan.arms` sets
 
+    @property
+    def name(self) -> str:
+        return self.hydra.runtime.choices.get("sweep") or "multirun"
 
-def parse_axes(overrides: list[str], loader: ConfigLoader) -> Axes:
-    """A later override of a key replaces an earlier one."""
-    refuse_removals(overrides)
-    axes = {}
-    for override in OverridesParser.create(loader).parse_overrides(list(map(for_hydra, overrides))):
-        key = override.get_key_element()
-        if not override.is_sweep_override():
-            axes[key] = [override.get_value_element_as_str()]
-        elif override.is_discrete_sweep():
-            axes[key] = list(islice(override.sweep_string_iterator(), MOST_POINTS + 1))
-        else:
+
+def expand(overrides: list[str], loader: ConfigLoader, master: DictConfig) -> Grid:
+    """`master` is what the command's `overrides` compose to, without those that have several values."""
+    for key, instead in NOT_READ.items():
+        if any(is_under(one, [key]) for one in by_key(master.hydra.overrides.hydra)):
+            raise InputError(f"A study does not use {key}: {instead}. Leave it out.")
+    words = [word for word in overrides if word not in master.hydra.overrides.hydra]
+    plan, params = written_values(master)["plan"], plain(master.hydra.sweeper.params) or {}
+    planned = parse_axes([f"{key}={values}" for key, values in params.items()], loader)
+    typed = parse_axes(words, loader)
+    arms = parse_bundles("plan.arms", plan["arms"], {"the command": typed}, loader)
+    bundled = settings_of(axis for bundle in arms.values() for axis in bundle)
+    replaced = [axis for axis in planned if len(axis.values) > 1 and axis.settings & bundled]
+    axes = parse_axes(words, loader, [axis for axis in planned if axis not in replaced])
+    axes = with_seeds_for(plan["looks"], axes, settings_of(typed))
+    if len(arms) * math.prod(len(axis.values) for axis in axes) > MOST_POINTS:
+        raise InputError(f"The grid has more than {MOST_POINTS:,} points. Split it into several studies.")
+
+    composer = Composer(loader, master, axes, bundled)
+    for axis in axes:
+        if len(set(axis.values)) < len(axis.values):
+            composer.point({one: one.values[0] for one in axes}, [])  # a list without brackets, above all
             raise InputError(
-                f"{override.input_line} is continuous. A study needs a list, such as {key}=1,2,3."
+                f"{axis.key}={','.join(axis.values)} repeats a value, which would count one run twice. "
+                "List each once."
             )
-    return axes
+    # Seeds vary slowest, so that an unfinished study already holds whole pairs.
+    ordered = sorted(axes, key=lambda axis: axis.key != "seed")
+    combinations = list(product(*(axis.values for axis in ordered)))
+    points: dict[tuple, Settings] = {}
+    for index, values in enumerate(with_progress("Composing", combinations), 1):
+        for name, bundle in arms.items():
+            point = replace(composer.point(dict(zip(ordered, values, strict=True)), bundle), name=name)
+            points.setdefault((name, *point.overrides.items()), point)  # an ignored value makes no other run
+        if index == math.prod(
+            len(axis.values) for axis in axes if axis.key != "seed"
+        ):  # the first seed tells
+            refuse_additions([f"{axis.key}=" for axis in axes], known_keys(list(points.values())), loader)
+            refuse_idle([axis for axis in axes if axis in typed], list(points.values()), loader)
+            for name, bundle in arms.items():
+                with blaming("plan.arms", name):
+                    own = [point for point in points.values() if point.name == name]
+                    refuse_idle(bundle, own, loader)
+                    refuse_falling_back(
+                        [axis for axis in replaced if not axis.settings <= settings_of(bundle)], own
+                    )
+    refuse_disagreement(list(points.values()))
+    swept = [key_of(axis.key) for axis in axes if len(axis.values) > 1 and axis.key != "seed"]
+    seeds = [int(seed) for axis in planned if axis.key == "seed" for seed in axis.values if seed.isdecimal()]
+    return Grid(master.hydra, words, list(points.values()), swept, seeds, sorted(bundled))
 
 
-def as_overrides(values: dict[str, str]) -> list[str]:
-    return [f"{key}={value}" for key, value in values.items()]
+def with_seeds_for(looks: Any, axes: list[Axis], typed: set[str]) -> list[Axis]:
+    """Looks bring their seeds, unless the command lists some, or the looks come with a file that does."""
+    if (
+        not LOOKS.accepts(looks)
+        or "seed" in typed
+        or ("seed" in settings_of(axes) and "plan.looks" not in typed)
+    ):
+        return axes
+    seeds = Axis("seed", tuple(map(str, range(min(looks[-1], MOST_POINTS + 1)))))
+    return [seeds, *(axis for axis in axes if axis.key != "seed")]
 
 
-def parse_plain_values(axes: Axes, bundled: list[str], loader: ConfigLoader) -> dict[str, dict[str, Any]]:
-    """What each value means, on the axes that only set one key which no other override touches."""
-    parser, found = OverridesParser.create(loader), {}
-    for key, texts in axes.items():
-        name, others = key_of(key), [*(key_of(other) for other in axes if other != key), *bundled]
-        touched = is_under(name, others) or any(is_under(other, [name]) for other in others)
-        if len(texts) > 1 and not (touched or "@" in key or loader.get_group_options(name)):
-            values = {text: parser.parse_override(f"{key}={text}").value() for text in texts}
-            if not any(isinstance(value, dict) for value in values.values()):
-                found[key] = values
-    return found
+class Composer:
+    """Composing is slow, so values that choose no file are written into a config composed before."""
+
+    def __init__(self, loader: ConfigLoader, master: DictConfig, axes: list[Axis], bundled: set[str]) -> None:
+        self.loader, self.master, self.compose = loader, master, cache(self.compose_anew)
+        self.plain_values: dict[Axis, dict[str, Any]] = {}  # text -> value
+        parser = OverridesParser.create(loader)
+        for axis in axes:
+            key, others = key_of(axis.key), bundled | settings_of(other for other in axes if other != axis)
+            touched = is_under(key, others) or any(is_under(other, [key]) for other in others)
+            if len(axis.values) > 1 and not (touched or "@" in key or loader.get_group_options(key)):
+                values = {text: parser.parse_override(f"{key}={text}").value() for text in axis.values}
+                if not any(isinstance(value, dict) for value in values.values()):
+                    self.plain_values[axis] = values
+
+    def compose_anew(self, *words: str) -> Composed:
+        ours, name = self.master.hydra, self.master.hydra.job.config_name
+        config = compose_leniently(
+            lambda some: self.loader.load_sweep_config(self.master, some), self.loader, name, words
+        )
+        for section in ("launcher", "sweeper"):
+            if OmegaConf.to_container(config.hydra[section]) != OmegaConf.to_container(ours[section]):
+                raise InputError(
+                    f"A file that only some runs use sets hydra/{section} or its settings, but a study has "
+                    f"one {section}. Choose it in the command, or in a file that all runs use."
+                )
+        return Composed.of(config, config.hydra)
+
+    def point(self, texts: dict[Axis, str], bundle: list[Axis]) -> Settings:
+        def composed(texts: dict[Axis, str]) -> Composed:
+            words = (f"{axis.key}={text}" for axis, text in texts.items())
+            return self.compose(*words, *(axis.words[0] for axis in bundle))
+
+        first = composed(texts | {axis: axis.values[0] for axis in texts if axis in self.plain_values})
+        changes = {
+            key_of(axis.key): (self.plain_values[axis][text], text)
+            for axis, text in texts.items()
+            if axis in self.plain_values and key_of(axis.key) in first.overrides
+        }
+        if not changes.keys() <= flatten(first.values).keys():  # such as an item of a list
+            return resolve(composed(texts))
+        return resolve(first.with_overrides(changes))
 
 
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"In plan.arms, '{name}': {error}") from error
+def known_keys(points: list[Settings]) -> set[str]:
+    return {key for point in points for key in (*point.rules, *point.choices)}
 
 
-def named_arms(master: DictConfig, typed: list[str], loader: ConfigLoader) -> dict[str, list[str]]:
-    """`plan.arms`: each name, and its overrides."""
-    stated, arms = job_values(master)["plan"]["arms"], {}
-    for name, bundle in stated.items() if isinstance(stated, dict) else ():
-        with blaming(name):
-            if not (
-                isinstance(bundle, list) and all(isinstance(word, str) and "=" in word for word in bundle)
-            ):
-                raise InputError("it must be a list of overrides, such as ['attn=full','model.dim=48'].")
-            axes = parse_axes(bundle, loader)
-            for key, values in axes.items():
-                if len(values) > 1 or is_under(
-                    key_of(key), ["seed", "out", "fresh", "parallel", "plan", "sweep", "hydra"]
-                ):
-                    raise InputError(f"{key} belongs to the study, or has several values. Take it out.")
-                if key_of(key) in map(key_of, typed):
-                    raise InputError(f"the command sets {key_of(key)} too. Leave out one of the two.")
-        arms[str(name)] = [f"{key}={value}" for key, (value,) in axes.items()]
-    return arms
-
-
-def refuse_idle(planned: list[str], typed: list[str], points: list[Settings], loader: ConfigLoader) -> None:
+def refuse_idle(axes: list[Axis], points: list[Settings], loader: ConfigLoader) -> None:
     """Each of the user's overrides must reach some point."""
-    refuse_additions(planned + typed, {key for one in points for key in (*one.rules, *one.choices)}, loader)
-    refuse_unused(map(key_of, typed), points)
-    for key in map(key_of, typed):
-        if not any(key in one.overrides for one in points):
+    refuse_additions([f"{axis.key}=" for axis in axes], known_keys(points), loader)
+    keys = [key for axis in axes for key in sorted(axis.settings)]
+    refuse_unused(keys, points)
+    for key in keys:
+        if not any(key in point.overrides for point in points):
             raise misplaced(key, loader)
 
 
-@collecting_only_young_objects()
-def expand(planned: list[str], typed: list[str], loader: ConfigLoader, master: DictConfig) -> Grid:
-    """`planned` are the overrides of the study's file, and `typed` the user's."""
-
-    @cache
-    def compose(*overrides: str) -> tuple[Values, dict[str, Any], dict[str, str]]:
-        try:
-            composed = loader.load_sweep_config(master, list(overrides))
-        except ConfigCompositionException as error:
-            context = loader, overrides, master.hydra.job.config_name
-            if (lacking := refused_override(error, *context)) is None or lacking.startswith("+"):
-                raise explain(error, *context) from error
-            return compose(*(word for word in overrides if word != lacking))  # other points may have it
-        return job_values(composed), dict(composed.hydra.runtime.choices), by_key(overrides)
-
-    def point(values: dict[str, str], name: str = "") -> Settings:
-        # Composing is slow. Values that choose no file are written into what their axis's first composed to.
-        first = values | {key: axes[key][0] for key in plain_values if key in values}
-        composed, choices, overrides = compose(*as_overrides(first), *arms[name])
-        changed = {key: values[key] for key in plain_values if key in values and key_of(key) in overrides}
-        if not set(map(key_of, changed)) <= flatten(composed).keys():  # such as an item of a list
-            return replace(resolve(*compose(*as_overrides(values), *arms[name])), name=name)
-        composed = copy.deepcopy(composed)
-        for key, text in changed.items():
-            assign(composed, key_of(key), plain_values[key][text])
-        settings = resolve(composed, choices, overrides | by_key(as_overrides(changed)))
-        return replace(settings, name=name)
-
-    arms = named_arms(master, typed, loader) or {"": []}
-    bundled = list(dict.fromkeys(key_of(word) for bundle in arms.values() for word in bundle))
-    planned = [word for word in planned if key_of(word) not in bundled]
-    axes = parse_axes(planned + typed, loader)
-    looks = job_values(master)["plan"]["looks"]
-    keys_typed = set(map(key_of, typed))
-    if (
-        LOOKS.accepts(looks)
-        and "seed" not in keys_typed
-        and ("seed" not in axes or "plan.looks" in keys_typed)
-    ):
-        axes["seed"] = [str(seed) for seed in range(min(looks[-1], MOST_POINTS + 1))]
-    if len(arms) * math.prod(map(len, axes.values())) > MOST_POINTS:
-        raise InputError(f"The grid has more than {MOST_POINTS:,} points. Split it into several studies.")
-    plain_values = parse_plain_values(axes, bundled, loader)
-    for key, values in axes.items():
-        if len(set(values)) < len(values):
-            point({key: values[0]}, next(iter(arms)))  # a list that lacks its brackets, above all
+def refuse_falling_back(axes: list[Axis], points: list[Settings]) -> None:
+    """Bundles replace these axes of the study's file. One that leaves an axis out must stay on it."""
+    for axis, point in product(axes, points):
+        key = key_of(axis.key)
+        value = point.choices.get(key) or OmegaConf.select(point.config, key)
+        if value is not None and not point.why_unused(key) and as_typed(plain(value)) not in axis.values:
             raise InputError(
-                f"{key}={','.join(values)} repeats a value, which would count one run twice. List each once."
+                f"it would train with {key}={as_typed(plain(value))}, but the study has "
+                f"{','.join(axis.values)}. Give it a value of {key}, as the others have."
             )
-    # Seeds vary slowest, so that an unfinished study already holds whole pairs.
-    keys = sorted(axes, key=lambda key: key != "seed")
-    points: dict[tuple, Settings] = {}
-    combinations = list(product(*(axes[key] for key in keys)))
-    for index, combination in enumerate(with_progress("Composing", combinations), 1):
-        for name in arms:
-            settings = point(dict(zip(keys, combination, strict=True)), name)
-            # An ignored value makes no other run.
-            points.setdefault((name, *settings.overrides.items()), settings)
-        if index == math.prod(len(axes[key]) for key in keys if key != "seed"):  # the first seed tells
-            refuse_idle(planned, typed, list(points.values()), loader)
-            for one in {str(one.choices): one for one in points.values()}.values():
-                refuse_hidden(one.schema.arm_key, one.choices, loader)
-            for name, bundle in arms.items():
-                with blaming(name):
-                    refuse_idle([], bundle, [one for one in points.values() if one.name == name], loader)
-    swept = [key_of(key) for key, values in axes.items() if len(values) > 1 and key != "seed"]
-    seeds = [int(seed) for seed in parse_axes(planned, loader).get("seed", []) if seed.isdecimal()]
-    return Grid(list(points.values()), swept, seeds, bundled)
+
+
+def refuse_disagreement(points: list[Settings]) -> None:
+    """A swept file may bring a plan of its own, which the study would ignore."""
+    first, *others = (flatten({key: plain(point.config[key]) for key in OF_ALL_POINTS}) for point in points)
+    for own in others:
+        for key in sorted(first.keys() | own.keys()):
+            if first.get(key) != own.get(key) and not is_under(key, MAY_DIFFER):
+                raise InputError(f"{key} belongs to the whole study, so it cannot be swept. Give one value.")

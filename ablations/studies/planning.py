@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
-from ablations.collector import collecting_only_young_objects
 from ablations.config.keys import as_typed, flatten, is_under, plain, unknown_key
 from ablations.config.schema import HOOKS
 from ablations.config.settings import Settings
@@ -33,7 +32,6 @@ class GridRun(NamedTuple):
         return GridRun(replace(self.planned, folder_name=run.folder.name), self.settings, run)
 
 
-@collecting_only_young_objects()
 def make_plan(grid: Grid, find_hardware: Callable[[DictConfig], Hardware]) -> tuple[Plan, list[GridRun]]:
     first, swept = grid.points[0], grid.swept
     stated = plain(first.config.plan)
@@ -67,7 +65,37 @@ def make_plan(grid: Grid, find_hardware: Callable[[DictConfig], Hardware]) -> tu
         varies += [key for key in differing_keys(runs) if is_under(key, grid.bundled) and key not in varies]
     seeds = grid.planned_seeds or sorted({each.planned.seed for each in runs})
     questions = [question(name, group, stated["margin"]) for name, group in grouped(runs).items()]
-    return Plan(varies, baseline(runs, stated["baseline"]), seeds, questions, looks), runs
+    plan = Plan(varies, baseline(runs, stated["baseline"]), seeds, questions, looks)
+    if looks:
+        refuse_unpaired(plan, runs)
+    return plan, runs
+
+
+def refuse_overwritten(runs: list[GridRun]) -> None:
+    """What is trained is what was asked for: each override must hold in a run that it was given to."""
+    held, overwritten = set[tuple[str, str]](), {}
+    for _, settings, run in runs:
+        for key, text in settings.overrides.items() - held:
+            asked, used = plain(OmegaConf.select(settings.config, key)), run.resolved_values.get(key)
+            if used is None or asked in (used, "auto", None) or is_under(key, INCIDENTAL):
+                held.add((key, text))
+            else:
+                overwritten[key, text] = as_typed(used)
+    for key, text in sorted(overwritten.keys() - held):
+        raise InputError(
+            f"No run would train with {key}={text}: plan.match or the launcher makes it "
+            f"{overwritten[key, text]}. Leave it out."
+        )
+
+
+def refuse_unpaired(plan: Plan, runs: list[GridRun]) -> None:
+    """Pairs on different data do not count, so no look could ever decide."""
+    for each, baseline in beside_baselines(plan, runs):
+        if baseline and each.run.task.data_fingerprint() != baseline.run.task.data_fingerprint():
+            raise InputError(
+                f"'{each.planned.label}' has other data than '{plan.baseline}', so plan.looks would have no "
+                "pairs to judge. Give all arms the same data, or keep them apart with plan.by."
+            )
 
 
 def grouping_keys(grid: Grid) -> list[str]:

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ablations.launchers.queue import SharedStage
 from ablations.runs.run import Objective, Run, Stage
 from ablations.store.identity import fingerprint
 from ablations.store.study import PlannedRun
-from ablations.studies.jobs import SharedStage
 from ablations.studies.planning import GridRun
 
 
-class Piece(NamedTuple):
+class Share(NamedTuple):
     """One stage at one learning rate. Which folder it fills depends on the rates that won before it."""
 
     options: tuple[Stage, ...]
@@ -22,41 +22,41 @@ class Piece(NamedTuple):
         return any((option.folder / "stage.json").exists() for option in self.options)
 
 
-def layers(run: Run) -> Iterator[list[Piece]]:
-    """The pieces of each stage in turn. Each needs all those of the layer before it."""
+def layers(run: Run) -> Iterator[list[Share]]:
+    """The shares of each stage in turn. Each needs all those of the layer before it."""
     choices: dict[str, Objective] = {}
     for name in run.task.stages:
         by_rate = defaultdict(list)
         for stage in run.stages:
             if stage.name == name:
                 by_rate[stage.recipe.lr].append(stage)
-        yield [Piece(tuple(options), fingerprint(choices)) for options in by_rate.values()]
+        yield [Share(tuple(options), fingerprint(choices)) for options in by_rate.values()]
         if len(by_rate) > 1:
             choices[name] = run.chosen_by(name)
 
 
 def shared_stages(runs: list[GridRun]) -> list[SharedStage]:
     """Those that remain to be trained, each after all that it needs. `runs` holds no run twice."""
-    users: dict[Piece, list[GridRun]] = defaultdict(list)
-    earlier: dict[Piece, list[Piece]] = {}
+    users: dict[Share, list[GridRun]] = defaultdict(list)
+    earlier: dict[Share, list[Share]] = {}
     for each in runs:
-        before: list[Piece] = []
+        before: list[Share] = []
         for layer in layers(each.run):
-            for piece in layer:
-                users[piece].append(each)
-                earlier[piece] = before
+            for share in layer:
+                users[share].append(each)
+                earlier[share] = before
             before = before + layer
-    shared: dict[Piece, SharedStage] = {}
-    for piece, sharing in users.items():
-        if len(sharing) > 1 and not piece.done:
-            needs = [shared[other].folder_name for other in earlier[piece] if other in shared]
-            shared[piece] = describe(piece, sharing, needs)
+    shared: dict[Share, SharedStage] = {}
+    for share, sharing in users.items():
+        if len(sharing) > 1 and not share.done:
+            needs = [shared[other].folder_name for other in earlier[share] if other in shared]
+            shared[share] = describe(share, sharing, needs)
     return list(shared.values())
 
 
-def describe(piece: Piece, users: list[GridRun], needs: list[str]) -> SharedStage:
-    stage, (first, _, run) = piece.options[0], users[0]
-    identity = fingerprint([[option.identity for option in piece.options], piece.earlier_choices])
+def describe(share: Share, users: list[GridRun], needs: list[str]) -> SharedStage:
+    stage, (first, _, run) = share.options[0], users[0]
+    identity = fingerprint([[option.identity for option in share.options], share.earlier_choices])
     rate = f" lr={stage.recipe.lr:g}" if any(len(each.run.lrs(stage.name)) > 1 for each in users) else ""
     # Of the runs' names, what they have in common.
     words = [
@@ -70,5 +70,5 @@ def describe(piece: Piece, users: list[GridRun], needs: list[str]) -> SharedStag
         stage=stage.name,
         lr=stage.recipe.lr,
         needs=needs,
-        runs=[each.run.folder.name for each in users],
+        runs=[each.planned.folder_name for each in users],
     )

@@ -7,12 +7,8 @@ from rich.text import Text
 
 from ablations.console import console, plain_table, printable
 from ablations.errors import InputError
-from ablations.store.records import read_record
-from ablations.store.result import Progress
-from ablations.store.state import RunState
-from ablations.store.study import Study
-from ablations.studies.jobs import (
-    Job,
+from ablations.launchers.queue import (
+    QueuedJob,
     SharedStage,
     States,
     read_queue,
@@ -20,6 +16,10 @@ from ablations.studies.jobs import (
     run_states,
     stage_states,
 )
+from ablations.store.records import read_record
+from ablations.store.result import Progress
+from ablations.store.state import RunState
+from ablations.store.study import Study
 from ablations.studies.looks import as_far_as_needed
 
 UNTROUBLED = {"finished": "green", "running": "cyan", "missing": "dim", "queued": "dim", "waiting": "dim"}
@@ -92,11 +92,11 @@ def status_text(state: RunState) -> Text:
     return Text(state.status, STYLES.get(state.status, "red"))
 
 
-def job_text(job: Job | None) -> str:
+def job_text(job: QueuedJob | None) -> str:
     return printable(f"{job.id} {job.state}") if job else ""
 
 
-def show_trouble(title: str, state: RunState, job: Job | None) -> None:
+def show_trouble(title: str, state: RunState, job: QueuedJob | None) -> None:
     if state.status in UNTROUBLED:
         return
     console.print(f"\n{title}: {state.status}", style=STYLES.get(state.status, "red"))

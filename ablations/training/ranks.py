@@ -15,6 +15,7 @@ from lightning.fabric.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.fabric.utilities.rank_zero import rank_zero_only
 from omegaconf import DictConfig
 
 from ablations.console import say
@@ -61,6 +62,8 @@ class Ranks:
             self.fabric.device,
         )
         self.leads = self.rank == 0
+        # Loggers would otherwise take SLURM's number of the task for the rank.
+        rank_zero_only.rank = self.rank  # type: ignore[attr-defined]
         # Agreeing on the CPU keeps the GPU's queue from being drained at every step.
         self.group: Any = distributed.new_group(backend="gloo") if self.size > 1 else None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -128,6 +128,8 @@ def in_slurm_job() -> bool:
     return os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
 
 
-def process_rank() -> int:
-    """For the moments before the ranks have met."""
+def process_rank(trainer: Any) -> int:
+    """For the moments before the ranks have met. One `srun` may start several runs of one device each."""
+    if trainer.nodes * trainer.devices == 1:
+        return 0
     return int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_PROCID") or 0)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import ablations
-from ablations.studies import worker
+from ablations.launchers import worker
 from tests.commands import QUICK, ROOT, evaluate, finish, only_run, result_of, run_folders, spawn, train
 from tests.data.fields import make_fields, write_scene
 from tests.spectral.building import run_of
@@ -78,11 +78,11 @@ def test_a_file_goes_to_a_report_and_an_edit_retrains_that_arm_alone(mine, capsy
 
 
 def test_an_edit_in_mid_study_reaches_no_run(mine, monkeypatch):
-    def after_an_edit(*arguments, train=worker.train):
+    def after_an_edit(*arguments, perform=worker.perform):
         mine.write_text("raise SystemExit('edited')")
-        train(*arguments)
+        perform(*arguments)
 
-    monkeypatch.setattr(worker, "train", after_an_edit)
+    monkeypatch.setattr(worker, "perform", after_an_edit)
     assert ablations.study(*GATED, *SHORT).results[0].status == "finished"
 
 
@@ -176,9 +176,5 @@ def test_the_manual_shows_the_module_that_is_tested_and_its_subclass_works(mine)
     assert blocks[0] == mine.read_text()
     Path("tempered.py").write_text(blocks[1])
     Path("mine/attn").mkdir(parents=True)
-    for name in ("tempered", "linear"):
-        Path(f"mine/attn/{name}.yaml").write_text(blocks[2])
+    Path("mine/attn/tempered.yaml").write_text(blocks[2])
     assert {check.outcome for check in ablations.check_arm("attn=tempered", config_dir="mine")} == {"passed"}
-    for call in (ablations.train, ablations.study):
-        with pytest.raises(ablations.InputError, match="has the name of a shipped arm"):
-            call("attn=linear", config_dir="mine")

@@ -5,9 +5,9 @@ import subprocess
 from contextlib import chdir
 from unittest import mock
 
+from ablations.launchers import slurm
+from ablations.launchers.queue import run_states, stage_states
 from ablations.store.study import find_study
-from ablations.studies import slurm
-from ablations.studies.jobs import run_states, stage_states
 from tests.commands import QUICK, ROOT, call, train_command
 
 SMALL = (

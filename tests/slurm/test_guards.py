@@ -64,5 +64,5 @@ def test_a_run_that_calls_exit_fails_alone(tmp_path, monkeypatch):
 
 
 def test_a_job_listens_for_signals_before_it_imports_torch():
-    script = "import sys, ablations.studies.worker; assert 'torch' not in sys.modules"
+    script = "import sys, ablations.launchers.worker; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -3,12 +3,10 @@
 import json
 
 import pytest
-from omegaconf import OmegaConf
 
 from ablations import console
 from ablations.api.train import compose_run
 from ablations.config.keys import plain
-from ablations.config.templates import config_of
 from tests.commands import call, grid_of, train_command
 
 
@@ -26,12 +24,6 @@ def test_each_point_has_the_settings_of_a_single_run(tmp_path, axes, count):
     for point in points[-2:]:
         alone = compose_run(*(f"{key}={value}" for key, value in point.overrides.items()))
         assert json.dumps(plain(point.config)) == json.dumps(plain(alone.config))
-
-
-def test_a_config_from_a_template_keeps_nothing_of_it():
-    for value in (1, 1.0, True, None, [1], [1.0, 2], "${b.c}", {}, "text", 1):
-        values = {"a": value, "b": {"c": 2, "d.e": value}}
-        assert repr(OmegaConf.to_container(config_of(values))) == repr(values)
 
 
 def test_a_log_shows_the_progress_of_slow_work_only(monkeypatch, capsys):

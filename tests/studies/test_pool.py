@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import ablations
+from ablations.launchers import slots
 from ablations.store.state import read_state
-from ablations.studies import slots
 from tests.commands import QUICK, ROOT, refusal, run_folders, train, wait_for
 from tests.spectral.building import run_of
 
@@ -86,3 +86,15 @@ def test_a_containers_limit_counts_as_the_memory(tmp_path, monkeypatch):
 def test_parallel_is_refused_where_it_would_do_nothing(tmp_path):
     assert "Add -m" in refusal(train, tmp_path, "parallel=2")
     assert "array_parallelism" in refusal(train, tmp_path, "-m", "parallel=2", "hydra/launcher=slurm_h100")
+
+
+def test_no_worker_waits_for_a_shared_stage_and_a_lone_job_spares_the_parent(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT / "tests/outside")
+    study = ("-m", "attn=less,mixer", "attn.module=fatal.Fatal", "finetune.lr=1e-3,1e-2", "parallel=2")
+    small = ("model.depth=1", "finetune.band_share=[0.1,0.1]", "trainer.validations=1")
+    for _ in range(2):  # the second time, only the fatal stage can start
+        assert "2 of 4 runs did not finish" in refusal(train, tmp_path, *study, *small)
+    printed = capsys.readouterr().out
+    assert printed.count("pretrain: reusing") == 2 and "Waiting for the process" not in printed
+    causes = [read_state(folder).cause for folder in tmp_path.glob("Fatal-*")]
+    assert len(causes) == 2 and all("It needs pretrain of Fatal" in cause for cause in causes)

@@ -3,6 +3,8 @@
 import os
 import resource
 import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +25,7 @@ class Slot:
     cores: tuple[int, ...] = ()  # with a card, those of its data loader
 
 
-def make_slots(parallel: int | str, runs: list[Run]) -> list[Slot]:
+def make_slots(parallel: int | str, runs: Collection[Run]) -> list[Slot]:
     """Threads change a run's rounding, so they depend on neither free memory nor what is left to do."""
     cores, stated = loky.cpu_count(), "OMP_NUM_THREADS" in os.environ
     cards = visible_cards() if any(run.hardware.accelerator == "gpu" for run in runs) else []
@@ -57,3 +59,15 @@ def free_memory() -> int:
             if limit.exists() and (text := limit.read_text().strip()) != "max":
                 free.append(int(text) - psutil.Process().memory_info().rss)
     return min(free)
+
+
+@contextmanager
+def thread_count(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if threads != before:  # setting it changes how MKL picks its threads
+        torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        if threads != before:
+            torch.set_num_threads(before)

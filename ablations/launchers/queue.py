@@ -1,4 +1,4 @@
-"""A study's SLURM jobs: which run or shared stage each one serves, and what the queue says of it."""
+"""What was launched for a study: its shared stages, its SLURM jobs, and what has become of each."""
 
 import hashlib
 import os
@@ -7,7 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ablations.config.keys import read_only
+from ablations.console import say
 from ablations.errors import InputError
+from ablations.launchers.job import Job
+from ablations.runs.unfinished import new_result
 from ablations.store.records import read_record, write_record
 from ablations.store.state import RunState, read_state
 from ablations.store.study import Study
@@ -16,7 +20,7 @@ Queue = dict[str, str]  # job id -> its state, such as "running" or "pending (Pr
 
 
 @dataclass(frozen=True)
-class Job:
+class QueuedJob:
     id: str
     log: Path  # rank 0's, which also holds SLURM's own messages
     state: str  # in the queue; empty once it has left, or where there is no queue to ask
@@ -26,7 +30,7 @@ class Job:
 class SharedStage:
     """A stage at one learning rate that several runs need, and that a job of its own trains."""
 
-    folder_name: str  # in the study's SLURM folder; it holds the job's state, as a run's folder does
+    folder_name: str  # in the study's `shared` folder; it holds the job's state, as a run's folder does
     title: str
     stage: str
     lr: float
@@ -34,11 +38,17 @@ class SharedStage:
     runs: list[str]
 
 
-States = dict[str, tuple[RunState, Job | None]]  # by the name of the folder
+States = dict[str, tuple[RunState, QueuedJob | None]]  # by the name of the folder
 
 
 def slurm_folder(study: Study) -> Path:
     return study.folder / "slurm"
+
+
+def shared_folder(study: Study) -> Path:
+    """Older studies kept their shared stages beside SLURM's logs."""
+    older = (slurm_folder(study) / "shared.json").exists()
+    return slurm_folder(study) if older else study.folder / "shared"
 
 
 def job_name(study: Study) -> str:
@@ -78,16 +88,25 @@ def add_job_ids(study: Study, ids: dict[str, str]) -> None:
 
 
 def read_shared_stages(study: Study) -> list[SharedStage]:
-    """Those of the latest submission. Like the jobs' ids, they only add detail."""
+    """Those of the latest wave. Like the jobs' ids, they only add detail."""
     with suppress(InputError):
-        return read_record(slurm_folder(study) / "shared.json", dict[str, list[SharedStage]]).get(
+        return read_record(shared_folder(study) / "shared.json", dict[str, list[SharedStage]]).get(
             "stages", []
         )
     return []
 
 
-def write_shared_stages(study: Study, stages: list[SharedStage]) -> None:
-    write_record(slurm_folder(study) / "shared.json", {"stages": stages})
+def write_shared_stages(study: Study, jobs: list[Job]) -> None:
+    needed, stages = {name for job in jobs for name in job.needs}, []
+    for job in jobs:
+        if job.until and job.name in needed:
+            runs = [other.name for other in jobs if job.name in other.needs and other.name not in needed]
+            stages.append(SharedStage(job.name, job.title, *job.until, list(job.needs), runs))
+    if stages:
+        say(f"Shared stages get jobs of their own ({len(stages)}), which their runs wait for.")
+        shared_folder(study).mkdir(exist_ok=True)
+    if shared_folder(study).exists():
+        write_record(shared_folder(study) / "shared.json", {"stages": stages})
 
 
 def run_states(study: Study, queue: Queue | None) -> States:
@@ -100,7 +119,9 @@ def run_states(study: Study, queue: Queue | None) -> States:
 
 
 def stage_states(study: Study, queue: Queue | None) -> States:
-    folders = {each.folder_name: slurm_folder(study) / each.folder_name for each in read_shared_stages(study)}
+    folders = {
+        each.folder_name: shared_folder(study) / each.folder_name for each in read_shared_stages(study)
+    }
     return job_states(study, queue, folders, "stage")
 
 
@@ -117,13 +138,24 @@ def lost_runs(study: Study, queue: Queue | None) -> dict[str, RunState]:
     return lost
 
 
+def fail_lost_runs(study: Study, jobs: list[Job]) -> None:
+    """Their jobs never started, so nothing else tells the report why."""
+    lost = lost_runs(study, queue={})
+    for job in jobs:
+        loss, state = lost.get(job.name), read_state(job.folder)
+        if loss and loss.status == "failed" and state.status in ("missing", "interrupted", "failed"):
+            job.folder.mkdir(parents=True, exist_ok=True)
+            result = state.result or new_result(job.folder, read_only(job.config))
+            replace(result, status="failed", cause=loss.cause, log="").save()
+
+
 def job_states(study: Study, queue: Queue | None, folders: dict[str, Path], kind: str) -> States:
     ids, found = read_job_ids(study), {}
     for name, folder in folders.items():
         state, job = read_state(folder), None
         if number := ids.get(name):
             log = slurm_folder(study) / number / f"{number}_0_log.out"
-            job = Job(number, log, (queue or {}).get(number, ""))
+            job = QueuedJob(number, log, (queue or {}).get(number, ""))
             if job.state.startswith("pending") and state.status in ("missing", "interrupted", "failed"):
                 state = replace(state, status="queued")
             elif job.state and state.status in ("missing", "interrupted"):

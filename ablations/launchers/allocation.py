@@ -10,51 +10,33 @@ from ablations.errors import InputError
 SIGNAL_SLACK_SECONDS = 60  # SLURM may send its warning this much too early
 
 
-def uses_slurm(master: DictConfig) -> bool:
-    return master.hydra.launcher._target_.endswith("SlurmLauncher")
-
-
-def has_pool(master: DictConfig) -> bool:
-    """Any other launcher has its own way to run jobs side by side."""
-    return master.hydra.launcher._target_.endswith(".BasicLauncher")
-
-
 def asks_for_gpus(launcher: DictConfig) -> bool:
     return bool(launcher.gpus_per_node or launcher.gpus_per_task or "gpu" in (launcher.gres or ""))
 
 
-def check_placement(config: DictConfig, launching: DictConfig) -> None:
-    """Under SLURM, the launcher says how many processes a run has."""
-    launcher, asked = launching.hydra.launcher, (config.trainer.nodes, config.trainer.devices)
-    if config.parallel not in ("auto", 1) and not has_pool(launching):
+def check_placement(config: DictConfig, launcher: DictConfig) -> None:
+    """The launcher says how many processes a run has."""
+    if config.parallel not in ("auto", 1):
         raise InputError(
             f"parallel={config.parallel} applies only without hydra/launcher. "
             "Under SLURM, hydra.launcher.array_parallelism limits the jobs."
         )
-    if uses_slurm(launching):
-        if set(config.out) & set("%:\\"):  # SLURM rewrites two, and PYTHONPATH splits at the third
-            raise InputError(
-                f"A job cannot use out={config.out}. Name a folder without %, : or \\ in its path."
-            )
-        if asked not in ((1, 1), (launcher.nodes, launcher.tasks_per_node)):
-            raise InputError(
-                "Under SLURM the launcher sets trainer.nodes and trainer.devices. "
-                "Use hydra.launcher.nodes and hydra.launcher.gpus_per_node."
-            )
-        check_stages(config, launcher.nodes * launcher.tasks_per_node)
-    elif asked != (1, 1) or launcher.get("tasks_per_node", 1) != 1:
+    if set(config.out) & set("%:\\"):  # SLURM rewrites two, and PYTHONPATH splits at the third
+        raise InputError(f"A job cannot use out={config.out}. Name a folder without %, : or \\ in its path.")
+    if (config.trainer.nodes, config.trainer.devices) not in (
+        (1, 1),
+        (launcher.nodes, launcher.tasks_per_node),
+    ):
         raise InputError(
-            "A local multirun cannot use several devices: each rank would run the whole sweep. "
-            "Use hydra/launcher=slurm_h100, or start each run alone, without -m."
+            "Under SLURM the launcher sets trainer.nodes and trainer.devices. "
+            "Use hydra.launcher.nodes and hydra.launcher.gpus_per_node."
         )
+    check_stages(config, launcher.nodes * launcher.tasks_per_node)
 
 
-def settle_allocation(master: DictConfig) -> DictConfig:
-    """A copy for the launcher, which asks for GPUs once and for memory once: sbatch refuses two ways."""
-    launching = copy.deepcopy(master)
-    if not uses_slurm(launching):
-        return launching
-    launcher = launching.hydra.launcher
+def settle_allocation(stated: DictConfig) -> DictConfig:
+    """A copy that asks for GPUs once and for memory once: sbatch refuses two ways."""
+    launcher = copy.deepcopy(stated)
     for key, least in {"nodes": 1, "gpus_per_node": 0, "max_num_timeout": 0}.items():
         if (launcher[key] or 0) < least:
             raise InputError(
@@ -77,7 +59,7 @@ def settle_allocation(master: DictConfig) -> DictConfig:
             launcher.gpus_per_node = None
     if launcher.mem_gb or launcher.mem_per_cpu or not asks_for_gpus(launcher):
         launcher.mem_per_gpu = None
-    return launching
+    return launcher
 
 
 def counted(entry: str, gpus: int) -> str:

@@ -3,45 +3,107 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from hydra.core.singleton import Singleton
 from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
+from omegaconf import DictConfig
 from submitit import AutoExecutor
 from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.helpers import Checkpointable
 
+from ablations.config.keys import plain
+from ablations.config.settings import Settings
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.runs.provenance import snapshot_code
-from ablations.store.study import Study
-from ablations.studies.jobs import (
+from ablations.launchers.allocation import asks_for_gpus, check_placement, settle_allocation
+from ablations.launchers.job import Job
+from ablations.launchers.queue import (
     States,
     add_job_ids,
+    fail_lost_runs,
     job_name,
     read_queue,
     run_states,
     slurm_folder,
     stage_states,
+    write_shared_stages,
 )
-from ablations.studies.looks import as_far_as_needed
+from ablations.launchers.worker import work
+from ablations.store.study import Study
 from ablations.training.signals import Interruption, Stopped
 
+if TYPE_CHECKING:
+    from ablations.runs.run import Run
+    from ablations.training.hardware import Hardware
 
-class Submission(NamedTuple):
-    overrides: list[str]
-    needs: tuple[str, ...]  # the shared stages that must have ended before it starts
+
+class SlurmLauncher:
+    trains_here = False
+
+    def __init__(self, stated: DictConfig) -> None:
+        self.allocation = settle_allocation(stated)
+
+    def check(self, settings: Settings) -> None:
+        check_placement(settings.config, self.allocation)
+
+    def require_tools(self) -> None:
+        if not shutil.which("sbatch"):
+            raise InputError(
+                "This machine has no sbatch. Launch from a login node, or leave out hydra/launcher."
+            )
+
+    def hardware(self, trainer: DictConfig) -> "Hardware":
+        from ablations.training.hardware import hardware_for
+
+        asked = self.allocation
+        return hardware_for(trainer, asks_for_gpus(asked), asked.nodes, asked.tasks_per_node)
+
+    @contextmanager
+    def serving(self, study: Study, runs: Collection["Run"]) -> Iterator[None]:
+        queue = read_queue(study)
+        if queue and next(iter(runs)).config.fresh:
+            raise InputError(
+                f"fresh=true cannot start over while this study has jobs in the queue. First: {cancel(study)}"
+            )
+        if queue:
+            say(f"Waiting for the jobs of this study that are already in the queue ({len(queue)}).")
+        if queue != {}:
+            follow(study)
+        # Once, so that all waves run the same code.
+        own = (key for key in self.allocation if key not in ("_target_", "submitit_folder", "name"))
+        self.options = {str(key): plain(self.allocation[key]) for key in own}
+        self.executor = cache(partial(executor_for, self.options, study))
+        yield
+
+    def launch(self, study: Study, jobs: list[Job]) -> None:
+        slurm_folder(study).mkdir(exist_ok=True)
+        write_shared_stages(study, jobs)
+        submit(self.executor(), self.options, study, jobs)
+        follow(study)
+        fail_lost_runs(study, jobs)
+
+
+class Requeueable(Checkpointable):
+    """Submitit answers SLURM's warning by requeueing a callable of this kind."""
+
+    def __call__(self, job: Job) -> None:
+        work(job)
 
 
 def executor_for(options: dict[str, Any], study: Study) -> AutoExecutor:
     """With the launcher's options, and pointed at a copy of the code as it is now."""
+    from ablations.runs.provenance import snapshot_code
+
     # A job finds modules as this process does, but for ours. Python would put the working folder first.
     working = [Path.cwd()] if Path.cwd() in (Path(entry).absolute() for entry in sys.path) else []
     search_path = shlex.quote(":".join(map(str, [snapshot_code(study.out), *working])))
@@ -54,7 +116,6 @@ def executor_for(options: dict[str, Any], study: Study) -> AutoExecutor:
     if options["cpus_per_task"]:  # since SLURM 22.05, srun may not inherit it from sbatch
         setup.append(f"export SRUN_CPUS_PER_TASK={options['cpus_per_task']}")
     options = options | {"name": job_name(study), "setup": setup}
-    del options["submitit_folder"]
     executor = AutoExecutor(
         slurm_folder(study) / "%j", "slurm", slurm_max_num_timeout=options.pop("max_num_timeout")
     )
@@ -63,56 +124,43 @@ def executor_for(options: dict[str, Any], study: Study) -> AutoExecutor:
     return executor
 
 
-def wait_for_earlier_jobs(study: Study, fresh: bool) -> None:
-    queue = read_queue(study)
-    if queue and fresh:
-        raise InputError(
-            f"fresh=true cannot start over while jobs of this study are in the queue. First: {cancel(study)}"
-        )
-    if queue:
-        say(f"Waiting for the jobs of this study that are already in the queue ({len(queue)}).")
-    if queue != {}:
-        follow(study)
-
-
-def submit(launcher: Any, jobs: dict[str, Submission], study: Study) -> None:
-    """`jobs` come by the name of their folder, each after those that it needs."""
-    options, (stages, runs) = launcher.params, arrays_of(jobs)
-    executor = executor_for(options, study)
+def submit(executor: AutoExecutor, options: dict[str, Any], study: Study, jobs: list[Job]) -> None:
+    stages, runs = arrays_of(jobs)
     # SLURM limits each array by itself. So arrays take turns in lanes, which split the study's limit.
     limit = options["array_parallelism"]
     lanes = min(limit, len(runs))
-    if limited := 0 < limit < len(jobs):
-        executor.update_parameters(slurm_array_parallelism=limit // lanes)
+    limited = 0 < limit < len(jobs)
+    executor.update_parameters(slurm_array_parallelism=limit // lanes if limited else limit)
     ids: dict[str, str] = {}
     submitted: list[str] = []
-    for index, names in enumerate(stages + runs):
+    for index, array in enumerate(stages + runs):
         Interruption.raise_again()
-        needed = [ids[name] for name in jobs[names[0]].needs]
+        needed = [ids[name] for name in array[0].needs]
         ahead = submitted[index % lanes :: lanes] if limited else []
         executor.update_parameters(
             slurm_additional_parameters=with_dependencies(options["additional_parameters"], needed, ahead)
         )
         try:
-            new = submit_array(executor, launcher, [jobs[name].overrides for name in names])
+            with outside_any_job():
+                new = [queued.job_id for queued in executor.map_array(Requeueable(), array)]
         except (FailedJobError, FailedSubmissionError) as error:
             raise refusal(error, len(ids)) from error
-        ids |= zip(names, new, strict=True)
+        ids |= zip((job.name for job in array), new, strict=True)
         add_job_ids(study, ids)
         submitted.append(new[0].partition("_")[0])
     noun = "job" if len(submitted) == 1 else "jobs"
     say(f"Submitted as {noun} {', '.join(submitted)}, with logs in {slurm_folder(study)}.")
-    say("Waiting to write the report. Ctrl-C leaves the jobs running.")
+    say("Waiting for them. Ctrl-C leaves the jobs running.")
 
 
-def arrays_of(jobs: dict[str, Submission]) -> tuple[list[list[str]], list[list[str]]]:
+def arrays_of(jobs: list[Job]) -> tuple[list[list[Job]], list[list[Job]]]:
     """Each job that others need, alone; and the rest, by what they need, since an array waits as one."""
-    needed = {name for job in jobs.values() for name in job.needs}
+    needed = {name for job in jobs for name in job.needs}
     arrays = defaultdict(list)
-    for name, job in jobs.items():
-        if name not in needed:
-            arrays[job.needs].append(name)
-    return [[name] for name in jobs if name in needed], list(arrays.values())
+    for job in jobs:
+        if job.name not in needed:
+            arrays[job.needs].append(job)
+    return [[job] for job in jobs if job.name in needed], list(arrays.values())
 
 
 def with_dependencies(parameters: dict[str, Any], needed: list[str], ahead: list[str]) -> dict[str, Any]:
@@ -123,17 +171,6 @@ def with_dependencies(parameters: dict[str, Any], needed: list[str], ahead: list
     elif own := parameters.get("dependency"):  # the user's, which other jobs inherit from those they need
         conditions.append(str(own))
     return parameters | ({"dependency": ",".join(conditions)} if conditions else {})
-
-
-def submit_array(executor: AutoExecutor, launcher: Any, jobs: list[list[str]]) -> list[str]:
-    """Each job calls Hydra's submitit launcher with its overrides.
-
-    Its own `launch` would wait for results: until the first dead job, or for ever without `sacct`.
-    """
-    state = Singleton.get_state()
-    calls = [(job, "hydra.sweep.dir", index, str(index), state) for index, job in enumerate(jobs)]
-    with outside_any_job():
-        return [job.job_id for job in executor.map_array(launcher, *zip(*calls, strict=True))]
 
 
 def refusal(error: Exception, accepted: int) -> InputError:
@@ -161,7 +198,7 @@ def follow(study: Study) -> None:
     shown, began = None, time.monotonic()
     try:
         while (queue := read_queue(study)) != {}:
-            line = tally(run_states(as_far_as_needed(study), queue))
+            line = tally({name: own for name, own in run_states(study, queue).items() if own[1]})
             if stages := stage_states(study, queue):
                 line = f"runs: {line}; shared stages: {tally(stages)}"
             if queue is None:

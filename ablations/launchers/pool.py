@@ -1,35 +1,30 @@
-"""Train runs side by side on this machine, each in a process of its own."""
+"""Do jobs side by side on this machine, each in a process of its own."""
 
 import signal
 import warnings
-from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing import Pipe
-from typing import Any, NamedTuple
 
 import torch
-from hydra.core.singleton import Singleton
 from loky import BrokenProcessPool, ProcessPoolExecutor
 from rich import progress
 
+from ablations.config.keys import read_only
 from ablations.console import console, printable, say
 from ablations.errors import InputError
-from ablations.runs.run import Run
+from ablations.launchers.job import Job
+from ablations.launchers.pool_worker import Ending, prepare, work_quietly
+from ablations.launchers.queue import fail_lost_runs, write_shared_stages
+from ablations.launchers.slots import Slot
 from ablations.runs.unfinished import save_failure
 from ablations.store.records import read_record
 from ablations.store.result import Progress
-from ablations.studies.pool_worker import Ending, prepare, run_job
-from ablations.studies.slots import Slot
+from ablations.store.state import read_state
+from ablations.store.study import Study
 from ablations.training.signals import StopFlag, Stopped, stop_flag
 
 DIED = "Its process died. If memory ran out, lower parallel; otherwise parallel=1 may show the cause."
-
-
-class Job(NamedTuple):
-    title: str
-    run: Run
-    overrides: list[str]
 
 
 class Worker:
@@ -39,18 +34,18 @@ class Worker:
         self.slot = slot
         self.executor: ProcessPoolExecutor | None = None
 
-    def start(self, launcher: Any, job: Job, index: int) -> Future[Ending]:
+    def start(self, job: Job) -> Future[Ending]:
         if self.executor is None:
             environment = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(self.slot.threads))
             environment |= {"CUDA_VISIBLE_DEVICES": self.slot.card} if self.slot.card else {}
             listener, self.signals = Pipe(duplex=False)
-            arguments = listener, Singleton.get_state(), self.slot.cores
+            arguments = listener, self.slot.cores
             self.executor = ProcessPoolExecutor(1, initializer=prepare, initargs=arguments, env=environment)
         try:
-            return self.executor.submit(run_job, launcher, job.overrides, index)
-        except BrokenProcessPool:  # it died between two runs
+            return self.executor.submit(work_quietly, job)
+        except BrokenProcessPool:  # it died between two jobs
             self.close()
-            return self.start(launcher, job, index)
+            return self.start(job)
 
     def stop(self) -> None:
         """A run saves at the end of its step."""
@@ -65,7 +60,7 @@ class Worker:
 class Display:
     """A bar for the study and one for each busy worker. A log gets only what the runs have printed."""
 
-    def __init__(self, runs: int) -> None:
+    def __init__(self, jobs: int) -> None:
         self.bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -76,7 +71,7 @@ class Display:
             transient=True,
             disable=not console.is_terminal,
         )
-        self.study = self.bars.add_task("Runs", total=runs)
+        self.study = self.bars.add_task("Jobs", total=jobs)
         self.shown: dict[Worker, tuple[progress.TaskID, Job]] = {}
 
     def begin(self, worker: Worker, job: Job) -> None:
@@ -85,8 +80,8 @@ class Display:
     def refresh(self) -> None:
         for bar, job in self.shown.values():
             with suppress(InputError):  # it has yet to take a step
-                now = read_record(job.run.folder / "progress.json", Progress)
-                stage = f": {now.stage}" if len(job.run.task.stages) > 1 else ""
+                now = read_record(job.folder / "progress.json", Progress)
+                stage = f": {now.stage}" if len(job.config["task"]["stages"]) > 1 else ""
                 title = f"  {printable(job.title + stage)}"
                 self.bars.update(bar, description=title, completed=now.step, total=now.steps)
         self.bars.refresh()
@@ -97,10 +92,10 @@ class Display:
 
 
 class Pool:
-    """Its processes start when they are first needed, and serve all the looks of a study."""
+    """Its processes start when they are first needed, and serve all the waves of a study."""
 
-    def __init__(self, launcher: Any, slots: list[Slot]) -> None:
-        self.launcher, self.workers = launcher, [Worker(slot) for slot in slots]
+    def __init__(self, slots: list[Slot]) -> None:
+        self.workers = [Worker(slot) for slot in slots]
 
     def __enter__(self) -> "Pool":
         return self
@@ -109,31 +104,34 @@ class Pool:
         for worker in self.workers:
             worker.close(kill=error is not None)
 
-    def train(self, jobs: list[Job]) -> None:
+    def launch(self, study: Study, jobs: list[Job]) -> None:
         threads, count = self.workers[0].slot.threads, min(len(self.workers), len(jobs))
-        if count == 1:
-            with thread_count(threads):
-                self.launcher.launch([job.overrides for job in jobs], initial_job_idx=0)
-            return
         share = "one thread" if threads == 1 else f"{threads} threads"
-        say(f"\nTraining {len(jobs)} runs, {count} at a time, each on {share}.")
+        say(f"\nTraining {count} at a time, each on {share}. Jobs: {len(jobs)}.")
         torch.cuda.empty_cache()  # of the checks
+        write_shared_stages(study, jobs)
         display = Display(len(jobs))
         with stop_flag() as stop, display.bars, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="loky")  # that it has renewed a grown process
             self.hand_out(jobs, stop, display)
             if stop.number:
                 raise Stopped(stop.number)
+        fail_lost_runs(study, jobs)
 
     def hand_out(self, jobs: list[Job], stop: StopFlag, display: Display) -> None:
-        waiting, idle = list(enumerate(jobs)), list(self.workers)
+        """A job is given out once all that it needs has succeeded, and never if one of those fails."""
+        waiting, idle, succeeded = list(jobs), list(self.workers), set[str]()
         busy: dict[Future[Ending], tuple[Worker, Job]] = {}
         told = False
-        while busy or (waiting and not stop.number):
-            while idle and waiting and not stop.number:
-                worker, (index, job) = idle.pop(0), waiting.pop(0)
-                busy[worker.start(self.launcher, job, index)] = worker, job
+        while True:
+            ready = (job for job in list(waiting) if succeeded.issuperset(job.needs))
+            while idle and not stop.number and (job := next(ready, None)):
+                waiting.remove(job)
+                worker = idle.pop(0)
+                busy[worker.start(job)] = worker, job
                 display.begin(worker, job)
+            if not busy:
+                return
             if stop.number and not told:
                 told = True
                 for worker, _ in busy.values():
@@ -142,6 +140,8 @@ class Pool:
                 worker, job = busy.pop(future)
                 display.end(worker)
                 conclude(future, worker, job, stop)
+                if read_state(job.folder).status in ("finished", "diverged"):
+                    succeeded.add(job.name)
                 idle.append(worker)
             display.refresh()
 
@@ -154,7 +154,7 @@ def conclude(future: Future[Ending], worker: Worker, job: Job, stop: StopFlag) -
         if not stop.number:
             failure = InputError(DIED)
             failure.__cause__ = error
-            save_failure(job.run.folder, job.run.resolved_config, failure, rank=0)
+            save_failure(job.folder, read_only(job.config), failure, rank=0)
             say(f"{printable(job.title)}: Failed. {DIED}", "red")
         return
     stop.number = stop.number or ending.stopped_by
@@ -164,15 +164,3 @@ def conclude(future: Future[Ending], worker: Worker, job: Job, stop: StopFlag) -
             f"{title}: {rest[0]}" if len(rest) == 1 else "\n  ".join(lines),
             "red" if "Failed." in lines[-1] else None,
         )
-
-
-@contextmanager
-def thread_count(threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if threads != before:  # setting it changes how MKL picks its threads
-        torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        if threads != before:
-            torch.set_num_threads(before)

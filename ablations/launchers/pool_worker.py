@@ -7,12 +7,10 @@ import signal
 import threading
 from contextlib import redirect_stdout
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hydra.core.singleton import Singleton
-
-from ablations.collector import import_training_libraries
-from ablations.config.composing import prepare_hydra
+from ablations.launchers.job import Job
+from ablations.launchers.worker import work
 from ablations.training.signals import Stopped
 
 
@@ -21,14 +19,12 @@ class Ending(NamedTuple):
     stopped_by: int = 0  # a signal's number
 
 
-def prepare(study: Connection, hydra_state: Any, cores: tuple[int, ...]) -> None:
+def prepare(study: Connection, cores: tuple[int, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes it on
     threading.Thread(target=follow, args=[study], daemon=True).start()
     multiprocessing.set_start_method(None, force=True)  # loky's own cannot start a data loader's workers
     if cores:
         os.sched_setaffinity(0, cores)
-    Singleton.set_state(hydra_state)
-    prepare_hydra()
 
 
 def follow(study: Connection) -> None:
@@ -40,15 +36,14 @@ def follow(study: Connection) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run_job(launcher: Any, overrides: list[str], index: int) -> Ending:
+def work_quietly(job: Job) -> Ending:
     """What the run prints is kept, so that runs do not write into each other's lines."""
-    import_training_libraries()
     from ablations.runs.display import StageProgress
 
     StageProgress.in_pool = True
     with redirect_stdout(io.StringIO()) as output:
         try:
-            launcher.launch([overrides], initial_job_idx=index)
+            work(job)
         except Stopped as stop:
             return Ending(output.getvalue(), stop.number)
         except KeyboardInterrupt:

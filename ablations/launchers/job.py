@@ -1,0 +1,52 @@
+"""A job is what a launcher gives to one process, or to the ranks of one allocation."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from omegaconf import DictConfig
+
+from ablations.config.own_code import Source
+from ablations.config.schema import Values
+from ablations.config.settings import Settings
+from ablations.store.study import Study
+
+if TYPE_CHECKING:
+    from ablations.runs.run import Run
+    from ablations.training.hardware import Hardware
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """It carries its config and the user's code, so no edit reaches a job that is waiting."""
+
+    name: str  # unique in its study
+    title: str
+    folder: Path  # gets the job's state, progress and tracebacks
+    config: Values
+    sources: dict[str, Source]
+    environment: dict[str, str]  # Hydra's `job.env_set`
+    run_folder: Path  # what the config must come to when the job starts
+    tags: dict[str, str]  # for W&B
+    until: tuple[str, float] | None = None  # stop after this stage, at this learning rate, and test nothing
+    needs: tuple[str, ...] = ()  # the jobs that must have succeeded before it starts
+
+
+class Launcher(Protocol):
+    trains_here: bool  # so that steps can be timed before launching
+
+    def check(self, settings: Settings) -> None:
+        """Refuse a run that cannot be placed as it asks."""
+
+    def require_tools(self) -> None:
+        """Refuse to launch from this machine, if it lacks what that takes."""
+
+    def hardware(self, trainer: DictConfig) -> "Hardware": ...
+
+    def serving(self, study: Study, runs: Collection["Run"]) -> AbstractContextManager[None]:
+        """Around all of a study's waves. Once inside, no job of an earlier launch is left."""
+
+    def launch(self, study: Study, jobs: list[Job]) -> None:
+        """Returns when all have ended. Each job comes after those that it needs."""

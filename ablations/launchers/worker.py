@@ -1,0 +1,54 @@
+"""Do one job, in whichever process it was sent to.
+
+A SLURM job imports this before submitit listens for signals, so it must import nothing slow.
+"""
+
+import os
+import traceback
+
+from hydra.core.utils import env_override
+from omegaconf import DictConfig
+
+from ablations.config.keys import read_only
+from ablations.config.own_code import pinning
+from ablations.console import say
+from ablations.errors import InputError
+from ablations.launchers.job import Job
+from ablations.runs.unfinished import cause_of, save_failure
+from ablations.training.signals import in_slurm_job, process_rank
+
+
+def work(job: Job) -> None:
+    """A failure goes into the job's folder, and never stops the other jobs."""
+    config = read_only(job.config)
+    if (rank := process_rank(config.trainer)) == 0:
+        say(f"\n{job.title}", "bold")
+    try:
+        with env_override(job.environment), pinning(job.sources):
+            perform(job, config)
+    except Exception as error:
+        save_failure(job.folder, config, error, rank)
+        say(f"Failed. {cause_of(error)}", "red")
+        if in_slurm_job():
+            # SLURM then shows the job as failed and ends its other ranks. A tidy exit could wait for them.
+            traceback.print_exc()
+            os._exit(1)
+
+
+def perform(job: Job, config: DictConfig) -> None:
+    from ablations.runs.run import Run
+    from ablations.runs.runner import execute
+    from ablations.runs.shared_stage import execute_stage
+    from ablations.training.hardware import local_hardware
+
+    run = Run(config, local_hardware(config.trainer))
+    if run.folder != job.run_folder:
+        raise InputError(
+            "A file that the run reads has changed since the study was launched. Launch it again."
+        )
+    if job.until:
+        execute_stage(run, *job.until, job.folder, job.tags)
+        return
+    result = execute(run, job.tags)
+    if result.status == "finished" and process_rank(config.trainer) == 0:
+        say(f"{run.objective.metric} {result.metrics[run.objective.metric]:z.3f}")
