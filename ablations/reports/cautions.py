@@ -19,8 +19,9 @@ def verdict_cautions(findings: list[Finding]) -> Iterator[str]:
     comparisons = {arm_name(one.arm, f.heading): one for f in findings for one in f.comparisons.values()}
     if late := [name for name, one in comparisons.items() if one.prespecified is False]:
         yield (
-            f"Not prespecified: {listing(late)}. The metric or the arms were chosen when the scores were "
-            "known, which raises the rate of false verdicts. Confirm them on new seeds."
+            f"Not prespecified: {listing(late)}. The arms, metric, margin, direction, looks, seeds, rungs or "
+            "rule were chosen when scores were known, which raises the rate of false verdicts. "
+            "Confirm them on new seeds."
         )
     if undated := [name for name, one in comparisons.items() if one.prespecified is None]:
         yield f"Release 0.1.0 did not record whether the plan for {listing(undated)} came before the scores."
@@ -57,13 +58,27 @@ def reference_cautions(finding: Finding) -> Iterator[str]:
         )
 
 
-def launch_cautions(study: Study) -> Iterator[str]:
+def launch_cautions(study: Study, findings: list[Finding]) -> Iterator[str]:
     if "debug=smoke" in study.command.split():
         yield "debug=smoke trains a few steps and tests a few samples, so the verdicts mean nothing."
     launched, planned = {run.seed for run in study.runs}, set(study.plan.seeds)
-    if launched != planned:
+    if launched != planned and not (study.heeds_rules and all(one.prespecified for one in findings)):
         risk = "Choosing seeds after seeing results raises the rate of false verdicts."
         yield f"The plan fixed {name_seeds(planned)}, but this launch has {name_seeds(launched)}. {risk}"
+    looks = study.plan.looks or []
+    if not study.heeds_rules and (
+        waiting := [
+            arm_name(arm, finding.heading)
+            for finding in findings
+            for arm in finding.arms[1:]
+            if sum(run.status != "missing" for run in arm.runs.values()) in set(looks) - {len(arm.runs)}
+        ]
+    ):
+        yield (
+            f"The next look of {listing(waiting)} was never launched. An earlier release stored this study, "
+            "and may have stopped there: its level for looks was too lax, with up to 6% of false verdicts. "
+            "The same command trains what the corrected level needs."
+        )
 
 
 def wait_share(arm: Arm) -> float:
@@ -132,7 +147,7 @@ def all_cautions(study: Study, findings: list[Finding], verification: list[Check
             for check in study.checks
             if check.outcome == outcome
         ),
-        *launch_cautions(study),
+        *launch_cautions(study, findings),
         *verdict_cautions(findings),
         *(caution for finding in findings for caution in reference_cautions(finding)),
         *task_cautions(study, findings),

@@ -121,6 +121,17 @@ def trained_module(task: Task, folder: Path, ranks: Ranks) -> StageModule:
     return module.to(ranks.device).eval()
 
 
+def training_flops(run: Run, tested: StageModule, stages: list[StageResult]) -> Scores:
+    """Of the forward passes of all steps of all stages, if the task counts FLOPs."""
+    total = 0.0
+    for stage in stages:
+        module = tested if stage is stages[-1] else run.task.module(stage.name)
+        if not (flops := run.task.costs(module).get("flops")):
+            return {}
+        total += stage.steps * run.config[stage.name].batch_size * flops
+    return {"train_flops": total}
+
+
 def finish(
     chain: Chain, module: StageModule, stages: list[StageResult], metrics: Scores, begun: Result
 ) -> Result:
@@ -142,6 +153,7 @@ def finish(
             **run.task.costs(module),
             "step_seconds": last.step_seconds,
             **({} if last.data_wait_seconds is None else {"data_wait_seconds": last.data_wait_seconds}),
+            **training_flops(run, module, stages),
             "train_seconds": sum(stage.seconds for stage in stages),
             "peak_memory_bytes": last.peak_memory_bytes,
         },

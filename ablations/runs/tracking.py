@@ -18,7 +18,7 @@ from ablations.store.result import Result, Scores
 from ablations.training.hooks import build_loggers
 from ablations.training.signals import StopFlag, Stopped
 
-Tags = dict[str, str]  # a run's place in a study: `study`, `label` and `question`
+Tags = dict[str, str]  # a run's place in a study: `study`, `label`, `question` and `rung`
 
 PATIENCE_SECONDS = 5  # with W&B, once a run has been told to stop
 UPLOAD_SECONDS = 300  # at a run's end; by default W&B would hold the job's GPUs until the network is back
@@ -61,7 +61,8 @@ class Trackers:
 
     def summarise(self, result: Result) -> None:
         self.result = result
-        final = result.metrics | {f"cost/{name}": value for name, value in result.costs.items()}
+        costs = {f"cost/{name}": value for name, value in result.costs.items()}
+        final = result.validation | result.metrics | costs
         self.wandb.summarise(final)
         for logger in self.loggers:
             logger.log_metrics(final, result.stages[-1].steps)

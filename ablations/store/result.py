@@ -103,6 +103,11 @@ class Result:
     log: str = ""  # the file with the traceback
     failed_in_job: str | None = None
 
+    @property
+    def validation(self) -> Scores:
+        """The tested model's scores at its last validation."""
+        return self.stages[-1].scores if self.stages else {}
+
     def save(self) -> "Result":
         write_record(self.folder / "result.json", self)
         return self

@@ -29,6 +29,11 @@ class Question:
         """The group without its rung, which the questions of one ladder have in common."""
         return self.group.removesuffix(self.rung).rstrip() if self.rung else self.group
 
+    @property
+    def sign(self) -> int:
+        """Turns a difference of scores into an advantage."""
+        return 1 if self.direction == "max" else -1
+
     def __post_init__(self) -> None:
         if not 0 <= self.margin < math.inf:
             raise ValueError(f"margin cannot be {self.margin}")
@@ -110,6 +115,7 @@ class Study:
     cautions: list[str] | None = None  # the task's own
     late_pairs: list[str] | None = None  # those that had finished before any plan compared them
     undated_pairs: list[str] = field(default_factory=list)  # those of which that is not known
+    heeds_rules: bool = False  # whether those two cover all of the plan's rules, and not just its metric
     factors: dict[str, dict[str, str]] = field(default_factory=dict)  # label -> the overrides that make it
     searches: list[Search] = field(default_factory=list)
 

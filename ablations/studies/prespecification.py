@@ -1,5 +1,6 @@
 """Was a comparison planned before its scores were known? Runs are shared, so it may not have been."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ class Pair(NamedTuple):
     run: PlannedRun
     baseline: PlannedRun
     metric: str
+    rules: str  # all else that can turn the verdict or a choice
 
     @property
     def name(self) -> str:
@@ -23,12 +25,16 @@ class Pair(NamedTuple):
 
 
 def planned_pairs(study: Study) -> Iterator[Pair]:
-    groups = study.arms()
-    for question in study.plan.questions:
+    groups, plan = study.arms(), study.plan
+    rungs = [sorted(overrides) for overrides in (plan.ladder or {}).values()]
+    choice = plan.choose, (plan.cost or "flops") if plan.choose == "cheapest" else None
+    for question in plan.questions:
         arms = groups[question.group]
-        baseline = {run.seed: run for run in arms.pop(study.plan.baseline, [])}
+        baseline = {run.seed: run for run in arms.pop(plan.baseline, [])}
+        seeds = list(baseline) if plan.looks else sorted(baseline)  # looks take them in order
+        rules = repr([float(question.margin), question.direction, plan.looks, seeds, rungs, choice])
         for run in (run for runs in arms.values() for run in runs if run.seed in baseline):
-            yield Pair(run, baseline[run.seed], question.metric)
+            yield Pair(run, baseline[run.seed], question.metric, rules)
 
 
 def prespecified_pairs(study: Study) -> dict[Pair, bool | None]:
@@ -49,19 +55,24 @@ def begun_after_plan(study: Study, pair: Pair) -> bool:
 
 
 def with_late_pairs(study: Study) -> Study:
-    """For a study that is about to be stored. A pair keeps what the first plan to hold it found."""
-    earlier: dict[str, bool | None] = {}
+    """For a study that is about to be stored. A pair keeps what an earlier plan of the same rules found.
+
+    A plan of more comparisons does not count: leaving arms out narrows the intervals of the rest.
+    """
+    earlier: dict[tuple[str, str], set[bool | None]] = defaultdict(set)
     for path in study.out.glob("studies/*/study.json"):
         with suppress(InputError):
-            for pair, prespecified in prespecified_pairs(load_study(path.parent)).items():
-                earlier[pair.name] = earlier.get(pair.name) or prespecified
+            if (other := load_study(path.parent)).count_comparisons() <= study.count_comparisons():
+                for pair, prespecified in prespecified_pairs(other).items():
+                    earlier[pair.name, pair.rules].add(prespecified)
     finished = {run for run in study.runs if read_state(study.folder_of(run)).status == "finished"}
-    found = {
-        pair.name: earlier.get(pair.name, not {pair.run, pair.baseline} <= finished)
-        for pair in planned_pairs(study)
-    }
+    found = {}
+    for pair in planned_pairs(study):
+        answers = earlier[pair.name, pair.rules] or {not {pair.run, pair.baseline} <= finished}
+        found[pair.name] = max(answers, key=[False, None, True].index)
     return replace(
         study,
         late_pairs=[name for name, prespecified in found.items() if prespecified is False],
         undated_pairs=[name for name, prespecified in found.items() if prespecified is None],
+        heeds_rules=True,
     )

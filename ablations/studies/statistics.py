@@ -15,7 +15,7 @@ ALPHA = 0.05
 POWER = 0.8
 FEWEST_SEEDS = 3
 MOST_SEEDS = 1000
-NODES = 128  # of the quadrature over each look's statistic
+SIMULATED_STUDIES = 20_000  # that calibrate the level of several looks
 
 Looks = tuple[int, ...]  # the numbers of seeds after which a study is judged
 
@@ -31,26 +31,37 @@ class Estimate:
     high: float | None = None
 
 
-def crossing_chance(bound: float, looks: Looks) -> float:
-    """That a sum of standard normals lies beyond `bound` deviations at one of the looks."""
-    nodes, weights = np.polynomial.legendre.leggauss(NODES)
-    sums, masses = np.zeros(1), np.ones(1)  # of the paths that have stayed inside
-    for before, n in zip((0, *looks), looks, strict=False):
-        reach = bound * math.sqrt(n)
-        density = stats.norm.pdf(reach * nodes[:, None], sums, math.sqrt(n - before)) @ masses
-        sums, masses = reach * nodes, reach * weights * density
-    return 1 - float(masses.sum())
+def crossing_chance(level: float, looks: Looks) -> float:
+    """That a t test of this level rejects a true null at some look, plus two standard errors.
+
+    Each simulated study is drawn so that it rejects at one look, and is weighted by one over the looks at
+    which it does. So the error is about 0.5% of the chance, however small that is.
+    """
+    random, sizes = np.random.RandomState(0), np.array(looks)  # NumPy never changes this generator's stream
+    bounds, draws = stats.t.isf(level / 2, sizes - 1), max(SIMULATED_STUDIES // len(looks), 2)
+    weights = []
+    for n in looks:
+        values = random.standard_normal((draws, looks[-1]))
+        t = stats.t.isf(level / 2 * (np.arange(draws)[:, None] + 0.5) / draws, n - 1)
+        # The first n values keep their length, and are turned so that their statistic is t.
+        head = values[:, :n] - values[:, :n].mean(1, keepdims=True)
+        head = head / head.std(1, ddof=1, keepdims=True) + t / math.sqrt(n)
+        values[:, :n] = head * (np.linalg.norm(values[:, :n], axis=1) / np.linalg.norm(head, axis=1))[:, None]
+        sums, squares = (np.cumsum(values**power, 1)[:, sizes - 1] for power in (1, 2))
+        rejects = sums**2 * (sizes - 1 + bounds**2) > bounds**2 * sizes * squares
+        weights.append(1 / np.maximum(rejects.sum(1), 1))
+    error = math.sqrt(np.var(weights, 1).sum() / draws)
+    return level * (float(np.mean(weights, 1).sum()) + 2 * error)
 
 
 @cache
 def significance(comparisons: int, looks: Looks = ()) -> float:
-    """The level of each interval: Bonferroni's over the comparisons, and Pocock's over the looks."""
-    share = ALPHA / comparisons
-    if len(looks) < 2:
-        return share
-    bounds = stats.norm.isf([share, share / 4 / len(looks)])
-    bound = optimize.brentq(lambda bound: crossing_chance(bound, looks) - share, *bounds)
-    return float(2 * stats.norm.sf(bound))
+    """The level of each interval: Bonferroni's over the comparisons, and Pocock's, for t, over the looks."""
+    level = share = ALPHA / comparisons
+    looks = tuple(look for look in looks if look >= FEWEST_SEEDS)  # no other can give a verdict
+    for _ in range(4 if len(looks) > 1 else 0):  # the chance is nearly proportional to the level
+        level *= share / crossing_chance(level, looks)
+    return level
 
 
 def confidence(comparisons: int, looks: Looks = ()) -> float:
@@ -85,6 +96,14 @@ def decide(difference: Estimate, planned: int, question: Question) -> str:
     if low > 0 or high < 0:
         return "better" if (low > 0) == (question.direction == "max") else "worse"
     return "inconclusive"
+
+
+def no_worse(difference: Estimate, planned: int, question: Question) -> bool:
+    """Whether the interval of all planned pairs stays short of the margin on the bad side."""
+    low, high = difference.low, difference.high
+    if difference.n < max(planned, FEWEST_SEEDS) or low is None or high is None:
+        return False
+    return -question.margin <= low if question.direction == "max" else high <= question.margin
 
 
 def last_look(differences: Sequence[float], comparisons: int, looks: Looks, question: Question) -> int:

@@ -38,6 +38,8 @@ def test_a_run_leaves_its_record(finished):
         assert any(name.startswith(f"test/{bands}/iou/") for name in result["metrics"])
     assert result["baselines"].keys() == {"logistic regression", "nearest label"}
     assert all(value > 0 for value in result["costs"].values())
+    last = result["stages"][-1]["steps"] * result["config"]["finetune"]["batch_size"]
+    assert result["costs"]["train_flops"] > last * result["costs"]["flops"]  # pretraining counts too
     assert "torch" in result["provenance"]["versions"]
     pretraining, finetuning = result["stages"]
     assert pretraining["fusion_scales"] and not finetuning["fusion_scales"]

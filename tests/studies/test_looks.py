@@ -11,10 +11,12 @@ import pytest
 import ablations
 from ablations.errors import InputError
 from ablations.reports import write_report
+from ablations.reports.cautions import all_cautions
 from ablations.reports.findings import analyse
 from ablations.store.study import Question, find_study
 from ablations.studies.looks import as_far_as_needed
-from ablations.studies.statistics import decide, estimate, last_look, significance
+from ablations.studies.prespecification import with_late_pairs
+from ablations.studies.statistics import critical_value, decide, estimate, last_look, significance
 from tests.commands import QUICK, arms, grid_of, refusal, run_folders, train
 from tests.reports.made_up import METRIC, edit, make_study, run_of
 
@@ -22,25 +24,28 @@ FIVE = (5, 10, 15, 20, 25)
 TINY = ("task=synthetic", *QUICK, "model.depth=1", "finetune.steps=1", "trainer.validations=1")
 
 
-@pytest.mark.parametrize(
-    ("comparisons", "looks", "level"),
-    [(1, (9,), 0.05), (1, (5, 10), 0.0294), (1, FIVE, 0.0158), (2, FIVE, 0.0075), (5, FIVE, 0.0028)],
-)
-def test_the_level_is_pococks(comparisons, looks, level):
-    assert significance(comparisons, looks) == pytest.approx(level, abs=6e-5)
+@pytest.mark.parametrize(("looks", "level"), [((9,), 0.05), ((100, 200), 0.0294), ((60, 120, 180), 0.0221)])
+def test_with_many_seeds_the_level_is_pococks(looks, level):
+    assert significance(1, looks) == pytest.approx(level, rel=0.015)
 
 
+@pytest.mark.parametrize("looks", [FIVE, (3, 6, 9), tuple(range(3, 21))])
 @pytest.mark.parametrize("comparisons", [1, 2, 4])
-def test_looking_five_times_gives_five_percent_of_false_verdicts(comparisons):
-    studies, question = 10_000, Question("", METRIC, "max", 0.0)
-    scores = np.random.default_rng(0).normal(size=(studies, 1 + comparisons, 25))
+def test_looks_give_at_most_five_percent_of_false_verdicts(comparisons, looks):
+    studies, sizes = 200_000 // comparisons, np.array(looks)
+    scores = np.random.default_rng(0).normal(size=(studies, 1 + comparisons, looks[-1]))
+    differences = scores[:, 1:] - scores[:, :1]
+    sums, squares = (np.cumsum(differences**power, -1)[..., sizes - 1] for power in (1, 2))
+    t = sums / np.sqrt((sizes * squares - sums**2) / (sizes - 1))
+    false = (abs(t) > [critical_value(n, comparisons, looks) for n in looks]).any((1, 2))
+    assert 0.04 < false.mean() <= 0.05 + 2 * np.sqrt(0.05 * 0.95 / studies)
 
-    def is_false(differences):
-        look = last_look(differences, comparisons, FIVE, question)
-        return decide(estimate(differences[:look], comparisons, FIVE), look, question) != "inconclusive"
+    def is_false(own):
+        question = Question("", METRIC, "max", 0.0)
+        look = last_look(own, comparisons, looks, question)
+        return decide(estimate(own[:look], comparisons, looks), look, question) != "inconclusive"
 
-    rate = np.mean([any(map(is_false, study)) for study in (scores[:, 1:] - scores[:, :1]).tolist()])
-    assert 0.035 < rate <= 0.05 + 1.96 * np.sqrt(0.05 * 0.95 / studies)
+    assert [any(map(is_false, study)) for study in differences[:200].tolist()] == false[:200].tolist()
 
 
 @pytest.fixture
@@ -77,6 +82,15 @@ def test_a_missing_run_holds_its_arm_at_that_look(sequential):
     assert analyse(sequential)[0].comparisons["open"].verdict == "incomplete"
 
 
+def test_a_look_that_an_earlier_release_never_launched_is_explained(sequential):
+    for seed in range(3, 9):
+        shutil.rmtree(run_of(sequential, "slow", seed))
+    for heeds_rules in (False, True):
+        study = replace(sequential, heeds_rules=heeds_rules)
+        said = " ".join(all_cautions(study, analyse(study), []))
+        assert ("The next look of slow was never launched" in said) is not heeds_rules
+
+
 def test_an_arm_is_held_at_a_look_whose_pairs_the_report_leaves_out(sequential):
     for run in sequential.runs:
         edit(sequential, run.label, run.seed, fingerprints={"data": str(run.label == "slow")})
@@ -111,6 +125,43 @@ def test_a_plan_written_after_the_scores_says_so_from_then_on(tmp_path):
     assert prespecified("attn=none,mean,bands") == [True, False]
     for fresh in ("false", "true"):
         assert prespecified("attn=none,mean", "plan.metric=test/loss", f"fresh={fresh}") == [False]
+
+
+def replanned(study, runs=None, question=None, **plan):
+    questions = [replace(one, **question or {}) for one in study.plan.questions]
+    changed = replace(study, plan=replace(study.plan, questions=questions, **plan), runs=runs or study.runs)
+    return with_late_pairs(replace(changed, folder=study.folder.with_name("later")))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"question": {"margin": 5}},
+        {"question": {"direction": "min"}},
+        {"looks": [3, 5]},
+        {"ladder": {"short": ["finetune.steps=1"], "long": []}},
+        {"choose": "best"},
+    ],
+)
+def test_a_rule_that_changes_after_the_scores_is_not_prespecified(tmp_path, change):
+    study = make_study(tmp_path)
+    assert analyse(replanned(study, cost="flops"))[0].prespecified
+    assert analyse(replanned(study, **change))[0].prespecified is False
+    shutil.rmtree(tmp_path / "runs")
+    assert analyse(replanned(study, **change))[0].prespecified
+
+
+def test_seeds_and_arms_may_change_only_before_the_scores(tmp_path):
+    def cautions(study):
+        return " ".join(all_cautions(study, analyse(study), []))
+
+    study = make_study(tmp_path)
+    assert "Not prespecified: full" in cautions(replanned(study, study.runs[:10]))
+    replace(study, runs=[run for run in study.runs if run.seed < 3]).save()
+    added = cautions(replanned(study, seeds=[0, 1, 2]))
+    assert "Not prespecified: full and additive" in added and "The plan fixed seeds 0, 1 and 2" in added
+    shutil.rmtree(tmp_path / "runs")
+    assert not cautions(replanned(study, seeds=[0, 1, 2]))
 
 
 @pytest.mark.parametrize("flags", [("--metric", "test/id/loss"), ("--baseline", "full")])

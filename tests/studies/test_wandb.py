@@ -37,7 +37,8 @@ def assert_logged(offline, study, run):
     assert not {"sweep", "group", "name", "state"} & offline.config.keys()  # dashboard filters garble these
 
     result = result_of(folder)
-    final = result["metrics"] | {f"cost/{name}": value for name, value in result["costs"].items()}
+    final = result["metrics"] | result["stages"][-1]["scores"]
+    final |= {f"cost/{name}": value for name, value in result["costs"].items()}
     assert final.items() <= logged.items()
     assert logged["prediction"].read_bytes() == (folder / "prediction.png").read_bytes()
     points = read_curves(folder)
