@@ -7,6 +7,7 @@ studies    the grid, the plan, the checks, waves of jobs, statistics
 launchers  jobs, on this machine and on SLURM
 runs       one run: its chain of stages, and its trackers
 spectral   a task. The layers above and below name none
+infill     another
 synthetic  another
 video      another
 operators  what the tasks that take `attn` share, and the checks of a user's own operator

@@ -22,15 +22,19 @@ def some(names: Collection[str] | Collection[Path]) -> str:
     return min(map(str, names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def pair_files(root: Path) -> tuple[dict[str, tuple[Path, Path | None]], list[str]]:
+def pair_files(root: Path, with_masks: bool = True) -> tuple[dict[str, tuple[Path, Path | None]], list[str]]:
     """Each chip's image and mask by its name, in order, and notices."""
     if not (root / "images").is_dir():
         raise InputError(
             f"{root} has no folder images/. Set data.root to the folder that holds images/ and labels/."
         )
     images, notices = rasters_in(root / "images")
-    if not (root / "labels").is_dir():
+    has_masks = (root / "labels").is_dir()
+    if has_masks and not with_masks:
+        notices.append(f"{root / 'labels'} is not read: this task needs no labels.")
+    if with_masks and not has_masks:
         notices.append(f"{root} has no folder labels/, so there is only pretraining.")
+    if not (with_masks and has_masks):
         return {name: (path, None) for name, path in images.items()}, notices
     masks, more = rasters_in(root / "labels")
     for ours, theirs, kind, folder in ((images, masks, "mask", "labels"), (masks, images, "image", "images")):

@@ -33,9 +33,11 @@ class Chips(ScannedImagery):
         resolution_m: float | None = None,
         window: int,
         split_seed: int = 0,
+        self_supervised: bool = False,
     ) -> None:
+        """`self_supervised` leaves out the labels, and the chips that hold no whole window."""
         self.root = Path(root)
-        files, notices = pair_files(self.root)
+        files, notices = pair_files(self.root, with_masks=not self_supervised)
         self.lists, listed = listed_splits(self.root, splits, files)
         if listed and (unlisted := files.keys() - {name for names in listed.values() for name in names}):
             notices.append(f"Chips in no list are not used: {some(unlisted)}.")
@@ -55,6 +57,12 @@ class Chips(ScannedImagery):
             if mask:
                 check_aligned(image, mask)
             chips[name] = Region(image, mask, image.extent)
+        small = [name for name, chip in chips.items() if self_supervised and min(chip.window[2:]) < window]
+        if len(small) == len(chips):
+            raise InputError(f"Every chip in {self.root} is smaller than data.window={window}. Lower it.")
+        if small:
+            notices.append(f"Chips smaller than data.window={window} are not used: {some(small)}.")
+            chips = {name: chips[name] for name in sorted(chips.keys() - set(small))}
         first, *others = (chip.image for chip in chips.values())
         super().__init__(first, window, resolution_m, unlabelled)
         for image in others:
@@ -135,14 +143,19 @@ class Chips(ScannedImagery):
                 f"A chip is in two splits: {leaks[0]}. Remove one of them from the lists in {self.lists}."
             )
         super().check_trainable()
+        self.notices += self.shared_ground()
+
+    def shared_ground(self) -> list[str]:
+        """A warning, if held-out chips show places that training chips do."""
         held_out = [region.image for split in SPLITS[1:] for region in self.regions("pretrain", split)]
         trained = [region.image for region in self.regions("pretrain", "train")]
-        if shared := on_shared_ground(held_out, trained):
-            self.notices.append(
-                "By their georeferencing, val or test chips overlap training chips, which flatters the "
-                f"scores: {some([image.name for image in shared])}. "
-                "Give lists that keep places apart: data.splits=DIR."
-            )
+        if not (shared := on_shared_ground(held_out, trained)):
+            return []
+        return [
+            "By their georeferencing, val or test chips overlap training chips, which flatters the "
+            f"scores: {some([image.name for image in shared])}. "
+            "Give lists that keep places apart: data.splits=DIR."
+        ]
 
     def leaks(self, stages: Sequence[str]) -> list[str]:
         """Equal pixels in two splits, under whatever names."""

@@ -57,16 +57,17 @@ def indian_pines(
     test_labels: str | None = None,
     train_labels_variable: str | None = None,
     test_labels_variable: str | None = None,
+    self_supervised: bool = False,
 ) -> Scene | MaskedScene:
     if masks := open_masks(train_labels, test_labels, train_labels_variable, test_labels_variable):
         return MaskedScene(
             load_rasters()[0], *masks, window=window, split_seed=split_seed, class_names=NAMES_BY_CODE
         )
-    return split_in_blocks(window, block, gap, split_seed)
+    return split_in_blocks(
+        window=window, block=block, gap=gap, split_seed=split_seed, self_supervised=self_supervised
+    )
 
 
 @lru_cache(maxsize=2)  # unlike a user's files, these cannot change between two commands
-def split_in_blocks(window: int, block: int | None, gap: int, split_seed: int) -> Scene:
-    return Scene(
-        *load_rasters(), window=window, block=block, gap=gap, split_seed=split_seed, class_names=NAMES_BY_CODE
-    )
+def split_in_blocks(**cutting: Any) -> Scene:
+    return Scene(*load_rasters(), **cutting, class_names=NAMES_BY_CODE)

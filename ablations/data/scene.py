@@ -30,7 +30,10 @@ class Scene(ScannedImagery):
         resolution_m: float | None = None,
         unlabelled: Sequence[int] = (0,),
         class_names: Mapping[int, str] | None = None,
+        self_supervised: bool = False,
     ) -> None:
+        """`self_supervised` leaves out the labels, and the blocks at the edges that hold no whole window."""
+        labels, least_side = (None, window) if self_supervised else (labels, 1)
         super().__init__(image, window, resolution_m, unlabelled)
         if labels is not None:
             check_aligned(image, labels)
@@ -39,12 +42,18 @@ class Scene(ScannedImagery):
             block = window * math.ceil(side / window)
         if block < window:
             raise InputError(f"data.block={block} cannot hold an input of data.window={window}. Enlarge it.")
+        if min(image.rows, image.columns) < least_side:
+            raise InputError(
+                f"{image.name} is too small for three regions: its {image.rows} x {image.columns} pixels "
+                f"hold no input of data.window={window}. Lower that, or use a larger scene."
+            )
         self.image, self.labels, self.block = quick_image(image), labels and quick_labels(labels), block
 
         digests = Digests()
         blocks = (
             Window(row, column, min(block, height), min(block, width))
             for row, column, height, width in image.extent.tiles(block + gap, block + gap)
+            if min(height, width) >= least_side
         )
         scanned = (self.scan(Region(self.image, self.labels, block), digests) for block in blocks)
         parts = [part for part in scanned if part.codes]
@@ -114,6 +123,7 @@ def scene_from_files(
     test_labels: str | None = None,
     train_labels_variable: str | None = None,
     test_labels_variable: str | None = None,
+    self_supervised: bool = False,
 ) -> Scene | MaskedScene:
     masks = open_masks(train_labels, test_labels, train_labels_variable, test_labels_variable)
     if masks and labels:
@@ -136,5 +146,5 @@ def scene_from_files(
     return (
         MaskedScene(cube, *masks, **common)
         if masks
-        else Scene(cube, label_map, block=block, gap=gap, **common)
+        else Scene(cube, label_map, block=block, gap=gap, self_supervised=self_supervised, **common)
     )

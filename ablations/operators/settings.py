@@ -66,6 +66,17 @@ ARM_RULES = {
     },
     "ltm": TILE_RULES,
 }
+CELL_RULES = {  # of a task with one stage, whose model is a `CellTransformer`
+    **ARM_RULES,
+    "task.stages": Rule(lambda stages: stages == ["finetune"], "[finetune]"),
+    "model": {
+        **WIDTHS,
+        **POSITION_RULES,
+        "mlp_ratio": POSITIVE,
+        "layer_scale": POSITIVE | NULL,
+        "drop_path": BELOW_ONE,
+    },
+}
 
 
 def settle_arm(values: Values) -> None:

@@ -21,6 +21,7 @@ from ablations.config.rules import (
     whole,
 )
 from ablations.config.schema import Schema, Values
+from ablations.data.settings import FILES, IMAGERY_RULES
 from ablations.errors import InputError
 from ablations.operators.settings import (
     ARM_RULES,
@@ -40,8 +41,6 @@ CONVENTIONS = {
     "attention_radius_m": NOT_NEGATIVE | NULL,
     "input_scaling": one_of("standard", "clipped"),
 }
-# conf/eval.yaml has these for any data.
-FILES = ("image", "labels", "train_labels", "test_labels", "wavelengths", "root", "splits")
 CUTTING = ("window", "block", "gap", "split_seed", "unlabelled", "task", "quadrants")
 SHARE = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
 SAMPLING = {
@@ -75,18 +74,11 @@ RULES = {
     },
     "decoder": WIDTHS,
     "data": {
-        **dict.fromkeys(FILES, PATH | NULL),
-        **dict.fromkeys(["gap", "split_seed"], whole(0)),
-        "window": COUNT,
-        "block": COUNT | NULL,
-        "train_bands": one_of("id", "all") | NULL,
+        **IMAGERY_RULES,
         "quadrants": SWITCH | NULL,
         "statistics": Rule(TEXT.accepts, "pretraining, or a file") | NULL,
         "cache": PATH | NULL,
         "cache_gb": POSITIVE | NULL,
-        "resolution_m": POSITIVE | NULL,
-        "band_axis": one_of("first", "middle", "last") | NULL,
-        "unlabelled": list_of(Rule(lambda code: type(code) is int, ""), "a list of class codes, such as [0]"),
     },
 }
 # Release 0.1.0 behaved like these values. They are stored as null, which keeps its folders' names.

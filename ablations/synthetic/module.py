@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ablations.operators.recall import mass_recall, sparse_arms
+from ablations.operators.cell_task import CellModule
 from ablations.synthetic.skills import UNSCORED, Skill
 from ablations.training.batches import Batch, Batches, stream
 from ablations.training.evaluation import Evaluator
-from ablations.training.module import StageModule
 from models.attention.base import PatchGrid
 
 HELD_OUT = {"val": 128, "test": 512}  # grids, the same for every seed
@@ -35,7 +34,7 @@ class SkillBatches(Batches):
         return {"cells": cells, "targets": targets}
 
 
-class SkillModule(StageModule):
+class SkillModule(CellModule):
     batches: SkillBatches
 
     def __init__(self, network: nn.Module, batches: SkillBatches, patch_grid: PatchGrid) -> None:
@@ -60,7 +59,4 @@ class SkillModule(StageModule):
         samples = split, HELD_OUT[split], partial(self.batches.evaluation, split)
         hits, loss, cells = map(sum, zip(*evaluator.measure(*samples, self.tally), strict=True))
         scores = {f"{split}/accuracy": hits / cells, f"{split}/loss": loss / cells}
-        if arms := sparse_arms(self.network):
-            run = partial(self.run, network=self.network)
-            scores[f"{split}/mass_recall"] = mass_recall(arms, run, evaluator, *samples)
-        return scores
+        return scores | self.tile_scores(evaluator, *samples)

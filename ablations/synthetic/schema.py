@@ -3,32 +3,17 @@
 from collections.abc import Collection
 
 from ablations.config.glossary import Glossary, Measure
-from ablations.config.rules import BELOW_ONE, COUNT, NULL, POSITIVE, SWITCH, Rule, one_of, whole
+from ablations.config.rules import COUNT, SWITCH, one_of, whole
 from ablations.config.schema import Schema, Values
 from ablations.errors import InputError
-from ablations.operators.settings import (
-    ARM_RULES,
-    POSITION_RULES,
-    SHIPPED_ARMS,
-    WIDTHS,
-    settle_arm,
-    unused_by_arm,
-)
+from ablations.operators.settings import CELL_RULES, SHIPPED_ARMS, settle_arm, unused_by_arm
 from ablations.training.tiles import own_selector
 
 SKILLS = "ablations.synthetic.skills"
 MOST_FEATURES = 2**22  # in one grid
 RULES = {
-    **ARM_RULES,
-    "task.stages": Rule(lambda stages: stages == ["finetune"], "[finetune]"),
-    "model": {
-        **WIDTHS,
-        **POSITION_RULES,
-        "mlp_ratio": POSITIVE,
-        "layer_scale": POSITIVE | NULL,
-        "drop_path": BELOW_ONE,
-        "bare": SWITCH | one_of("auto"),
-    },
+    **CELL_RULES,
+    "model.bare": SWITCH | one_of("auto"),
     "data": {"bands": whole(2), "patches": COUNT, "symbols": whole(2)},
 }
 

@@ -21,9 +21,11 @@ class Places:
 
     @classmethod
     def whole(cls, wavelengths_nm: Tensor, patch_grid: PatchGrid, resolution_m: float) -> "Places":
+        """Every patch, in the bands [C] that all samples share or in each sample's own, [B,C]."""
         rows, columns = (torch.arange(side, device=wavelengths_nm.device) for side in patch_grid)
         patches = torch.cartesian_prod(rows, columns).float()
-        return cls(wavelengths_nm.float()[None], patches[None], patch_grid, resolution_m)
+        wavelengths_nm = torch.atleast_2d(wavelengths_nm.float())
+        return cls(wavelengths_nm, patches.expand(len(wavelengths_nm), -1, -1), patch_grid, resolution_m)
 
     def select(self, bands: Tensor, patches: Tensor) -> "Places":
         """Keep each sample's own indices, [B,C'] and [B,N']."""

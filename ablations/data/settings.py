@@ -1,0 +1,16 @@
+"""The settings that scenes and folders of chips share. Nothing here imports a reader."""
+
+from ablations.config.rules import COUNT, NULL, PATH, POSITIVE, Rule, list_of, one_of, whole
+
+# conf/eval.yaml has these for any data.
+FILES = ("image", "labels", "train_labels", "test_labels", "wavelengths", "root", "splits")
+IMAGERY_RULES = {
+    **dict.fromkeys(FILES, PATH | NULL),
+    **dict.fromkeys(["gap", "split_seed"], whole(0)),
+    "window": COUNT,
+    "block": COUNT | NULL,
+    "train_bands": one_of("id", "all") | NULL,
+    "resolution_m": POSITIVE | NULL,
+    "band_axis": one_of("first", "middle", "last") | NULL,
+    "unlabelled": list_of(Rule(lambda code: type(code) is int, ""), "a list of class codes, such as [0]"),
+}

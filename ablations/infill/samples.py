@@ -1,0 +1,163 @@
+"""Windows of a cube, each with its own draw of bands and of hidden cells."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from einops import rearrange
+
+from ablations.data.imagery import SPLITS, Imagery, Region, Tiling, evenly
+from ablations.data.raster import Window
+from ablations.training.batches import Batch, Batches, stream
+
+HELD_OUT = {"val": 512, "test": 1024}  # samples, the same for every seed
+ALL_GROUND = "pretrain"  # the stage whose regions do not depend on labels
+
+
+class Draws(NamedTuple):
+    """What chance decides about some samples. No pixel has been read yet."""
+
+    tiles: np.ndarray  # [B]
+    shifts: np.ndarray  # [B,2]: from the tile to the window, down and across
+    bands: np.ndarray  # [B,C], ascending
+    masks: np.ndarray  # [B,*mask_shape], true where hidden
+
+
+class Samples(NamedTuple):
+    places: list[Region]  # each is one window
+    bands: np.ndarray  # [B,C]
+    pixels: np.ndarray  # [B,C,H,W], standardised; NaN where there is no data
+    hidden: np.ndarray  # [B,C,H,W]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    imagery: Imagery
+    patch_size: int
+    bands: int  # in one sample
+    hide: str  # cells, bands or patches
+    share: float  # of those
+    held_out_draws: dict[str, Draws] = field(default_factory=dict)
+
+    @cached_property
+    def tiles(self) -> dict[str, Tiling]:
+        """Those that hold data."""
+        return {split: self.imagery.tiles(ALL_GROUND, split) for split in SPLITS}
+
+    @property
+    def side(self) -> int:
+        """Of a window, in patches."""
+        return self.imagery.window // self.patch_size
+
+    @property
+    def mask_shape(self) -> tuple[int, int, int]:
+        """Bands, rows and columns of the things that are hidden or shown as a whole."""
+        side = 1 if self.hide == "bands" else self.side
+        return 1 if self.hide == "patches" else self.bands, side, side
+
+    def draw(self, tiles: np.ndarray, random: np.random.Generator) -> Draws:
+        """A window lies up to half a side from its tile. Something is always hidden, and something shown."""
+        count, size, parts = len(tiles), self.imagery.window, math.prod(self.mask_shape)
+        shifts = random.integers(size, size=(count, 2)) - size // 2
+        keys = random.random((count, len(self.imagery.bands)))
+        bands = np.sort(keys.argpartition(self.bands - 1)[:, : self.bands])
+        hidden = np.arange(parts) < min(max(round(self.share * parts), 1), parts - 1)
+        masks = random.permuted(np.tile(hidden, (count, 1)), axis=1)
+        return Draws(tiles, shifts, bands, masks.reshape(count, *self.mask_shape))
+
+    def held_out(self, split: str, indices: Sequence[int]) -> Samples:
+        """The samples of a split are spread evenly over its ground."""
+        if split not in self.held_out_draws:
+            tiles = np.arange(HELD_OUT[split]) * len(self.tiles[split]) // HELD_OUT[split]
+            self.held_out_draws[split] = self.draw(tiles, stream("infill", split))
+        return self.samples(split, self.held_out_draws[split], indices)
+
+    def adjoining(self, most: int) -> Samples:
+        """A square of test windows, up to that many a side, row by row and all with the same bands."""
+        size, tiles, usable = self.imagery.window, self.tiles["test"], len(self.imagery.bands)
+        region, tile = tiles[len(tiles) // 2]
+        across = min(most, region.window.height // size, region.window.width // size)
+        ground = inside(region, tile.row, tile.column, across * size).window
+        places = [Region(region.image, None, window) for window in ground.tiles(size, size)]
+        bands = np.array(evenly(usable, self.bands)) + usable // (2 * self.bands)
+        pixels = [self.imagery.read(place, place.window, bands) for place in places]
+        masks = self.draw(np.zeros(len(places)), stream("infill", "picture")).masks
+        return self.assemble(places, np.tile(bands, (len(places), 1)), pixels, masks)
+
+    def samples(self, split: str, draws: Draws, indices: Sequence[int]) -> Samples:
+        tiles, shifts, bands, masks = (values[list(indices)] for values in draws)
+        places, pixels = [], []
+        for index, shift, own_bands in zip(tiles.tolist(), shifts.tolist(), bands, strict=True):
+            region, tile = self.tiles[split][index]
+            for down, across in (shift, (0, 0)):  # a shift may leave all of the tile's data behind
+                place = inside(region, tile.row + down, tile.column + across, self.imagery.window)
+                values = self.imagery.read(place, place.window, own_bands)
+                if not np.isnan(values).all():
+                    break
+            places.append(place)
+            pixels.append(values)
+        return self.assemble(places, bands, pixels, masks)
+
+    def assemble(
+        self, places: list[Region], bands: np.ndarray, pixels: list[np.ndarray], masks: np.ndarray
+    ) -> Samples:
+        standard = standardise(self.imagery, np.stack(pixels), bands)
+        for axis in (3, 2, 1):
+            masks = masks.repeat(standard.shape[axis] // masks.shape[axis], axis)
+        return Samples(places, bands, standard, masks)
+
+    def batch(self, samples: Samples) -> Batch:
+        """`cells` [B,C,N,P*P+1] is all that the model sees: the shown pixels, and the share that are not.
+
+        `targets` and `scored` are [B,C,N,P*P], and `wavelengths_nm` is [B,C].
+        """
+        size = self.patch_size
+        pixels, hidden = (
+            rearrange(windows, "b c (h p) (w q) -> b c (h w) (p q)", p=size, q=size)
+            for windows in (samples.pixels, samples.hidden)
+        )
+        valid = np.isfinite(pixels)
+        shown, scored = valid & ~hidden, valid & hidden
+        flag = np.einsum("bcnp->bcn", (~shown).astype(np.float32)) / size**2  # `mean` is slow on a short axis
+        arrays = {
+            "cells": np.concatenate([np.where(shown, pixels, 0), flag[..., None]], -1),
+            "wavelengths_nm": self.imagery.wavelengths_nm[samples.bands].astype(np.float32),
+            "targets": np.where(scored, pixels, 0),
+            "scored": scored,
+        }
+        return {name: torch.from_numpy(values) for name, values in arrays.items()}
+
+
+def standardise(imagery: Imagery, pixels: np.ndarray, bands: np.ndarray) -> np.ndarray:
+    """Each of the bands [...,C] of [...,C,H,W], by the training regions."""
+    mean, deviation = (values[bands][..., None, None] for values in imagery.statistics)
+    return (pixels - mean) / deviation
+
+
+def inside(region: Region, row: int, column: int, size: int) -> Region:
+    """The square of that size which is nearest to this corner and lies wholly in the region."""
+    top, left, height, width = region.window
+    row, column = max(top, min(row, top + height - size)), max(left, min(column, left + width - size))
+    return Region(region.image, None, Window(row, column, size, size))
+
+
+class InfillBatches(Batches):
+    def __init__(self, sampler: Sampler, seed: int, stage: str, batch_size: int) -> None:
+        super().__init__(seed, stage, batch_size, len(sampler.tiles["train"]))
+        self.sampler = sampler
+
+    def samples(self, step: int, positions: range) -> Samples:
+        random = self.stream("samples", step)
+        # Tiles are drawn too, since an epoch's order would take memory for each tile of the scene.
+        draws = self.sampler.draw(random.integers(self.epoch_size, size=self.batch_size), random)
+        return self.sampler.samples("train", draws, positions)
+
+    def training(self, step: int, positions: range) -> Batch:
+        return self.sampler.batch(self.samples(step, positions))
+
+    def evaluation(self, split: str, indices: list[int]) -> Batch:
+        return self.sampler.batch(self.sampler.held_out(split, indices))

@@ -1,0 +1,2 @@
+defaults:
+  - mini@_global_: ${task}

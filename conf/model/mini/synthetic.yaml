@@ -1,0 +1,10 @@
+# About a million parameters. The rate is not tuned.
+model:
+  dim: 128
+  depth: 6
+  num_heads: 4
+  mlp_ratio: 4.0
+finetune:
+  steps: 2000
+  batch_size: 32
+  lr: 3e-3

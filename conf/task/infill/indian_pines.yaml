@@ -1,0 +1,3 @@
+data:
+  window: 6
+  block: 29 # 5 x 5 blocks cover the scene

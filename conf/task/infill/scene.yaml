@@ -1,0 +1,2 @@
+data:
+  window: 6

@@ -1,0 +1,159 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from ablations.data.raster import MemoryImage
+from ablations.infill import references, samples
+from ablations.infill.references import RIDGE, covariances, reference_scores
+from ablations.task import forget_files
+from tests.data.fields import make_fields, write_chips, write_scene
+from tests.spectral.building import run_of
+
+NO_DATA = -9999
+
+
+def task_of(*overrides):
+    return run_of("task=infill", *overrides).task
+
+
+@pytest.fixture(scope="module")
+def holed(tmp_path_factory):
+    """A scene without its upper left corner, and with scattered holes in single bands."""
+    cube, _ = make_fields(38, 50)
+    cube[:, np.add.outer(range(38), range(50)) < 20] = NO_DATA
+    cube[np.random.default_rng(0).random(cube.shape) < 0.05] = NO_DATA
+    return write_scene(tmp_path_factory.mktemp("holed"), cube, nodata=NO_DATA)
+
+
+def test_a_batch_follows_the_seed_and_step_alone_and_held_out_samples_neither():
+    batches, other = (task_of(f"seed={seed}").batches("finetune") for seed in (0, 1))
+    whole = batches.training(3, range(16))
+    assert whole["cells"].shape == (16, 16, 9, 5) and len(whole["wavelengths_nm"].unique(dim=0)) == 16
+    for name, values in batches.training(3, range(4, 8)).items():
+        assert torch.equal(values, whole[name][4:8])
+    for unequal in (batches.training(4, range(16)), other.training(3, range(16))):
+        assert not torch.equal(unequal["cells"], whole["cells"])
+    torch.testing.assert_close(batches.evaluation("test", [0, 700]), other.evaluation("test", [0, 700]))
+
+
+@pytest.mark.parametrize(("hide", "along", "count"), [("cells", 3, 72), ("bands", 2, 72), ("patches", 1, 64)])
+def test_whole_things_are_hidden_and_show_only_zeros_and_a_flag(hide, along, count):
+    batch = task_of(f"infill.hide={hide}").batches("finetune").first()
+    scored, cells = batch["scored"], batch["cells"]
+    hidden = scored.all(3)
+    assert torch.equal(scored.all(along), scored.any(along)) and (hidden.sum((1, 2)) == count).all()
+    assert not cells[hidden][:, :4].any() and torch.equal(cells[..., 4], hidden.float())
+    assert len(hidden.unique(dim=0)) > 8
+
+
+@pytest.mark.parametrize("share", [0.001, 0.999])
+def test_something_is_always_hidden_and_something_shown(share):
+    scored = task_of("infill.hide=patches", f"infill.share={share}").batches("finetune").first()["scored"]
+    assert scored.flatten(1).any(1).all() and not scored.flatten(1).all(1).any()
+
+
+def test_pixels_are_the_cubes_own_standardised_by_training_and_no_data_is_never_scored(holed):
+    sampler = task_of(*holed).sampler
+    imagery, every = sampler.imagery, np.arange(12)
+    regions = imagery.regions("pretrain", "train")
+    trained = np.hstack([imagery.read(region, region.window, every).reshape(12, -1) for region in regions])
+    drawn = sampler.held_out("test", range(0, 1024, 16))
+    raw = np.stack([imagery.read(place, place.window, every) for place in drawn.places])
+    expected = (raw - np.nanmean(trained, 1)[:, None, None]) / np.nanstd(trained, 1)[:, None, None]
+    np.testing.assert_allclose(drawn.pixels, expected, atol=1e-4)
+    batch = sampler.batch(drawn)
+    assert all(values.isfinite().all() for values in batch.values()) and np.isfinite(raw).any((1, 2, 3)).all()
+    assert batch["scored"].sum() == (drawn.hidden & np.isfinite(raw)).sum() < drawn.hidden.sum()
+
+
+def test_the_splits_share_no_pixel_and_a_stray_window_is_found(holed, monkeypatch):
+    task = task_of(*holed)
+    owners = np.zeros((3, 38, 50), bool)
+    drawn = [task.sampler.held_out(split, range(count)) for split, count in samples.HELD_OUT.items()]
+    for own, found in zip(owners, [task.batches("finetune").samples(0, range(16)), *drawn], strict=True):
+        for place in found.places:
+            own[place.window.slices] = True
+    assert owners.sum(0).max() == 1 and task.leaks() == []
+
+    inside = samples.inside
+    whole = samples.Region(task.imagery.image, None, task.imagery.image.extent)
+    monkeypatch.setattr(samples, "inside", lambda region, *place: inside(whole, *place))
+    assert "window at row" in task.leaks()[0]
+
+
+def test_labels_change_nothing_and_are_said_to_be_left_out(tmp_path):
+    chips = write_chips(tmp_path / "chips")
+    labelled = run_of("task=infill", *chips)
+    shutil.rmtree(tmp_path / "chips/labels")
+    forget_files()
+    bare = run_of("task=infill", *write_chips(tmp_path / "elsewhere", labelled=False))
+    assert labelled.folder == bare.folder and not bare.task.notices
+    assert "labels is not read" in labelled.task.notices[0]
+    assert task_of().imagery.classes is None
+
+
+def test_each_setting_and_pixel_has_a_folder_of_its_own(tmp_path):
+    cube, _ = make_fields(36, 36)
+    scene = ("task=infill", *write_scene(tmp_path / "a", cube))
+    cube[0, 0, 0] += 1
+    changes = [
+        "infill.hide=bands",
+        "infill.share=0.3",
+        "infill.bands=4",
+        "data.split_seed=1",
+        "data.window=4",
+    ]
+    changes += ["data.block=6", "data.gap=1", write_scene(tmp_path / "b", cube)[1]]
+    folders = {run_of(*scene).folder, *(run_of(*scene, change).folder for change in changes)}
+    assert len(folders) == len(changes) + 1
+
+
+def test_the_references_are_their_definitions(holed):
+    sampler = task_of(*holed, "infill.bands=3", "data.window=4").sampler
+    imagery = sampler.imagery
+    regions = imagery.regions("pretrain", "train")
+    pieces = [imagery.read(region, region.window, np.arange(12)) for region in regions]
+    pieces = [samples.standardise(imagery, piece, np.arange(12)) for piece in pieces]
+    counts = sum(np.isfinite(piece).sum((1, 2)) for piece in pieces)
+    padded = [np.pad(np.nan_to_num(piece).astype(float), [(0, 0), (3, 3), (3, 3)]) for piece in pieces]
+    views = (np.lib.stride_tricks.sliding_window_view(piece, (12, 4, 4)) for piece in padded)
+    windows = np.vstack([view.reshape(-1, 12, 16) for view in views]) / np.sqrt(counts)[:, None]
+
+    errors = {"pixel mean": [], "pixel linear": [], "window linear": []}
+    indices, place = list(range(0, 512, 64)), np.tile(np.arange(16), 3)
+    for bands, pixels, hidden in zip(*sampler.held_out("val", indices)[1:], strict=True):
+        own, truth, hidden = windows[:, bands].reshape(-1, 48), pixels.ravel(), hidden.ravel()
+        covariance, shown = own.T @ own, np.isfinite(truth) & ~hidden
+        for value in np.flatnonzero(np.isfinite(truth) & hidden):
+            beside = shown & (place == place[value])
+            errors["pixel mean"].append(truth[value] - (truth[beside].mean() if beside.any() else 0))
+            for name, given in (("pixel linear", beside), ("window linear", shown)):
+                equations = covariance[given][:, given] + RIDGE * np.eye(given.sum())
+                predicted = covariance[value, given] @ np.linalg.solve(equations, truth[given])
+                errors[name].append(truth[value] - predicted)
+    found = {name: scores["val/mse"] for name, scores in reference_scores(sampler, "val", indices).items()}
+    assert found == pytest.approx({name: np.mean(np.square(own)) for name, own in errors.items()}, rel=1e-3)
+
+
+def test_validation_references_read_no_test_pixel(holed, monkeypatch):
+    forget_files()
+    sampler, touched, read = task_of(*holed).sampler, np.zeros((38, 50), bool), MemoryImage.read
+
+    def watched(image, window, bands):
+        touched[window.slices] = True
+        return read(image, window, bands)
+
+    monkeypatch.setattr(MemoryImage, "read", watched)
+    covariances((sampler.imagery, 1))
+    held_out = {split: sampler.imagery.regions("pretrain", split) for split in ("val", "test")}
+    assert not any(touched[region.window.slices].any() for region in held_out["val"])
+    reference_scores(sampler, "val", list(range(0, 512, 16)))
+    assert not any(touched[region.window.slices].any() for region in held_out["test"])
+
+
+def test_a_large_window_does_without_the_window_linear_reference():
+    task = task_of("data.window=16")
+    assert "window linear reference is left out" in task.notices[0]
+    assert list(references.reference_scores(task.sampler, "val", [0])) == ["pixel mean", "pixel linear"]
