@@ -46,6 +46,11 @@ plan:
   arms: null # name: [overrides], in place of a grid
   match: null # parameters or flops
   looks: null # judge after these numbers of seeds, such as [5,10,15], and stop the arms that are decided
+  tune: null # a key to search for each arm before it is judged, such as finetune.lr
+  tune_seeds: null # how many pilot seeds, or a list of them; by default one
+  ladder: null # name: [overrides] for each rung, cheapest first
+  choose: null # best or cheapest
+  cost: null # what cheapest minimises; by default flops
 
 hydra:
   # Runs choose their own folders, so Hydra writes none.

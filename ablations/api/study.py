@@ -52,27 +52,27 @@ def run_study(grid: Grid, check_only: bool = False) -> StudyResult | None:
     from ablations.studies.checks import checked
     from ablations.studies.planning import make_plan
     from ablations.studies.record import new_study
-    from ablations.studies.waves import waves
+    from ablations.studies.tuning import with_tuning
+    from ablations.studies.waves import Waves
     from ablations.task import forget_files
 
     forget_files()
     plan, runs = make_plan(grid, launcher.hardware)
-    plan, runs, checks = checked(grid.name, plan, runs, launcher.trains_here)
+    plan, runs, checks = checked(grid.name, with_tuning(plan, grid), runs, launcher.trains_here)
     if check_only:
         return None
 
-    planned = new_study(grid, plan, runs, checks)
-    planned.save()
-    say(f"Follow it with: {command('arms', 'status', planned.folder)}")
+    waves = Waves(new_study(grid, plan, runs, checks), runs, plain(grid.hydra.job.env_set))
+    say(f"Follow it with: {command('arms', 'status', waves.study.folder)}")
     try:
-        with launcher.serving(planned, [each.run for each in runs]):
-            for jobs in waves(planned, runs, plain(grid.hydra.job.env_set)):
-                launcher.launch(planned, jobs)
+        with launcher.serving(waves.study, [each.run for each in runs]):
+            for jobs in waves:
+                launcher.launch(waves.study, jobs)
     except BaseException:
         if launcher.trains_here:  # nothing trains on, so report what has finished
-            write_report(planned)
+            write_report(waves.study)
         raise
-    return StudyResult(write_report(planned), finished_results(planned), planned.folder)
+    return StudyResult(write_report(waves.study), finished_results(waves.study), waves.study.folder)
 
 
 def finished_results(study: Study) -> list[Result]:

@@ -19,6 +19,8 @@ from ablations.store.folders import check_writable
 from ablations.store.result import Result
 from ablations.training.signals import process_rank
 
+OF_A_STUDY = ("arms", "match", "looks", "tune", "tune_seeds", "ladder", "choose", "cost")  # keys of `plan`
+
 
 class Trained(NamedTuple):
     result: Result
@@ -51,10 +53,9 @@ def check_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> 
     settings = resolve(Composed.of(composed, hydra))
     refuse_additions(overrides, {*settings.rules, *settings.choices}, loader)
     refuse_unused(by_key(overrides), [settings])
-    if settings.config.plan.arms or settings.config.plan.match:
-        raise InputError("plan.arms and plan.match describe a study. Add -m, or call ablations.study.")
-    if settings.config.plan.looks or settings.overrides.get("parallel", "1") not in ("1", "auto"):
-        raise InputError("plan.looks and parallel describe a study. Add -m, or call ablations.study.")
+    stated = [f"plan.{key}" for key in OF_A_STUDY if settings.config.plan.get(key)]
+    if stated or settings.overrides.get("parallel", "1") not in ("1", "auto"):
+        raise InputError(f"{(stated or ['parallel'])[0]} describes a study. Add -m, or call ablations.study.")
     launcher = hydra.runtime.choices["hydra/launcher"]
     if hydra.mode != RunMode.MULTIRUN and launcher != "basic":
         raise InputError("hydra/launcher is used only by a multirun, so this would train here. Add -m.")

@@ -22,7 +22,7 @@ from yaml import YAMLError
 from ablations.config.command_line import OPTIONAL_GROUPS, command, key_of
 from ablations.config.composing import config_groups
 from ablations.config.keys import flatten, is_under, unknown_key
-from ablations.config.schema import COMMON_RULES, HOOKS
+from ablations.config.schema import BUNDLES, COMMON_RULES, HOOKS
 from ablations.errors import InputError
 
 COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, YAMLError)
@@ -50,7 +50,9 @@ def compose_leniently(
 ) -> DictConfig:
     """Without the overrides that have no place in this config. Other points of its study may take them."""
     try:
-        return compose(list(overrides))
+        # Hydra would merge a typed ladder into that of the study's file.
+        reset = ["plan.ladder=null"] * any(word.startswith("plan.ladder={") for word in overrides)
+        return compose([*reset, *overrides])
     except ConfigCompositionException as error:
         lacking = refused_override(error, loader, overrides, config_name)
         if lacking is None or lacking.startswith("+") or is_under(key_of(lacking), ["hydra", "plan"]):
@@ -165,5 +167,5 @@ def refuse_additions(overrides: Collection[str], known: Collection[str], loader:
     """`+sed=1` would be accepted and do nothing; `~key` would leave a hole."""
     refuse_removals(overrides)
     for key in (key_of(override) for override in overrides if override.startswith("+")):
-        if key not in known and not is_under(key, [*HOOKS, "plan.arms"]) and ".options." not in key:
+        if key not in known and not is_under(key, [*HOOKS, *BUNDLES]) and ".options." not in key:
             raise misplaced(key, loader)

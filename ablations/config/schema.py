@@ -36,6 +36,12 @@ LOOKS = list_of(
     "up to 20 rising numbers of seeds from 3 up, such as [5,10,15]",
     lambda looks: 0 < len(looks) <= 20 and looks == sorted(set(looks)),
 )
+PILOT_SEEDS = Rule(
+    lambda count: COUNT.accepts(count) and count <= 20, "a number of seeds up to 20"
+) | list_of(
+    whole(0), "a list of as many different ones", lambda seeds: 0 < len(seeds) == len(set(seeds)) <= 20
+)
+BUNDLES = ("plan.arms", "plan.ladder")  # sections with any keys, each a list of overrides
 STAGE_RULES = {
     "steps": COUNT | NULL,
     "epochs": POSITIVE | NULL,
@@ -82,6 +88,14 @@ COMMON_RULES: Values = {
         ),
         "match": one_of("parameters", "flops") | NULL,
         "looks": LOOKS | NULL,
+        "tune": Rule(TEXT.accepts, "one setting, such as finetune.lr") | NULL,
+        "tune_seeds": PILOT_SEEDS | NULL,
+        "ladder": Rule(
+            lambda rungs: rungs is None,
+            "a list of overrides for each rung, such as {short:[],long:['finetune.steps=4000']}",
+        ),
+        "choose": one_of("best", "cheapest") | NULL,
+        "cost": TEXT | NULL,
     },
 }
 
@@ -114,6 +128,7 @@ class Schema:
     checks: tuple[str, ...] = ()  # those that are listed even if no arm has what they test
     batch_keys: tuple[str, ...] = ()  # besides `data` and batch sizes, what changes the batches
     weight_keys: tuple[str, ...] = ()  # what changes the initial weights
+    check_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)  # varying these excuses a warning
     named_sections: tuple[str, ...] = ()  # besides stages, those that a label names in full
     group_keys: dict[str, str] = field(default_factory=dict)  # groups that set a key of another name
 

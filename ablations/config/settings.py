@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ablations.config.command_line import by_key
 from ablations.config.composing import written_values
 from ablations.config.keys import as_typed, assign, flatten, is_under, read_only, resolved
 from ablations.config.rules import Rule, check_values
-from ablations.config.schema import COMMON_RULES, HOOKS, STAGE_RULES, Schema, Values, find_schema
+from ablations.config.schema import BUNDLES, COMMON_RULES, HOOKS, STAGE_RULES, Schema, Values, find_schema
 from ablations.errors import InputError
 
 Overrides = Mapping[str, str]  # key -> its value, as it was typed
@@ -47,6 +47,8 @@ class Settings:
     interpolations: dict[str, str]  # keys that only repeat another -> that one
     unused: dict[str, str]  # keys and sections that this run ignores -> why
     name: str = ""  # in `plan.arms`
+    rung: str = ""  # in `plan.ladder`
+    by: Overrides = field(default_factory=dict)  # its place on the axes of `plan.by`, even if it ignores them
 
     @property
     def choices(self) -> Mapping[str, Any]:
@@ -65,7 +67,7 @@ def resolve(composed: Composed) -> Settings:
     refuse_missing(raw, ["task._target_", "task.name", "task.stages"])
     check_values({"task": raw["task"]}, flatten(COMMON_RULES))
     schema, stages = find_schema(raw["task"]), raw["task"]["stages"]
-    rules, unruled = schema.all_rules(stages), (*schema.open_sections, *HOOKS, "plan.metric", "plan.arms")
+    rules, unruled = schema.all_rules(stages), (*schema.open_sections, *HOOKS, "plan.metric", *BUNDLES)
     unused = apply_presets(raw, overrides) | {"arm": f"{schema.arm_key} names the arm"}
     if (arm := choices.get(schema.arm_key) or flatten(raw).get(schema.arm_key)) is None:
         raise InputError(f"The task's arms are named by {schema.arm_key}, which has no value. Set it.")

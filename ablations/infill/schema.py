@@ -7,7 +7,7 @@ from ablations.config.rules import COUNT, NULL, number, one_of
 from ablations.config.schema import Schema, Values
 from ablations.data.settings import IMAGERY_RULES
 from ablations.errors import InputError
-from ablations.operators.settings import CELL_RULES, SHIPPED_ARMS, settle_arm, unused_by_arm
+from ablations.operators.settings import CELL_RULES, FUSION_KEYS, SHIPPED_ARMS, settle_arm, unused_by_arm
 from ablations.training.tiles import own_selector
 
 CUBES = (
@@ -85,6 +85,7 @@ SCHEMA = Schema(
     baseline="less",
     sweep="infill",
     checks=("Scale", "Structure"),
+    check_keys={"Scale": FUSION_KEYS},
     batch_keys=("infill", "model.patch_size"),
     weight_keys=("model.layer_scale",),
     group_keys={"fusion": "fusion_init_scale"},

@@ -30,7 +30,8 @@ class Job:
     environment: dict[str, str]  # Hydra's `job.env_set`
     run_folder: Path  # what the config must come to when the job starts
     tags: dict[str, str]  # for W&B
-    until: tuple[str, float] | None = None  # stop after this stage, at this learning rate, and test nothing
+    tested: bool = True  # a pilot is not, nor is a shared stage
+    until: tuple[str, float] | None = None  # the shared stage, and its learning rate
     needs: tuple[str, ...] = ()  # the jobs that must have succeeded before it starts
 
 

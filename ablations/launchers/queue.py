@@ -110,8 +110,9 @@ def write_shared_stages(study: Study, jobs: list[Job]) -> None:
 
 
 def run_states(study: Study, queue: Queue | None) -> States:
-    """Each run's state, told apart further by what has become of its job and of the stages that it needs."""
-    found = job_states(study, queue, {run.folder_name: study.folder_of(run) for run in study.runs}, "run")
+    """Of each run and pilot, given what has become of its job and of the stages that it needs."""
+    folders = {run.folder_name: study.folder_of(run) for run in study.runs + study.pilots()}
+    found = job_states(study, queue, folders, "run")
     for name, loss in lost_runs(study, queue).items():
         if name in found and (state := found[name][0]).status == "interrupted" and not state.result:
             found[name] = replace(state, status=loss.status, cause=loss.cause), found[name][1]

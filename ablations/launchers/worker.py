@@ -38,7 +38,7 @@ def work(job: Job) -> None:
 def perform(job: Job, config: DictConfig) -> None:
     from ablations.runs.run import Run
     from ablations.runs.runner import execute
-    from ablations.runs.shared_stage import execute_stage
+    from ablations.runs.untested import execute_untested
     from ablations.training.hardware import local_hardware
 
     run = Run(config, local_hardware(config.trainer))
@@ -46,9 +46,10 @@ def perform(job: Job, config: DictConfig) -> None:
         raise InputError(
             "A file that the run reads has changed since the study was launched. Launch it again."
         )
-    if job.until:
-        execute_stage(run, *job.until, job.folder, job.tags)
-        return
-    result = execute(run, job.tags)
+    result = execute(run, job.tags) if job.tested else execute_untested(run, job.folder, job.tags, job.until)
     if result.status == "finished" and process_rank(config.trainer) == 0:
-        say(f"{run.objective.metric} {result.metrics[run.objective.metric]:z.3f}")
+        last = result.stages[-1]
+        metric, scores = (
+            (run.objective.metric, result.metrics) if job.tested else (last.chosen_by, last.scores)
+        )
+        say(f"{metric} {scores[metric]:z.3f}")

@@ -95,7 +95,7 @@ def begin(run: Run, ranks: Ranks, stored: Result | None, backend: str | None) ->
 def train_and_test(chain: Chain, result: Result) -> Result:
     run, ranks, task = chain.run, chain.evaluator.ranks, chain.run.task
     try:
-        stages = chain.train()
+        stages = chain.train(task.stages)
     except Diverged as error:
         return ranks.from_leader(replace(result, status="diverged", cause=str(error)).save)
 

@@ -28,10 +28,10 @@ class Chain:
     evaluator: Evaluator
     trackers: Trackers
 
-    def train(self) -> list[StageResult]:
+    def train(self, names: list[str]) -> list[StageResult]:
         """The winner of each stage, from which the next goes on."""
         winner, results = None, []
-        for name in self.run.task.stages:
+        for name in names:
             winner, result = self.best(name, winner)
             results.append(result)
         return results

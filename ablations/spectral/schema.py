@@ -200,6 +200,7 @@ SCHEMA = Schema(
     baseline="less",
     sweep="abc",
     checks=("Scale", "Structure"),
+    check_keys={"Scale": FUSION_KEYS},
     batch_keys=(
         *(f"{stage}.{key}" for stage in STAGES for key in SAMPLING | MASKING),
         *("pretrain.steps", "init_from", "model.patch_size", "model.input_scaling"),

@@ -284,19 +284,26 @@ class SpectralTask(GridTask):
         save_encoder(encoder_of(module), folder / "encoder", inputs.to_json())
 
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
+        return self.references("test", evaluator)
+
+    def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
+        return self.references("val", evaluator)
+
+    def references(self, split: str, evaluator: Evaluator) -> dict[str, Scores]:
         if self.imagery.classes is None or self.multi_label:
             return {}
-        samples = evaluator.samples("test", len(self.imagery.tiles("finetune", "test")))
+        samples = evaluator.samples(split, len(self.imagery.tiles("finetune", split)))
         key = fingerprint(
             [
                 self.data_fingerprint(),
+                split,
                 samples,
                 list(self.imagery.band_sets),
                 [values.tolist() for values in self.statistics()],
             ]
         )
         if key not in BASELINES:
-            BASELINES[key] = baselines(self.imagery, "test", samples)
+            BASELINES[key] = baselines(self.imagery, split, samples)
         return BASELINES[key]
 
 

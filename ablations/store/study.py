@@ -10,6 +10,9 @@ from ablations.console import printable
 from ablations.errors import InputError
 from ablations.store.records import read_record, write_record
 
+PILOTS = "pilots/"  # under `out`
+UNTUNED = "untuned-"  # before the name of a run whose search has not chosen; no such folder exists
+
 # The gravest first.
 Outcome = Literal["failed", "warning", "unverified", "varies by plan", "passed", "not applicable"]
 
@@ -125,6 +128,15 @@ class Study:
 
     def folder_of(self, run: PlannedRun) -> Path:
         return self.out / run.folder_name
+
+    def pilots(self) -> list[PlannedRun]:
+        """Those of all trials so far, each labelled with its value."""
+        return [
+            PlannedRun(f"{search.label} {self.plan.tune}={trial.value:.3g}", search.group, seed, name)
+            for search in self.searches
+            for trial in search.trials
+            for seed, name in zip(self.plan.tune_seeds or (), trial.pilots, strict=False)
+        ]
 
     def heading(self, group: str) -> str:
         return " ".join(f"{key}={value}" for key, value in self.groups.get(group, {}).items()) or group

@@ -1,4 +1,4 @@
-"""Named bundles of overrides: the arms of `plan.arms`."""
+"""Named bundles of overrides: the arms of `plan.arms`, and the rungs of `plan.ladder`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from ablations.config.keys import is_under
 from ablations.config.schema import Schema
-from ablations.console import say, with_progress
+from ablations.console import printable, say, with_progress
 from ablations.errors import InputError
 from ablations.runs.display import show_checks
 from ablations.store.study import Check, Outcome, Plan
@@ -18,15 +18,18 @@ from ablations.studies.budgets import match_budgets
 from ablations.studies.costs import (
     Cost,
     cost_check,
+    ladder_checks,
     measure_cost,
     memory_checks,
     show_costs,
     with_accumulation,
 )
 from ablations.studies.planning import GridRun, beside_baselines, differing_keys, grouped, refuse_overwritten
+from ablations.studies.tuning import describe_tuning
 from ablations.task import Task
 
 LOGIN_NODE_SAMPLES = 4
+RUN_COSTS = ("train_flops", "parameters", "step_seconds", "train_seconds", "peak_memory_bytes")
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Probe:
     batches: list[str] = field(default_factory=list)
     costs: dict[str, Cost] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # the task's own
+    cost_names: list[str] = field(default_factory=list)  # of what its runs will record
 
 
 def checked(
@@ -48,6 +52,10 @@ def checked(
     """Settle what takes built models, show the checks, and refuse the study if one has failed."""
     count = f"{'at most ' if plan.looks else ''}{len({each.run.folder for each in runs})}"
     say(f"Study {name}: {count} runs, against the baseline {plan.baseline}", "bold")
+    for rung, words in (plan.ladder or {}).items():
+        say(printable(f"Rung {rung}: {' '.join(words) or 'as configured'}"))
+    if plan.tune:
+        say(describe_tuning(plan, runs))
     for notice in dict.fromkeys(notice for each in runs for notice in each.run.task.notices):
         say(notice)
     checks = own_arm_checks(plan, runs)
@@ -79,24 +87,31 @@ def run_checks(plan: Plan, runs: list[GridRun], earlier: list[Check], trains_her
     differing = differing_keys(runs)
     arms = [each for each, _ in beside_baselines(plan, runs)]
     probes = [probe(each, trains_here) for each in with_progress("Checking the arms", arms)]
+    known = dict.fromkeys(name for one in probes for name in one.cost_names)
+    if plan.choose == "cheapest" and (plan.cost or "flops") not in known:
+        raise InputError(
+            f"plan.cost={plan.cost or 'flops'} is no cost of these runs. Choose from {', '.join(known)}."
+        )
     groups = [[one for one in probes if one.group == group] for group in grouped(runs)]
     schemas = [one.task.schema for one in probes]
     batch_keys = ["data", *(f"{stage}.batch_size" for one in probes for stage in one.task.stages)]
+    batch_keys += [key for schema in schemas for key in schema.batch_keys]
     costs = {(one.group, one.label): one.costs for one in probes}
     untested = "No arm of this study has what it tests."
     checks = gravest(
         [
             *earlier,
             settings_check(plan, differing, schemas),
-            excused(start_check(groups), differing, [key for s in schemas for key in s.weight_keys]),
             excused(
-                batches_check(groups), differing, batch_keys + [k for s in schemas for k in s.batch_keys]
+                start_check(groups), differing, [key for s in schemas for key in s.weight_keys], plan.tune
             ),
+            excused(batches_check(groups), differing, batch_keys, plan.tune),
             *(Check(name, "not applicable", untested) for schema in schemas for name in schema.checks),
-            *(check for one in probes for check in one.checks),
+            *(as_planned(check, one.task, plan) for one in probes for check in one.checks),
             leakage_check(runs),
             *([] if trains_here else memory_checks(runs, costs)),
-            cost_check(runs, costs),
+            *ladder_checks(plan, runs, costs),
+            cost_check(plan, runs, costs),
         ]
     )
     show_checks(checks)
@@ -126,6 +141,7 @@ def probe(grid_run: GridRun, trains_here: bool) -> Probe:
                 for check in task.checks(module)  # that one is of the data, and so the same for all arms
             ]
         found.costs[stage] = measure_cost(run, module, timed=trains_here)
+    found.cost_names = [*task.costs(module), *RUN_COSTS]
     return found
 
 
@@ -164,11 +180,19 @@ def batches_check(groups: list[list[Probe]]) -> Check:
     return Check("Batches", "passed", "All arms get the same first batches, in every tensor.")
 
 
-def excused(check: Check, differing: list[str], upsetting: list[str]) -> Check:
+def excused(check: Check, differing: list[str], upsetting: list[str], tuned: str | None) -> Check:
     causes = [key for key in differing if is_under(key, upsetting)]
+    if check.outcome == "passed" and tuned and is_under(tuned, upsetting):
+        return Check(check.name, "varies by plan", f"It will follow each arm's choice of {tuned}.")
     if check.outcome == "failed" and causes:
         return Check(check.name, "varies by plan", f"{check.detail} That follows from {', '.join(causes)}.")
     return check
+
+
+def as_planned(check: Check, task: Task, plan: Plan) -> Check:
+    """A study gives no warning about the very setting that it sweeps."""
+    varied = {*plan.varies, *task.config.plan.by}.intersection(task.schema.check_keys.get(check.name, ()))
+    return replace(check, outcome="varies by plan") if varied and check.outcome == "warning" else check
 
 
 def gravest(checks: Iterable[Check]) -> list[Check]:

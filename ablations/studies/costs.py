@@ -1,7 +1,9 @@
 """What each arm will cost, and how long the study will take."""
 
+import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,9 +14,10 @@ from ablations.console import console, plain_table, say
 from ablations.launchers.slots import make_slots
 from ablations.runs.fitting import USABLE, card_bytes, estimate_of, fewest_pieces
 from ablations.runs.run import Run
-from ablations.store.result import WEIGHTS
-from ablations.store.study import Check, Outcome, Plan
+from ablations.store.state import read_state
+from ablations.store.study import UNTUNED, Check, Outcome, Plan
 from ablations.studies.planning import GridRun, beside_baselines
+from ablations.studies.tuning import Tuner
 from ablations.training.memory import peak_memory
 from ablations.training.module import StageModule
 from ablations.training.workers import count_workers
@@ -113,9 +116,32 @@ def memory_checks(runs: list[GridRun], costs: Costs) -> Iterator[Check]:
         )
 
 
-def cost_check(runs: list[GridRun], costs: Costs) -> Check:
-    remaining: dict[str, float] = {}
-    for planned, _, run in runs:
+def ladder_checks(plan: Plan, runs: list[GridRun], costs: Costs) -> Iterator[Check]:
+    """Do the rungs come cheapest first? By the FLOPs of training the baseline."""
+    ladders: dict[str, dict[str, float]] = defaultdict(dict)
+    for (planned, settings, run), _ in beside_baselines(plan, runs) if plan.ladder else ():
+        if planned.label == plan.baseline:
+            ladders[run.group][settings.rung] = sum(
+                run.task.recipe(stage, 0).steps * run.config[stage].batch_size * (cost.flops or math.nan)
+                for stage, cost in costs[planned.group, planned.label].items()
+            )
+    for flops in ladders.values():
+        ratios = {rung: own / next(iter(flops.values())) for rung, own in flops.items()}
+        listed = ", ".join(f"{rung} {ratio:.3g}" for rung, ratio in ratios.items())
+        detail = f"The baseline's training FLOPs, over those of the first rung: {listed}."
+        if any(map(math.isnan, ratios.values())):
+            yield Check("Ladder", "unverified", "The task counts no FLOPs, so the rungs' order is as given.")
+        elif list(ratios.values()) == sorted(ratios.values()):
+            yield Check("Ladder", "passed", detail)
+        else:
+            yield Check("Ladder", "failed", f"{detail} List the rungs of plan.ladder cheapest first.")
+
+
+def cost_check(plan: Plan, runs: list[GridRun], costs: Costs) -> Check:
+    remaining: dict[tuple[str, bool], float] = {}
+    searches, judged, pilots = Tuner(plan, runs).standing()
+    for planned, _, run in judged + pilots:
+        untuned = planned.folder_name.startswith(UNTUNED)  # so whatever lies in its folders may not serve
         earlier = None
         for name, cost in costs[planned.group, planned.label].items():
             if cost.step_seconds is None:
@@ -125,10 +151,10 @@ def cost_check(runs: list[GridRun], costs: Costs) -> Check:
                     "Time is left out, and memory is estimated: another kind of machine will train.",
                 )
             candidates = run.candidates(name, earlier)
-            if not (run.folder / WEIGHTS).exists():
-                undone = [stage for stage in candidates if not (stage.folder / "stage.json").exists()]
+            if untuned or read_state(run.out / planned.folder_name).status != "finished":
+                undone = [one for one in candidates if untuned or not (one.folder / "stage.json").exists()]
                 remaining |= {
-                    stage.identity: stage.recipe.steps * (cost.step_seconds + cost.wait_seconds)
+                    (stage.identity, untuned): stage.recipe.steps * (cost.step_seconds + cost.wait_seconds)
                     for stage in undone
                 }
             earlier = candidates[0]
@@ -144,7 +170,9 @@ def cost_check(runs: list[GridRun], costs: Costs) -> Check:
     )
     pace = "one run" if at_once == 1 else f"{at_once} runs"
     detail = f"About {span} of training is left, {pace} at a time; validation and testing come on top."
-    if first.plan.looks:
+    if any(search.chosen is None for search in searches):
+        detail += " So do the pilots of searches that must step further."
+    if plan.looks:
         detail += " plan.looks may end it sooner."
     return Check("Cost", "passed", detail if remaining else "No training is left.")
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -14,12 +14,13 @@ from ablations.config.command_line import by_key, key_of
 from ablations.config.composing import written_values
 from ablations.config.keys import as_typed, flatten, is_under, plain
 from ablations.config.mistakes import compose_leniently, misplaced, refuse_additions
-from ablations.config.schema import LOOKS
+from ablations.config.schema import LOOKS, Values
 from ablations.config.settings import Composed, Settings, refuse_unused, resolve
 from ablations.console import with_progress
 from ablations.errors import InputError
 from ablations.studies.axes import MOST_POINTS, Axis, parse_axes, settings_of
-from ablations.studies.bundles import blaming, parse_bundles
+from ablations.studies.bundles import Bundles, blaming, parse_bundles
+from ablations.studies.ladder import parse_ladder
 
 # What Hydra would do for a multirun of its own, and what a study does instead.
 NOT_READ = {
@@ -29,7 +30,6 @@ NOT_READ = {
     "hydra.launcher.name": "a study names its jobs, to find them again",
     "hydra.launcher.submitit_folder": "the logs lie in the study's folder",
 }
-OF_ALL_POINTS = ("out", "fresh", "parallel", "plan")
 MAY_DIFFER = ("plan.metric", "plan.direction")  # among groups
 
 
@@ -40,7 +40,8 @@ class Grid:
     points: list[Settings]
     swept: list[str]  # the keys with several values, apart from the seed
     planned_seeds: list[int]  # those of the study's file
-    bundled: list[str]  # the keys that `plan.arms` sets
+    arms: Bundles  # of `plan.arms`
+    rungs: Bundles  # of `plan.ladder`
 
     @property
     def name(self) -> str:
@@ -53,49 +54,61 @@ def expand(overrides: list[str], loader: ConfigLoader, master: DictConfig) -> Gr
         if any(is_under(one, [key]) for one in by_key(master.hydra.overrides.hydra)):
             raise InputError(f"A study does not use {key}: {instead}. Leave it out.")
     words = [word for word in overrides if word not in master.hydra.overrides.hydra]
-    plan, params = written_values(master)["plan"], plain(master.hydra.sweeper.params) or {}
-    planned = parse_axes([f"{key}={values}" for key, values in params.items()], loader)
-    typed = parse_axes(words, loader)
+    values, params = written_values(master), plain(master.hydra.sweeper.params) or {}
+    plan, typed = values["plan"], parse_axes(words, loader)
+    planned = parse_axes([f"{key}={texts}" for key, texts in params.items()], loader)
     arms = parse_bundles("plan.arms", plan["arms"], {"the command": typed}, loader)
-    bundled = settings_of(axis for bundle in arms.values() for axis in bundle)
-    replaced = [axis for axis in planned if len(axis.values) > 1 and axis.settings & bundled]
+    of_arms = [axis for bundle in arms.values() for axis in bundle]
+    replaced = [axis for axis in planned if len(axis.values) > 1 and axis.settings & settings_of(of_arms)]
     axes = parse_axes(words, loader, [axis for axis in planned if axis not in replaced])
     axes = with_seeds_for(plan["looks"], axes, settings_of(typed))
-    if len(arms) * math.prod(len(axis.values) for axis in axes) > MOST_POINTS:
+    swept = [axis for axis in axes if len(axis.values) > 1 and axis.key != "seed"]
+    rungs = parse_ladder(
+        values, {"the command": typed, "plan.arms": of_arms, "the study's grid": swept}, loader
+    )
+    if len(arms) * len(rungs) * math.prod(len(axis.values) for axis in axes) > MOST_POINTS:
         raise InputError(f"The grid has more than {MOST_POINTS:,} points. Split it into several studies.")
 
-    composer = Composer(loader, master, axes, bundled)
-    for axis in axes:
-        if len(set(axis.values)) < len(axis.values):
-            composer.point({one: one.values[0] for one in axes}, [])  # a list without brackets, above all
-            raise InputError(
-                f"{axis.key}={','.join(axis.values)} repeats a value, which would count one run twice. "
-                "List each once."
-            )
-    # Seeds vary slowest, so that an unfinished study already holds whole pairs.
-    ordered = sorted(axes, key=lambda axis: axis.key != "seed")
-    combinations = list(product(*(axis.values for axis in ordered)))
-    points: dict[tuple, Settings] = {}
-    for index, values in enumerate(with_progress("Composing", combinations), 1):
+    def refuse_idle_overrides(points: list[Settings]) -> None:
+        refuse_additions([f"{axis.key}=" for axis in axes], known_keys(points), loader)
+        refuse_idle([axis for axis in axes if axis in typed], points, loader)
         for name, bundle in arms.items():
-            point = replace(composer.point(dict(zip(ordered, values, strict=True)), bundle), name=name)
-            points.setdefault((name, *point.overrides.items()), point)  # an ignored value makes no other run
-        if index == math.prod(
-            len(axis.values) for axis in axes if axis.key != "seed"
-        ):  # the first seed tells
-            refuse_additions([f"{axis.key}=" for axis in axes], known_keys(list(points.values())), loader)
-            refuse_idle([axis for axis in axes if axis in typed], list(points.values()), loader)
-            for name, bundle in arms.items():
-                with blaming("plan.arms", name):
-                    own = [point for point in points.values() if point.name == name]
-                    refuse_idle(bundle, own, loader)
-                    refuse_falling_back(
-                        [axis for axis in replaced if not axis.settings <= settings_of(bundle)], own
-                    )
-    refuse_disagreement(list(points.values()))
-    swept = [key_of(axis.key) for axis in axes if len(axis.values) > 1 and axis.key != "seed"]
-    seeds = [int(seed) for axis in planned if axis.key == "seed" for seed in axis.values if seed.isdecimal()]
-    return Grid(master.hydra, words, list(points.values()), swept, seeds, sorted(bundled))
+            with blaming("plan.arms", name):
+                own = [point for point in points if point.name == name]
+                refuse_idle(bundle, own, loader)
+                refuse_falling_back([one for one in replaced if not one.settings <= settings_of(bundle)], own)
+        for name, bundle in rungs.items():
+            with blaming("plan.ladder", name):
+                refuse_idle(bundle, [point for point in points if point.rung == name], loader)
+
+    composer = Composer(loader, master, axes, settings_of(chain(of_arms, *rungs.values())))
+    for axis in (axis for axis in axes if len(set(axis.values)) < len(axis.values)):
+        composer.point({one: one.values[0] for one in axes}, [])  # a list without brackets, above all
+        raise InputError(
+            f"{axis.key}={','.join(axis.values)} repeats a value, which would count one run twice. "
+            "List each once."
+        )
+    # Seeds vary slowest, so that an unfinished study already holds whole pairs.
+    ordered, points = sorted(axes, key=lambda axis: axis.key != "seed"), dict[tuple, Settings]()
+    places = [dict(zip(ordered, texts, strict=True)) for texts in product(*(axis.values for axis in ordered))]
+    for index, place in enumerate(with_progress("Composing", places), 1):
+        by = {key_of(axis.key): place[axis] for axis in swept if key_of(axis.key) in (plan["by"] or ())}
+        for rung, name in product(rungs, arms):
+            point = replace(composer.point(place, arms[name] + rungs[rung]), name=name, rung=rung, by=by)
+            # An ignored value makes no other run.
+            points.setdefault((name, rung, *by.values(), *point.overrides.items()), point)
+        if index == math.prod(len(axis.values) for axis in swept):  # the first seed tells
+            refuse_idle_overrides(list(points.values()))
+    refuse_disagreement(plan, list(points.values()))
+    return Grid(
+        master.hydra,
+        words,
+        sorted(points.values(), key=lambda point: list(rungs).index(point.rung)),
+        [key_of(axis.key) for axis in swept],
+        [int(seed) for axis in planned if axis.key == "seed" for seed in axis.values if seed.isdecimal()],
+        arms,
+        rungs,
+    )
 
 
 def with_seeds_for(looks: Any, axes: list[Axis], typed: set[str]) -> list[Axis]:
@@ -180,10 +193,15 @@ def refuse_falling_back(axes: list[Axis], points: list[Settings]) -> None:
             )
 
 
-def refuse_disagreement(points: list[Settings]) -> None:
+def refuse_disagreement(plan: Values, points: list[Settings]) -> None:
     """A swept file may bring a plan of its own, which the study would ignore."""
-    first, *others = (flatten({key: plain(point.config[key]) for key in OF_ALL_POINTS}) for point in points)
-    for own in others:
-        for key in sorted(first.keys() | own.keys()):
-            if first.get(key) != own.get(key) and not is_under(key, MAY_DIFFER):
+
+    def shared(point: Settings, plan: Values) -> Values:
+        return flatten({"plan": plan} | {key: point.config[key] for key in ("out", "fresh", "parallel")})
+
+    read_already = {key: plan[key] for key in ("arms", "ladder") if key in plan}
+    usual = shared(points[0], points[0].composed.values["plan"] | read_already)
+    for own in (shared(point, point.composed.values["plan"]) for point in points):
+        for key in sorted(usual.keys() | own.keys()):
+            if usual.get(key) != own.get(key) and not is_under(key, MAY_DIFFER):
                 raise InputError(f"{key} belongs to the whole study, so it cannot be swept. Give one value.")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain, combinations
 from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
@@ -14,6 +15,7 @@ from ablations.console import with_progress
 from ablations.errors import InputError
 from ablations.runs.run import Run
 from ablations.store.study import Plan, PlannedRun, Question
+from ablations.studies.axes import settings_of
 from ablations.studies.grid import Grid
 from ablations.training.hardware import Hardware
 
@@ -48,8 +50,10 @@ def make_plan(grid: Grid, find_hardware: Callable[[DictConfig], Hardware]) -> tu
 
     by_folder: dict[tuple[str, str], GridRun] = {}
     for point in with_progress("Planning", grid.points):
-        group = " ".join(value_of(point, key) for key in by)
-        run = Run.checked(point, find_hardware(point.config.trainer), group)
+        run = Run.checked(
+            point, find_hardware(point.config.trainer), " ".join(value_of(point, key) for key in by)
+        )
+        group = f"{run.group} {point.rung}".strip()
         planned = PlannedRun(label_of(point, varied, grid), group, point.config.seed, run.folder.name)
         twin = by_folder.setdefault((group, run.folder.name), GridRun(planned, point, run)).planned
         if twin != planned:
@@ -61,13 +65,27 @@ def make_plan(grid: Grid, find_hardware: Callable[[DictConfig], Hardware]) -> tu
     varies = stated["varies"]
     if varies is None:
         varies = varied + [key for key in differing_keys(runs) if not is_under(key, varied)]
-    elif grid.bundled:  # a bundle states its differences, and a group such as `model` brings its own
-        varies += [key for key in differing_keys(runs) if is_under(key, grid.bundled) and key not in varies]
+    elif bundled := settings_of(chain(*grid.arms.values())):
+        # A bundle states its differences, and a group such as `model` brings its own.
+        varies += [key for key in differing_keys(runs) if is_under(key, bundled) and key not in varies]
     seeds = grid.planned_seeds or sorted({each.planned.seed for each in runs})
     questions = [question(name, group, stated["margin"]) for name, group in grouped(runs).items()]
-    plan = Plan(varies, baseline(runs, stated["baseline"]), seeds, questions, looks)
+    if stated.get("cost") and stated.get("choose") != "cheapest":
+        raise InputError("plan.cost has no use without plan.choose=cheapest. Set that too, or leave it out.")
+    plan = Plan(
+        varies,
+        baseline(runs, stated["baseline"]),
+        seeds,
+        questions,
+        looks,
+        ladder={name: [axis.words[0] for axis in rung] for name, rung in grid.rungs.items() if name} or None,
+        choose=stated.get("choose"),
+        cost=stated.get("cost"),
+    )
     if looks:
         refuse_unpaired(plan, runs)
+    if plan.ladder:
+        refuse_unlike_rungs(runs)
     return plan, runs
 
 
@@ -98,6 +116,27 @@ def refuse_unpaired(plan: Plan, runs: list[GridRun]) -> None:
             )
 
 
+def refuse_unlike_rungs(runs: list[GridRun]) -> None:
+    """Each rung trains the same arms, on the same data, to another result."""
+    ladders: dict[tuple, list[GridRun]] = defaultdict(list)
+    for each in runs:
+        ladders[each.run.group, each.planned.label, each.planned.seed].append(each)
+    rungs = len({each.settings.rung for each in runs})
+    for (_, label, _), own in ladders.items():
+        if len(own) < rungs:
+            raise InputError(
+                f"In plan.ladder, not every rung has the arm '{label}'. No rung may choose the arm."
+            )
+        for low, high in combinations(own, 2):
+            pair = f"In plan.ladder, '{low.settings.rung}' and '{high.settings.rung}'"
+            if low.run.folder == high.run.folder:
+                raise InputError(f"{pair} are the same run of {label}. Give each rung more steps or width.")
+            if low.run.task.data_fingerprint() != high.run.task.data_fingerprint():
+                raise InputError(
+                    f"{pair} have other data, so their scores do not compare. Use plan.by for that."
+                )
+
+
 def grouping_keys(grid: Grid) -> list[str]:
     plan = plain(grid.points[0].config.plan)
     # Runs on different data are never compared.
@@ -108,8 +147,19 @@ def grouping_keys(grid: Grid) -> list[str]:
 def group_values(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
     keys = grouping_keys(grid)
     return {
-        name: {key: value_of(group[0].settings, key) for key in keys} for name, group in grouped(runs).items()
+        name: {key: value_of(first.settings, key) for key in keys}
+        | ({"rung": first.settings.rung} if first.settings.rung else {})
+        for name, (first, *_) in grouped(runs).items()
     }
+
+
+def factors(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
+    """Each label -> the overrides that make that arm."""
+    varied, found = [key for key in grid.swept if key not in grouping_keys(grid)], {}
+    for planned, point, _ in runs:
+        keys = [*varied, *sorted(settings_of(grid.arms[point.name]))]
+        found[planned.label] = {key: point.overrides[key] for key in keys if key in point.overrides}
+    return found
 
 
 def planned_looks(grid: Grid) -> list[int] | None:
@@ -134,7 +184,7 @@ def grouped(runs: Iterable[GridRun]) -> dict[str, list[GridRun]]:
 
 
 def value_of(point: Settings, key: str) -> str:
-    chosen = point.overrides.get(key) or point.choices.get(key)
+    chosen = point.by.get(key) or point.overrides.get(key) or point.choices.get(key)
     return str(chosen or as_typed(plain(OmegaConf.select(point.config, key)))).strip("'\"")
 
 
@@ -178,7 +228,9 @@ def question(group: str, runs: list[GridRun], margin: float | None) -> Question:
             "Set plan.metric, or keep them apart with plan.by."
         )
     usual_margin = runs[0].run.measure(objective.metric).margin
-    return Question(group, *objective, usual_margin if margin is None else margin)
+    return Question(
+        group, *objective, usual_margin if margin is None else margin, runs[0].settings.rung or None
+    )
 
 
 def baseline(runs: list[GridRun], stated: str | None) -> str:

@@ -10,8 +10,7 @@ from ablations.config.keys import plain
 from ablations.store.identity import fingerprint, readable
 from ablations.store.study import Check, Plan, Study
 from ablations.studies.grid import Grid
-from ablations.studies.planning import GridRun, group_values
-from ablations.studies.prespecification import with_late_pairs
+from ablations.studies.planning import GridRun, factors, group_values
 
 FLAGS = {"main": "-cp", "command-line": "-cd"}  # by Hydra's name for a folder of configs
 
@@ -20,7 +19,7 @@ def new_study(grid: Grid, plan: Plan, runs: list[GridRun], checks: list[Check]) 
     config, planned = grid.points[0].config, [each.planned for each in runs]
     identity = fingerprint([asdict(plan), sorted(map(astuple, planned))])
     cautions = (text for point in grid.points for text in point.schema.cautions(plain(point.config)))
-    study = Study(
+    return Study(
         folder=Path(config.out) / "studies" / f"{readable(grid.name)}-{identity[:8]}",
         name=grid.name,
         command=repeating_command(grid),
@@ -30,9 +29,9 @@ def new_study(grid: Grid, plan: Plan, runs: list[GridRun], checks: list[Check]) 
         wandb={key: config.wandb[key] for key in ("project", "entity")},
         glossary=reduce(or_, (point.schema.glossary for point in grid.points)),
         groups=group_values(grid, runs),
+        factors=factors(grid, runs),
         cautions=list(dict.fromkeys(cautions)),
     )
-    return with_late_pairs(study)
 
 
 def repeating_command(grid: Grid) -> str:

@@ -1,5 +1,6 @@
 """Which jobs are needed next, given the records? A study asks until the answer is none."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,37 +15,98 @@ from ablations.runs.runner import reuse
 from ablations.runs.tracking import Tags
 from ablations.store.folders import set_aside
 from ablations.store.state import read_state
-from ablations.store.study import PlannedRun, Study
+from ablations.store.study import PILOTS, UNTUNED, PlannedRun, Study
 from ablations.studies.looks import as_far_as_needed
 from ablations.studies.planning import GridRun
+from ablations.studies.prespecification import with_late_pairs
 from ablations.studies.sharing import shared_stages
+from ablations.studies.tuning import Tuner
 
 
-def waves(study: Study, runs: list[GridRun], environment: dict[str, str]) -> Iterator[list[Job]]:
-    """The caller finishes each wave before it asks for the next. A command tries each run once."""
-    if runs[0].run.config.fresh:
-        # Here and once: a job would undo its own work when requeued, and a stage that it shares.
-        folders = [folder for each in runs for folder in each.run.folders]
-        set_aside([*folders, *study.folder.glob("*/shared-*")], study.out)
-    asked: set[PlannedRun] = set()
-    while needed := set(as_far_as_needed(study).runs) - asked:
-        asked |= needed
-        if study.plan.looks:
-            say(f"\nThe next look is {describe_look(study, asked, needed)}.", "bold")
-        if remaining := reuse_ended(study, [each for each in runs if each.planned in needed]):
-            yield jobs_for(study, remaining, environment)
+class Waves:
+    """Shared stages, looks, searches and rungs are all answers to that question. `study` follows them."""
+
+    def __init__(self, study: Study, runs: list[GridRun], environment: dict[str, str]) -> None:
+        self.study, self.environment, self.tuner = study, environment, Tuner(study.plan, runs)
+        self.advance(first=True)
+
+    def advance(self, first: bool = False) -> None:
+        """Bring the study as far as its pilots' records allow, and store it."""
+        searches, self.runs, self.pilots = self.tuner.standing()
+        if first or searches != self.study.searches:
+            planned = [each.planned for each in self.runs]
+            self.study = with_late_pairs(replace(self.study, searches=searches, runs=planned))
+            self.study.save()
+
+    def __iter__(self) -> Iterator[list[Job]]:
+        """The caller finishes each wave before it asks for the next. A command tries each run once."""
+        asked, cleared = set[PlannedRun](), set[Path]()
+        while True:
+            self.advance()
+            if self.runs[0].run.config.fresh and (old := self.folders() - cleared):
+                # Here and once: a job would undo its own work when requeued, and a stage that it shares.
+                set_aside([*old, *([] if cleared else self.study.folder.glob("*/shared-*"))], self.study.out)
+                cleared |= old
+                continue
+            pilots, runs = self.needed(asked)
+            if not (pilots or runs):
+                return
+            asked |= {each.planned for each in pilots + runs}
+            announce(self.study, pilots, runs, asked)
+            # Of one rung, the pilots come first: the next wave waits for them.
+            remaining = sorted(reuse_ended(self.study, pilots + runs), key=self.rung_of)
+            if remaining:
+                yield jobs_for(self.study, remaining, self.environment)
+
+    def needed(self, asked: set[PlannedRun]) -> tuple[list[GridRun], list[GridRun]]:
+        """Pilots and judged runs. A rung waits while a cheaper one is still searching."""
+        pending = {
+            name
+            for one in self.study.searches
+            for trial in one.trials
+            if trial.status == "pending"
+            for name in trial.pilots
+        }
+        pilots = [
+            each for each in self.pilots if each.planned.folder_name in pending and each.planned not in asked
+        ]
+        judged = {run for run in as_far_as_needed(self.study).runs if not run.folder_name.startswith(UNTUNED)}
+        runs = [each for each in self.runs if each.planned in judged and each.planned not in asked]
+        last = min(map(self.rung_of, pilots), default=math.inf)
+        return [each for each in pilots if self.rung_of(each) <= last], [
+            each for each in runs if self.rung_of(each) <= last
+        ]
+
+    def rung_of(self, each: GridRun) -> int:
+        return list(self.study.plan.ladder or [""]).index(each.settings.rung)
+
+    def folders(self) -> set[Path]:
+        """Of all runs and pilots that are known so far, and of their stages."""
+        known = [each for each in self.runs + self.pilots if not each.planned.folder_name.startswith(UNTUNED)]
+        return {self.study.folder_of(each.planned) for each in known} | {
+            stage.folder for each in known for stage in each.run.stages
+        }
+
+
+def announce(study: Study, pilots: list[GridRun], runs: list[GridRun], asked: set[PlannedRun]) -> None:
+    if study.plan.looks and runs:
+        say(f"\nThe next look is {describe_look(study, asked, {each.planned for each in runs})}.", "bold")
+    if pilots:
+        arms = dict.fromkeys(f"{each.planned.group} {each.planned.label}".strip() for each in pilots)
+        say(f"\nSearching {study.plan.tune} for {printable(', '.join(arms))}.", "bold")
 
 
 def reuse_ended(study: Study, runs: list[GridRun]) -> list[GridRun]:
     """Returns the runs that remain to be done, each once: groups may share a run."""
     remaining, seen = [], set()
     for each in runs:
-        if each.run.folder in seen:
+        if (folder := study.folder_of(each.planned)) in seen:
             continue
-        seen.add(each.run.folder)
-        state = read_state(each.run.folder)
+        seen.add(folder)
+        state = read_state(folder)
         if state.result and state.status in ("finished", "diverged"):
-            reuse(each.run, state.result, tags_of(study, each.planned))
+            if not is_pilot(each):
+                reuse(each.run, state.result, tags_of(study, each))
         elif state.status != "unreadable":
             remaining.append(each)
     return remaining
@@ -74,20 +136,33 @@ def jobs_for(study: Study, runs: list[GridRun], environment: dict[str, str]) -> 
         label = f"{run.config.arm} {stage.stage} lr={stage.lr:g}"
         tags = {"study": f"{study.folder.name}-shared", "label": label}
         own = job(run, stage.folder_name, folder, stage.title, tags)
-        jobs.append(replace(own, until=(stage.stage, stage.lr), needs=tuple(stage.needs)))
-    for name, (planned, _, run) in by_name.items():
-        title = f"{planned.group} {planned.label}, seed {planned.seed}".strip()
-        own = job(run, name, study.folder_of(planned), title, tags_of(study, planned))
-        jobs.append(replace(own, needs=tuple(stage.folder_name for stage in shared if name in stage.runs)))
+        jobs.append(replace(own, tested=False, until=(stage.stage, stage.lr), needs=tuple(stage.needs)))
+    for name, each in by_name.items():
+        title = f"{each.planned.group} {label_of(study, each)}, seed {each.planned.seed}".strip()
+        own = job(each.run, name, study.folder_of(each.planned), title, tags_of(study, each))
+        needs = tuple(stage.folder_name for stage in shared if name in stage.runs)
+        jobs.append(replace(own, tested=not is_pilot(each), needs=needs))
     return jobs
 
 
-def tags_of(study: Study, planned: PlannedRun) -> Tags:
-    return {"study": study.folder.name, "label": planned.label, "question": planned.group}
+def is_pilot(each: GridRun) -> bool:
+    return each.planned.folder_name.startswith(PILOTS)
+
+
+def label_of(study: Study, each: GridRun) -> str:
+    value = each.run.resolved_values.get(study.plan.tune or "")
+    return f"pilot of {each.planned.label} at {value:.3g}" if is_pilot(each) else each.planned.label
+
+
+def tags_of(study: Study, each: GridRun) -> Tags:
+    """In W&B, pilots stay out of the study's panels."""
+    name, rung = study.folder.name + ("-pilots" if is_pilot(each) else ""), each.settings.rung
+    tags = {"study": name, "label": label_of(study, each), "question": each.planned.group}
+    return tags | ({"rung": rung} if rung else {})
 
 
 def describe_look(study: Study, reached: set[PlannedRun], new: set[PlannedRun]) -> str:
-    seeds, names = Counter((run.group, run.label) for run in reached), defaultdict(list)
+    seeds, names = Counter((run.group, run.label) for run in study.runs if run in reached), defaultdict(list)
     for arm in dict.fromkeys((run.group, run.label) for run in study.runs if run in new):
         names[seeds[arm]].append(" ".join(arm).strip())
     return printable("; ".join(f"after {count} seeds, of {', '.join(own)}" for count, own in names.items()))

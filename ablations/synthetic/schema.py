@@ -6,7 +6,7 @@ from ablations.config.glossary import Glossary, Measure
 from ablations.config.rules import COUNT, SWITCH, one_of, whole
 from ablations.config.schema import Schema, Values
 from ablations.errors import InputError
-from ablations.operators.settings import CELL_RULES, SHIPPED_ARMS, settle_arm, unused_by_arm
+from ablations.operators.settings import CELL_RULES, FUSION_KEYS, SHIPPED_ARMS, settle_arm, unused_by_arm
 from ablations.training.tiles import own_selector
 
 SKILLS = "ablations.synthetic.skills"
@@ -76,6 +76,7 @@ SCHEMA = Schema(
     baseline="less",
     sweep="synthetic",
     checks=("Scale", "Structure"),
+    check_keys={"Scale": FUSION_KEYS},
     weight_keys=("model.layer_scale",),
     group_keys={"fusion": "fusion_init_scale"},
 )

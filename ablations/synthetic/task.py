@@ -84,3 +84,7 @@ class SyntheticTask(CellTask):
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
         classes = self.skill.classes
         return {"chance": {"test/accuracy": 1 / classes, "test/loss": math.log(classes)}}
+
+    def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
+        classes = self.skill.classes
+        return {"chance": {"val/accuracy": 1 / classes, "val/loss": math.log(classes)}}

@@ -17,10 +17,10 @@ REFERENCES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 @lru_cache(maxsize=8)  # the runs of a study share them
-def reference_scores(footage: Footage, samples: tuple[int, ...]) -> dict[str, Scores]:
+def reference_scores(footage: Footage, split: str, samples: tuple[int, ...]) -> dict[str, Scores]:
     tallies: dict[str, list[Tally]] = {name: [] for name in REFERENCES}
     for index in samples:
-        episode = footage.held_out("test", index)
+        episode = footage.held_out(split, index)
         truth = episode.frames / np.float32(255)
         for name, guess in REFERENCES.items():
             rollout = truth.copy()
@@ -28,7 +28,8 @@ def reference_scores(footage: Footage, samples: tuple[int, ...]) -> dict[str, Sc
             tallies[name].append(tally_attempt(Attempt(truth, rollout, episode.offsets, None), footage))
     return {
         name: {
-            f"test/{metric}": score for metric, score in summarise(own, footage, selects_tiles=False).items()
+            f"{split}/{metric}": score
+            for metric, score in summarise(own, footage, selects_tiles=False).items()
         }
         for name, own in tallies.items()
     }

@@ -133,7 +133,15 @@ class VideoTask(Task):
         return ["flops"] if own_selector(plain(self.config.memory)) else []
 
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        return reference_scores(self.footage, tuple(evaluator.samples("test", self.footage.count("test"))))
+        return self.references("test", evaluator)
+
+    def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
+        return self.references("val", evaluator)
+
+    def references(self, split: str, evaluator: Evaluator) -> dict[str, Scores]:
+        return reference_scores(
+            self.footage, split, tuple(evaluator.samples(split, self.footage.count(split)))
+        )
 
     def series(self, module: StageModule, evaluator: Evaluator, metrics: Scores) -> list[Series]:
         assert isinstance(module, VideoModule)

@@ -1,7 +1,7 @@
 """Which stages get jobs of their own, and what such a job leaves for its runs."""
 
 from ablations.runs.runner import execute
-from ablations.runs.shared_stage import execute_stage
+from ablations.runs.untested import execute_untested
 from ablations.studies.planning import make_plan
 from ablations.studies.sharing import shared_stages
 from ablations.training.hardware import local_hardware
@@ -40,7 +40,9 @@ def test_jobs_of_shared_stages_train_all_that_the_runs_have_in_common(tmp_path, 
     ]
     run, statuses = runs[0].run, []
     for count, stage in enumerate(shared_stages(runs), 1):
-        statuses.append(execute_stage(run, stage.stage, stage.lr, tmp_path / stage.folder_name, {}).status)
+        statuses.append(
+            execute_untested(run, tmp_path / stage.folder_name, {}, (stage.stage, stage.lr)).status
+        )
         assert len(list(tmp_path.glob("stages/*/stage.json"))) == count == 3 - len(shared_stages(runs))
     assert statuses == ["finished", "diverged", "finished"] and not run.folder.exists()
 

@@ -107,7 +107,10 @@ def test_a_hit_is_a_given_tile_that_shows_the_same_ground(flights):
 
 def test_ssim_is_that_of_torchmetrics_and_the_references_follow_their_names(flights):
     truth = flights.held_out("test", 3).frames / np.float32(255)
-    scores, generated = reference_scores(flights, (3,)), torch.from_numpy(truth[8:]).permute(0, 3, 1, 2)
+    scores, generated = (
+        reference_scores(flights, "test", (3,)),
+        torch.from_numpy(truth[8:]).permute(0, 3, 1, 2),
+    )
     for name, guess in ("copy the last frame", truth[7]), ("mean colour", truth[:8].mean((0, 1, 2))):
         frames = torch.from_numpy(np.broadcast_to(guess, truth[8:].shape).copy()).permute(0, 3, 1, 2)
         ssim = structural_similarity_index_measure(frames, generated, data_range=1.0)
