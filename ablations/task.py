@@ -14,11 +14,11 @@ import torch
 from omegaconf import DictConfig
 
 from ablations.config.constructors import construct
-from ablations.config.keys import flatten, is_under, plain
-from ablations.config.own_code import unpin
-from ablations.config.schema import COMMON_RULES, HOOKS, Schema, Values, imported
+from ablations.config.keys import flatten, plain
+from ablations.config.own_code import load_own_code
+from ablations.config.schema import Schema, Values, imported
 from ablations.errors import InputError
-from ablations.store.identity import fingerprint
+from ablations.store.identity import as_released, fingerprint
 from ablations.store.result import Result, Scores, Series
 from ablations.store.study import Check
 from ablations.training.batches import Batches
@@ -41,6 +41,10 @@ class Evaluation:
         """`options` has a value for each of the schema's `eval_rules`."""
         self.task = kind(config, hardware)
         self.data_fingerprint = self.task.data_fingerprint()
+        if result.fingerprints.data == fingerprint(
+            as_released(self.task.data_identity(self.task.stages[-1]))
+        ):
+            self.data_fingerprint = result.fingerprints.data
         self.changes: dict[str, Any] = {}  # from the run's own test: a name for people -> what identifies it
         self.has_truth = True
 
@@ -67,16 +71,12 @@ class Task(ABC):
         """The stage's module on the CPU, with any weights."""
 
     def data_identity(self, stage: str) -> Values:
-        """All about the data that can change the stage's result. Of files, that is their content."""
+        """What tells this data from other data. Of files, that is their content."""
         return flatten({"data": plain(self.config.get("data"))})
 
     def model_identity(self, stage: str) -> Values:
-        """All else that can, besides the stage's own section. By default, every setting of the task's own."""
-        others = [*COMMON_RULES, *HOOKS, *self.config.task.stages, "data"]
-        own = {key: value for key, value in flatten(plain(self.config)).items() if not is_under(key, others)}
-        # As pairs, so that no name can pass for one that a fingerprint leaves out.
-        pairs = sorted(pair for pair in own.items() if pair[1] is not None)
-        return {"task": self.config.task._target_, "settings": pairs}
+        """What can change the stage's result besides settings, code and data, such as stored weights."""
+        return {}
 
     def initialise(self, module: StageModule, earlier: Path | None, device: torch.device) -> None:
         """Move the module to the device with its initial weights, given the file of the stage before."""
@@ -148,14 +148,14 @@ class Task(ABC):
 
 
 def task_class(config: DictConfig) -> type[Task]:
+    load_own_code(config.task._target_)
     return imported("task._target_", config.task._target_)
 
 
 def forget_files() -> None:
-    """Data and a user's code may have changed since an earlier call."""
+    """Data may have changed since an earlier call."""
     shared.cache_clear()
     IN_USE.clear()
-    unpin()
 
 
 def build_data(data: DictConfig | Values) -> Any:

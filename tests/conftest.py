@@ -14,6 +14,16 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
+def own_code_read_anew():
+    """A run that a test builds by hand belongs to no command, so its code stays pinned until the next one."""
+    from ablations.config.own_code import pinning
+
+    yield
+    with pinning():
+        pass
+
+
+@pytest.fixture(autouse=True)
 def blank_plots(request, monkeypatch):
     """Drawing takes longer than a smoke run's training, so only the tests that are marked for it do it."""
     if not request.node.get_closest_marker("plots"):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ablations.config.keys import unknown_key
-from ablations.config.own_code import Pinned
+from ablations.config.own_code import pinned_files
 from ablations.errors import InputError, ModelError
 
 
@@ -40,7 +40,7 @@ def building(*sections: str) -> Iterator[None]:
     except InputError:
         raise
     except ValueError as error:
-        own_files = {source.file for source in Pinned.sources.values()}
+        own_files = pinned_files()
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in own_files]
         where = ["Traceback of your code:\n", *traceback.format_list(frames)] if frames else []
         raise ModelError("".join([*where, str(error)]), sections) from error

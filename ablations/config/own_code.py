@@ -4,209 +4,201 @@ So neither an edit in mid-study, nor a module that a notebook imported earlier, 
 other code behind a hash.
 """
 
-import ast
+import importlib
 import linecache
 import sys
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache
-from importlib import import_module, invalidate_caches, metadata
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import decode_source, resolve_name, spec_from_file_location
+from importlib.util import resolve_name, spec_from_file_location
 from pathlib import Path
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, FrameType, ModuleType
+from typing import Any
 
+from ablations.config.sources import OwnCode, Source, find, follow_imports, in_site_packages, parents
+from ablations.console import say
 from ablations.errors import InputError
 
-PROJECT = ("ablations", "models", "kernels")
-# All that these import is shipped. Another module in `models` is a user's, such as a new arm.
-SHIPPED = ("models.spectral.autoencoder", "models.spectral.heads", "models.video.flow")
-EVERY_ARM_USES = ("torch", "numpy")  # their versions are recorded with each run, and not hashed
+EVERY_ARM_USES = {"torch", "numpy"}  # their versions are recorded with each run, and not hashed
+BOOTSTRAP: Any = importlib._bootstrap  # type: ignore[attr-defined]
 
 
-class Source(NamedTuple):
-    file: str
-    text: str
+class PinnedLoader(SourceFileLoader):
+    def __init__(self, name: str, source: Source, loading: list[str]) -> None:
+        super().__init__(name, source.file)
+        self.text, self.loading = source.text, loading
 
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.text, self.path, "exec", dont_inherit=True)
 
-@dataclass
-class OwnCode:
-    sources: dict[str, Source] = field(default_factory=dict)  # by module
-    packages: dict[str, str] = field(default_factory=dict)  # installed ones -> their versions
-
-    def identity(self) -> list[tuple[str, str]]:
-        return sorted(
-            [*((name, source.text) for name, source in self.sources.items()), *self.packages.items()]
-        )
+    def exec_module(self, module: ModuleType) -> None:
+        self.loading.append(self.name)
+        try:
+            super().exec_module(module)
+        finally:
+            self.loading.pop()
 
 
 class CurrentFolder:
     """Finds a user's modules, as a last resort. On `sys.path`, their `models` could hide ours."""
 
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return None if path else PathFinder.find_spec(name, [str(Path.cwd())])
+    def __init__(self) -> None:
+        self.found: set[str] = set()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec = None if path else PathFinder.find_spec(name, [str(Path.cwd())])
+        self.found |= {name} if spec and name not in sys.modules else set()
+        return spec
 
 
-class PinnedLoader(SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType:
-        return compile(Pinned.sources[fullname].text, self.path, "exec", dont_inherit=True)
+class Pins:
+    """An import hook that runs a user's modules as they were read, under their real file names."""
 
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+        self.loaded: dict[str, OwnCode] = {}  # by import path
+        self.loading: list[str] = []  # the modules whose top levels are running
+        self.unwritten: dict[str, set[str]] = defaultdict(set)  # by the module that imported them
+        self.modules: dict[str, ModuleType] = {}  # between two jobs
+        self.folder, self.added_path, self.installed = CurrentFolder(), list[str](), False
 
-class Pinned:
-    """An import hook that runs modules as they were read, under their real file names."""
+    def install(self) -> None:
+        if self.installed:
+            return
+        importlib.invalidate_caches()
+        self.path, self.plain_import = list(sys.path), BOOTSTRAP._gcd_import
+        sys.path += self.added_path
+        sys.meta_path[:] = [self, *sys.meta_path, self.folder]
+        # Only here does `import_module` show that it was asked for a module that is loaded already.
+        BOOTSTRAP._gcd_import = self.import_by_name
+        self.hidden, self.installed = take_modules({*self.sources, *self.modules}), True
+        put_modules(self.modules)
 
-    sources: dict[str, Source] = {}  # noqa: RUF012 - one for the process, like sys.modules
-    imported: dict[str, Source] = {}  # noqa: RUF012 - what lies behind sys.modules
+    def remove(self) -> None:
+        if not self.installed:
+            return
+        self.modules, self.installed = take_modules({*self.sources, *self.folder.found}), False
+        put_modules(self.hidden)
+        BOOTSTRAP._gcd_import = self.plain_import
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in (self, self.folder)]
+        if self.sources:  # a library that was first imported meanwhile still needs what it added
+            self.added_path = [place for place in sys.path if place not in self.path]
+            sys.path[:] = [*self.path, *filter(in_site_packages, self.added_path)]
+        for file, _ in self.sources.values():
+            linecache.cache.pop(file, None)
 
-    @classmethod
-    def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if source := cls.sources.get(name):
-            return spec_from_file_location(name, source.file, loader=PinnedLoader(name, source.file))
+    def pin(self, sources: dict[str, Source]) -> None:
+        self.hidden |= take_modules(sources.keys() - self.sources.keys())
+        self.sources |= sources
+        for file, text in sources.values():  # for tracebacks
+            linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        self.notice(name)
+        if source := self.sources.get(name):
+            return spec_from_file_location(name, source.file, loader=PinnedLoader(name, source, self.loading))
         return None
 
+    def import_by_name(self, name: str, package: str | None = None, level: int = 0) -> ModuleType:
+        self.notice(resolve_name("." * level + name, package))
+        return self.plain_import(name, package, level)
 
-def pin(sources: dict[str, Source]) -> None:
-    if Pinned not in sys.meta_path:
-        sys.meta_path.insert(0, Pinned)
-    Pinned.sources |= sources
-    # What imports a changed module holds its old objects, so all go together.
-    if any(Pinned.imported.get(name) != source for name, source in sources.items()):
-        for name in sources.keys() - {"__main__"}:
-            sys.modules.pop(name, None)
-    Pinned.imported |= sources
-    for file, text in sources.values():  # for tracebacks
-        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    def notice(self, name: str) -> None:
+        """A user's module may compute the name of another, or first add its folder to `sys.path`."""
+        if not (importer := self.importer()) or not (code := follow_imports([name], self.sources)).sources:
+            return
+        if self.loading:
+            self.unwritten[self.loading[-1]].add(name)
+        if (unseen := code.sources.keys() - self.sources.keys()) and not self.loading:
+            say(
+                f"{importer} imports {max(unseen)} only as it runs, in a way that cannot be foreseen, so "
+                f"edits to that are not noticed. Import it at the top of {self.sources[importer].file}.",
+                "yellow",
+            )
+        self.pin(code.sources)
+
+    def importer(self) -> str | None:
+        """The user's module that asks for the present import, if one does."""
+        frame: FrameType | None = sys._getframe(3) if self.sources else None
+        while frame and (name := frame.f_globals.get("__name__", "")) not in self.sources:
+            if name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith("hydra."):
+                return None
+            frame = frame.f_back
+        return name if frame else None
+
+    def load(self, path: str) -> OwnCode:
+        self.install()
+        names = parents(path)
+        if "__main__" in names and not find("__main__", self.sources):
+            raise InputError(
+                f"{path} is defined in no file, so edits to it cannot be seen. Move it into one."
+            )
+        self.pin(follow_imports(names, self.sources).sources)
+        for name in names:
+            if name in self.sources:
+                importlib.import_module(name)
+        paths, code = set(names), follow_imports(names, self.sources)
+        while more := {name for module in code.sources for name in self.unwritten[module]} - paths:
+            paths |= more
+            code = follow_imports(paths, self.sources)
+        self.pin(code.sources)
+        return OwnCode(code.sources, code.packages - (EVERY_ARM_USES - set(names)))
 
 
-def unpin() -> None:
-    """A new command reads the files again."""
-    for file, _ in Pinned.sources.values():
-        linecache.cache.pop(file, None)
-    Pinned.sources = {}
-    invalidate_caches()
-    load_own_code.cache_clear()
+PINS = Pins()
+DEPTH = 0  # of `pinning` blocks
 
 
 @contextmanager
 def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
-    """Wraps one command, or one job with the `sources` that it was sent."""
-    if CurrentFolder not in sys.meta_path:
-        sys.meta_path.append(CurrentFolder)
-    unpin()
-    pin(sources or {})
-    yield
+    """Wraps one command, or one job with the `sources` that it was sent, and leaves imports as it found them.
+
+    A block inside another changes nothing. Jobs that follow each other share the modules that they agree on.
+    """
+    global PINS, DEPTH
+    if not DEPTH:
+        PINS.remove()
+        if sources is None or any(PINS.sources.get(name, sent) != sent for name, sent in sources.items()):
+            PINS = Pins()
+    PINS.install()
+    PINS.pin(sources or {})
+    DEPTH += 1
+    try:
+        yield
+    finally:
+        DEPTH -= 1
+        if not DEPTH:
+            PINS.remove()
 
 
-@cache
 def load_own_code(*paths: str) -> OwnCode:
     """Pin and import the user's modules behind these import paths. Their exceptions pass as they are."""
-    names = [name for path in paths for name in parents(path.replace(":", "."))]
-    if "__main__" in names and not find("__main__"):
-        raise InputError(
-            f"{paths[-1]} is defined in no file, so edits to it cannot be seen. Move it into one."
-        )
-    sources, installed = follow_imports(names, shipped_modules())
-    installed -= set(EVERY_ARM_USES) - set(names)
-    pin(sources)
-    for name in names:
-        if name in sources:
-            import_module(name)
-    return OwnCode(sources, {package: version_of(package) for package in installed})
+    code = OwnCode()
+    for path in paths:
+        if path not in PINS.loaded and not path.startswith("ablations."):
+            PINS.loaded[path] = PINS.load(path)
+        code |= PINS.loaded.get(path, OwnCode())
+    return code
 
 
-@cache
-def shipped_modules() -> frozenset[str]:
-    return frozenset(follow_imports([name for module in SHIPPED for name in parents(module)], ())[0])
+def pinned_files() -> set[str]:
+    return {source.file for source in PINS.sources.values()}
 
 
-def follow_imports(names: Iterable[str], left_out: Iterable[str]) -> tuple[dict[str, Source], set[str]]:
-    """The sources of these modules and of all that they import, and the installed packages among those."""
-    sources: dict[str, Source] = {}
-    installed, waiting, seen = set(), list(names), set(left_out)
-    while waiting:
-        name = waiting.pop()
-        top = name.partition(".")[0]
-        if name in seen or top in sys.stdlib_module_names or top == "ablations":
-            continue
-        seen.add(name)
-        if top not in PROJECT and is_installed(top):
-            installed.add(top)
-        elif (spec := find(name)) and spec.origin and spec.origin.endswith(".py"):
-            sources[name] = Pinned.sources.get(name) or read_source(Path(spec.origin).absolute())
-            waiting += imports_of(sources[name], spec.parent or "")
-    return sources, installed
+def take_modules(packages: Collection[str]) -> dict[str, ModuleType]:
+    """Take these, and all under them, out of Python's sight. A running script has to stay."""
+    within = tuple(f"{name}." for name in packages if name != "__main__")
+    taken = {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(within)}
+    for parent, _, leaf in (name.rpartition(".") for name in taken):
+        if parent in sys.modules:
+            vars(sys.modules[parent]).pop(leaf, None)
+    return taken
 
 
-def read_source(file: Path) -> Source:
-    try:
-        return Source(str(file), decode_source(file.read_bytes()))
-    except (SyntaxError, UnicodeDecodeError) as error:
-        raise InputError(f"{file} is not UTF-8 text ({error}). Save it as that.") from error
-
-
-def imports_of(source: Source, package: str) -> Iterator[str]:
-    """Those inside functions too. Of `from a import b`, b may be a module or not."""
-    for node in ast.walk(ast.parse(source.text, source.file)):
-        if isinstance(node, ast.Import):
-            yield from (name for alias in node.names for name in parents(alias.name))
-        elif isinstance(node, ast.ImportFrom) and node.level <= len(parents(package)):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (name for alias in node.names for name in parents(f"{module}.{alias.name}"))
-
-
-def parents(name: str) -> list[str]:
-    """a.b.c -> a, a.b, a.b.c."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-
-
-def find(name: str) -> ModuleSpec | None:
-    """Unlike importlib's own, this runs no parent package."""
-    if name == "__main__":
-        file = getattr(sys.modules[name], "__file__", None)
-        return spec_from_file_location(name, file) if file else None
-    parent, _, leaf = name.rpartition(".")
-    if not parent:
-        return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
-    if pinned := Pinned.find_spec(name):
-        return pinned
-    folders = (outer := find(parent)) and list(outer.submodule_search_locations or ())
-    if not folders:
-        return None
-    # By its last name: a namespace package's spec would look for its parent in sys.modules.
-    found = PathFinder.find_spec(leaf, folders)
-    if found and found.origin:
-        return spec_from_file_location(name, found.origin)
-    if found:
-        found = ModuleSpec(name, None, is_package=True)
-        found.submodule_search_locations = [str(Path(folder, leaf)) for folder in folders]
-    return found
-
-
-def is_installed(package: str) -> bool:
-    """An editable install is not: its files are the user's own."""
-    spec = find(package)
-    places = [spec.origin] if spec and spec.origin else (spec and spec.submodule_search_locations) or []
-    return any({"site-packages", "dist-packages"} & set(Path(place).parts) for place in places)
-
-
-@cache
-def distributions_of_packages() -> dict[str, list[str]]:
-    return dict(metadata.packages_distributions())
-
-
-def version_of(package: str) -> str:
-    versions = []
-    for distribution in map(metadata.distribution, sorted(set(distributions_of_packages().get(package, ())))):
-        versions.append(distribution.version)
-        if distribution.read_text(
-            "direct_url.json"
-        ):  # from a folder or git: edits leave its version as it is
-            files = (file for file in distribution.files or () if file.parts[0].startswith(package))
-            versions += sorted(
-                file.hash.value for file in files if file.hash and file.suffix in (".py", ".so")
-            )
-    return " ".join(versions)
+def put_modules(modules: dict[str, ModuleType]) -> None:
+    for name, module in modules.items():
+        parent, _, leaf = name.rpartition(".")
+        if parent in sys.modules and parent not in modules:
+            setattr(sys.modules[parent], leaf, module)
+    sys.modules.update(modules)

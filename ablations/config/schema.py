@@ -10,6 +10,7 @@ import yaml
 
 from ablations.config.glossary import Glossary
 from ablations.config.keys import flatten
+from ablations.config.own_code import load_own_code
 from ablations.config.rules import (
     BELOW_ONE,
     COUNT,
@@ -99,6 +100,27 @@ COMMON_RULES: Values = {
     },
 }
 
+# Every setting is in a run's identity, but for these and those of `Schema.exemptions`.
+EXEMPT = {
+    **dict.fromkeys(["out", "fresh", "parallel"], "it says where and when a run trains"),
+    **dict.fromkeys(["wandb", *HOOKS, "trainer.log_every", "trainer.validations"], "it only watches"),
+    "trainer.checkpoint_every": "a resumed run equals an unbroken one",
+    **{
+        f"trainer.{key}": "it shares out or speeds up the same computation"
+        for key in (
+            *("accelerator", "devices", "nodes", "workers", "accumulate", "gpu_memory_gb"),
+            *("activation_checkpointing", "compile"),
+        )
+    },
+    "evaluation.batch_size": "each sample is scored once, whatever its batch",
+    "trainer.precision": "the precision that it comes to is hashed",
+    "evaluation.val_samples": "it is hashed as `val_samples`",
+    "evaluation.test_samples": "it is hashed for the run, and changes no stage",
+    "plan": "it chooses runs and judges them. What chooses among learning rates is hashed for the run",
+    "task.stages": "each stage hashes its name and the stage before it",
+    **dict.fromkeys(["task._target_", "task.schema"], "a user's is hashed with its code"),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
@@ -114,6 +136,14 @@ class Schema:
     unused: Callable[[Values, Collection[str]], dict[str, str]] = lambda values, interpolated: {}
     # What a reader of the report must know about runs with these values.
     cautions: Callable[[Values], list[str]] = lambda values: []
+
+    # The settings or sections that stay out of a run's identity, by their full paths -> the reason.
+    exempt: dict[str, str] = field(default_factory=dict)
+    fingerprinted: tuple[str, ...] = ()  # keys of `data` whose effect a shipped data class hashes instead
+    stage_of: dict[str, str] = field(
+        default_factory=dict
+    )  # sections that one stage alone reads -> that stage
+    code_keys: tuple[str, ...] = ()  # besides each `_target_`, the settings that hold an import path
 
     shipped_arms: dict[str, str] = field(default_factory=dict)  # name -> `_target_`; any other is a user's
     module_key: str = ""  # an arm that has this setting wraps the class that it names, and takes its name
@@ -139,6 +169,17 @@ class Schema:
     def all_rules(self, stages: Collection[str]) -> dict[str, Rule]:
         return flatten(COMMON_RULES | dict.fromkeys(stages, STAGE_RULES)) | flatten(self.rules)
 
+    def exemptions(self, values: Values, stage: str) -> dict[str, str]:
+        """All that stays out of this stage's identity -> the reason."""
+        owners = {name: name for name in values["task"]["stages"]} | self.stage_of
+        found = {section: f"it is hashed for {owner}" for section, owner in owners.items() if owner != stage}
+        found[f"{stage}.epochs"] = "the steps that it comes to are hashed"
+        found[f"{self.arm_key}._target_"] = "a shipped arm is hashed by its name, and any other by its path"
+        if self.fingerprinted and values["data"]["_target_"].startswith("ablations."):
+            keys = [f"data.{key}" for key in ("_target_", *self.fingerprinted)]
+            found |= dict.fromkeys(keys, "the data that it gives is hashed")
+        return EXEMPT | found | self.exempt
+
 
 def imported(key: str, path: str) -> Any:
     try:
@@ -151,6 +192,7 @@ def imported(key: str, path: str) -> Any:
 
 def find_schema(task: Mapping[str, Any]) -> Schema:
     """`task.schema` spares importing the task's class, and with it torch."""
+    load_own_code(task.get("schema") or task["_target_"])
     if task.get("schema"):
         schema = imported("task.schema", task["schema"])
     else:

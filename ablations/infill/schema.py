@@ -5,10 +5,17 @@ from collections.abc import Collection
 from ablations.config.glossary import Glossary, Measure
 from ablations.config.rules import COUNT, NULL, number, one_of
 from ablations.config.schema import Schema, Values
-from ablations.data.settings import IMAGERY_RULES
+from ablations.data.settings import IMAGERY_KEYS, IMAGERY_RULES
 from ablations.errors import InputError
-from ablations.operators.settings import CELL_RULES, FUSION_KEYS, SHIPPED_ARMS, settle_arm, unused_by_arm
-from ablations.training.tiles import own_selector
+from ablations.operators.settings import (
+    ARM_EXEMPT,
+    CELL_RULES,
+    FUSION_KEYS,
+    SHIPPED_ARMS,
+    settle_arm,
+    unused_by_arm,
+)
+from ablations.operators.tiles import own_selector
 
 CUBES = (
     "ablations.data.indian_pines.indian_pines",
@@ -78,6 +85,8 @@ SCHEMA = Schema(
     open_sections=("attn", "data"),
     settle=settle,
     unused=unused,
+    exempt=ARM_EXEMPT,
+    fingerprinted=IMAGERY_KEYS,
     shipped_arms=SHIPPED_ARMS,
     module_key="attn.module",
     own_parts=own_selector,

@@ -14,12 +14,12 @@ from ablations.operators.checks import blind_axes, check_operator
 from ablations.operators.selector import selector_checks
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.operators.specimen import BANDS, Specimen
+from ablations.operators.tiles import own_selector
 from ablations.store.study import Check
 from ablations.task import Task
 from ablations.training.backend import verified_backend
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
-from ablations.training.tiles import own_selector
 from models.attention import is_shipped
 from models.attention.base import PatchGrid
 from models.spectral.transformer import Architecture, GridTransformer

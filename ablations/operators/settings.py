@@ -17,7 +17,7 @@ from ablations.config.rules import (
 )
 from ablations.config.schema import Values
 from ablations.errors import InputError
-from ablations.training.tiles import TILE_RULES, settle_tiles, unused_tiles
+from ablations.operators.tiles import TILE_RULES, exempt_tiles, settle_tiles, unused_tiles
 
 SHIPPED_ARMS = {
     name: f"models.attention.{name}.{kind}"
@@ -76,6 +76,9 @@ CELL_RULES = {  # of a task with one stage, whose model is a `CellTransformer`
         "layer_scale": POSITIVE | NULL,
         "drop_path": BELOW_ONE,
     },
+}
+ARM_EXEMPT = exempt_tiles("attn") | {
+    "fusion_init_scale": "the arms that use it repeat it in their own section"
 }
 
 

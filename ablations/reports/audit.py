@@ -36,6 +36,8 @@ def compared_in_full(comparison: Comparison) -> Iterator[bool]:
 
 
 def same_code(first: Fingerprints, second: Fingerprints) -> bool | None:
+    if any(second.own_code.get(path, digest) != digest for path, digest in first.own_code.items()):
+        return False  # a path that one run alone names is a difference by design
     # Two runs that each saw two versions need not have changed over at the same step.
     return len({*first.code, *second.code}) == 1 if first.code and second.code else None
 

@@ -1,7 +1,6 @@
 """Which code, libraries and hardware made a result. These are recorded, not hashed."""
 
 import hashlib
-import inspect
 import os
 import platform
 import re
@@ -9,21 +8,21 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from omegaconf import DictConfig
 
-from ablations.config.own_arm import OwnArm
+from ablations.config.own_arm import find_own_arm, find_own_code
+from ablations.config.own_code import load_own_code
+from ablations.config.sources import PACKAGES, ROOT, Source
 from ablations.store.files import write_text
 from ablations.store.identity import fingerprint
 from ablations.store.records import read_record, write_record
-from ablations.store.result import Git, Provenance
+from ablations.store.result import Fingerprints, Git, Provenance
 
-ROOT = Path(__file__).parents[2]
-PACKAGES = ("ablations", "models", "kernels")
 OWN_CODE = "operator"
 LIBRARIES = ("torch", "timm", "lightning", "hydra-core", "numpy")
 
@@ -36,23 +35,28 @@ def digest_files(root: Path, paths: Iterable[Path]) -> str:
 
 
 @cache
+def project_fingerprint() -> str:
+    return digest_files(ROOT, (path for package in PACKAGES for path in (ROOT / package).rglob("*.py")))
+
+
 def code_fingerprint(task: type) -> str:
-    """Of the project's packages, and of the task's own module if that lies outside them."""
-    ours = digest_files(ROOT, (path for package in PACKAGES for path in (ROOT / package).rglob("*.py")))
-    if task.__module__.partition(".")[0] not in PACKAGES:
-        with suppress(OSError, TypeError):  # a class from a notebook has no file
-            module = Path(inspect.getfile(task))
-            return f"{ours}+{digest_files(module.parent, [module])}"
-    return ours
+    """Of the project's packages, and of the task's own code if a user wrote it."""
+    own = load_own_code(task.__module__).identity()
+    return project_fingerprint() + (f"+{fingerprint(own)}" if own else "")
 
 
-def operator_fingerprint(arm: OwnArm | None) -> str:
-    return fingerprint(arm.code.identity()) if arm and not arm.only_renamed else ""
+def own_fingerprints(config: DictConfig) -> Fingerprints:
+    """Those of a user's code, as it is hashed."""
+    arm = find_own_arm(config)
+    return Fingerprints(
+        operator=fingerprint(arm.code.identity()) if arm and not arm.only_renamed else "",
+        own_code={path: fingerprint(code.identity()) for path, code in find_own_code(config).values()},
+    )
 
 
-def keep_sources(arm: OwnArm, run: Path) -> None:
+def keep_sources(sources: dict[str, Source], run: Path) -> None:
     """For the record: the harness never runs these copies."""
-    for name, source in arm.code.sources.items():
+    for name, source in sources.items():
         (run / OWN_CODE).mkdir(exist_ok=True)
         write_text(run / OWN_CODE / f"{name}.py", source.text)
 

@@ -7,12 +7,12 @@ from typing import Any
 from omegaconf import DictConfig
 
 from ablations.config.keys import plain
-from ablations.config.own_arm import find_own_arm
 from ablations.config.schema import Values
 from ablations.console import say
 from ablations.errors import InputError
+from ablations.runs.agreement import changed_code
 from ablations.runs.display import default_style, show_scores
-from ablations.runs.provenance import OWN_CODE, operator_fingerprint
+from ablations.runs.provenance import OWN_CODE, own_fingerprints
 from ablations.runs.runner import trained_module
 from ablations.store.identity import fingerprint, readable
 from ablations.store.records import read_record, write_record
@@ -35,7 +35,7 @@ class StoredScores:
 
 def rescore(result: Result, config: DictConfig, options: Values, other_data: bool, out: Path) -> None:
     run, kind, hardware = result.folder, task_class(config), local_hardware(config.trainer)
-    operator = operator_fingerprint(find_own_arm(config))
+    now = own_fingerprints(config)
     evaluation = kind.evaluation(kind, config, hardware, result, options)
     task, changes = evaluation.task, evaluation.changes
     if evaluation.data_fingerprint != result.fingerprints.data and not other_data:
@@ -44,10 +44,10 @@ def rescore(result: Result, config: DictConfig, options: Values, other_data: boo
             f"The data has changed since {run} was trained, or is now read otherwise (docs/files.md), so its "
             f"split no longer holds. Restore it, or train again.{other}"
         )
-    if result.fingerprints.operator not in ("", operator):
+    if edited := changed_code(result, now):
         kept = f" The code that trained it is in {run / OWN_CODE}." if (run / OWN_CODE).exists() else ""
-        say(f"The code of {result.arm} has changed, so these are not the run's own scores.{kept}", "yellow")
-        changes["other code"] = operator
+        say(f"The code of {edited[0]} has changed, so these are not the run's own scores.{kept}", "yellow")
+        changes["other code"] = now.own_code
     if changes or holds_another_run(out, run):
         name = "-".join(readable(label) for label in changes) or readable(run.name)
         out /= f"{name}-{fingerprint([run.name, changes])[:8]}"

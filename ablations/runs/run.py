@@ -1,7 +1,7 @@
 """A run: its task, the metric that it aims at, and the stages that it may train."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +10,15 @@ from omegaconf import DictConfig
 
 from ablations.config.glossary import Direction, Measure
 from ablations.config.keys import flatten, is_under, plain, with_values
-from ablations.config.own_arm import find_own_arm
-from ablations.config.own_code import Source
+from ablations.config.own_arm import find_own_arm, find_own_code
+from ablations.config.schema import Values, find_schema
 from ablations.config.settings import Settings
+from ablations.config.sources import Source
 from ablations.errors import InputError, ModelError
-from ablations.store.identity import fingerprint, readable
+from ablations.runs.agreement import disagreement, taken_in_0_1_0, why_not_reused
+from ablations.runs.provenance import own_fingerprints
+from ablations.store.identity import as_released, fingerprint, merged, readable, without
+from ablations.store.result import Fingerprints
 from ablations.store.state import read_state
 from ablations.store.study import Check
 from ablations.task import task_class
@@ -41,14 +45,40 @@ class Run:
 
     def __init__(self, config: DictConfig, hardware: Hardware, group: str = "") -> None:
         self.config, self.hardware, self.group, self.own_arm = config, hardware, group, find_own_arm(config)
+        self.own_code, self.schema = find_own_code(config), find_schema(config.task)
         self.task = task_class(config)(config, hardware)
         self.out, self.name = Path(config.out), f"{readable(config.arm)}-seed{config.seed}"
         metric = self.planned_metric(group)
         self.objective = Objective(metric, config.plan.direction or self.measure(metric).direction)
-        if self.own_arm is None or self.own_arm.only_renamed:
-            self.name_folders(operator=None)
-        if self.own_arm and not (self.own_arm.only_renamed and self.stored_with_same_operator()):
-            self.name_folders(self.own_arm.identity())
+        values = plain(self.task.config)
+        self.hashed = {stage: self.hashed_settings(values, stage) for stage in self.task.stages}
+        self.name_folders(self.own_arm.identity() if self.has_own_operator and self.own_arm else None)
+        if target := self.target_to_hash():
+            self.name_folders(self.own_arm.identity() if self.own_arm else [[target], None, []])
+        self.refuse_other_record()
+
+    @property
+    def has_own_operator(self) -> bool:
+        return self.own_arm is not None and not self.own_arm.only_renamed
+
+    def hashed_settings(self, values: Values, stage: str) -> Values:
+        """Every setting that the schema does not exempt, nested as in the config."""
+        settings, key = without(values, self.schema.exemptions(values, stage)), self.schema.arm_key
+        if self.has_own_operator:
+            return settings | {key: as_released(values[key])}  # the arm's identity holds all of it
+        return {key: {}} | settings if key in values else settings
+
+    def code_identity(self, stage: str) -> Values | None:
+        """Of all the user's code that is not the arm's."""
+        of_arm = self.own_arm.paths if self.own_arm else ()
+        own = {
+            key: [path, code.identity()] for key, (path, code) in self.own_code.items() if path not in of_arm
+        }
+        if not own:
+            return None
+        # A setting without a rule goes to that code as it is, and there null differs from a default.
+        rules, settings = self.schema.all_rules(self.task.stages), flatten(self.hashed[stage])
+        return own | {"nulls": sorted(key for key in settings.keys() - rules if settings[key] is None)}
 
     def name_folders(self, operator: object) -> None:
         self.operator_identity = operator
@@ -69,14 +99,41 @@ class Run:
         }
         self.folder = self.out / f"{self.name}-{fingerprint(identity)}"
 
-    def stored_with_same_operator(self) -> bool:
-        """Release 0.1.0 did not hash `_target_`. Where it was the same, its folders serve."""
-        stored, key = read_state(self.folder).result, self.task.schema.arm_key
-        return bool(stored and stored.config.get(key, {}).get("_target_") == self.config[key]._target_)
+    def target_to_hash(self) -> str | None:
+        """A shipped operator goes by its arm's name, unless that may stand for another operator in `out`."""
+        key = f"{self.schema.arm_key}._target_"
+        if self.has_own_operator or not (target := self.resolved_values.get(key)):
+            return None
+        if (stored := read_state(self.folder).result) and stored.config:
+            return None if flatten(stored.config).get(key) == target else target
+        stages = [stage.folder for stage in self.stages]
+        taken = self.own_arm or taken_in_0_1_0(self.out, self.name, self.config.arm, key, target, stages)
+        return target if taken else None
+
+    def refuse_other_record(self) -> None:
+        if self.config.fresh or not (stored := read_state(self.folder).result):
+            return
+        settings = {key: value for own in self.hashed.values() for key, value in flatten(own).items()}
+        # These have several spellings: rates in any order, and steps as epochs.
+        spelled = {f"{stage}.{key}" for stage in self.task.stages for key in ("lr", "steps")}
+        if reason := disagreement(stored, without(settings, spelled), self.fingerprints):
+            raise InputError(f"{self.folder} holds another run: {reason}. Move it away, or add fresh=true.")
+
+    def why_new(self) -> str | None:
+        """What to tell a user who may expect an earlier run to be reused."""
+        if self.operator_identity and not self.own_arm:
+            return f"Release 0.1.0 trained another operator as {self.config.arm} here, so this is a new run."
+        paths = {key: path for key, (path, _) in self.own_code.items()}
+        return why_not_reused(self.out, self.name, paths, self.fingerprints) if paths else None
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        """Those that are known before training."""
+        return replace(own_fingerprints(self.config), data=self.task.data_fingerprint())
 
     def arm_checks(self, baseline: "Run | None" = None) -> list[Check]:
         """Nothing for a shipped operator, which the project's tests cover."""
-        if self.own_arm is None or self.own_arm.only_renamed:
+        if not self.has_own_operator:
             return []
         comparable = baseline and baseline is not self and baseline.config.task == self.config.task
         theirs = baseline.task.config if baseline and comparable else None
@@ -119,7 +176,7 @@ class Run:
     @property
     def sources(self) -> dict[str, Source]:
         """The user's own code, which travels with a job."""
-        return self.own_arm.code.sources if self.own_arm else {}
+        return {name: source for _, code in self.own_code.values() for name, source in code.sources.items()}
 
     @property
     def folders(self) -> list[Path]:
@@ -157,21 +214,24 @@ class Run:
         return Objective(metric, self.objective.direction if as_planned else self.measure(metric).direction)
 
     def candidates(self, name: str, earlier: Stage | None) -> list[Stage]:
-        config, stages = self.config, []
-        shared = {
+        stages, settings = [], dict(self.hashed[name])
+        section, data = (
+            settings.pop(name),
+            flatten({"data": settings.pop("data")} if "data" in settings else {}),
+        )
+        derived = {
             "stage": name,
             "earlier": earlier and earlier.identity,
-            "arm": config.arm,
             "operator": self.operator_identity,
-            "seed": config.seed,
+            "code": self.code_identity(name),
             "precision": self.hardware.precision,
-            "val_samples": config.evaluation.val_samples,
-            "data": self.task.data_identity(name),
-            **self.task.model_identity(name),
+            "val_samples": self.config.evaluation.val_samples,
+            "data": merged(data, self.task.data_identity(name)),
         }
+        shared = merged(settings, derived, self.task.model_identity(name))
         for lr in self.lrs(name):
             recipe = self.task.recipe(name, lr)
-            identity = fingerprint({**shared, "recipe": plain(config[name]) | asdict(recipe)})
+            identity = fingerprint(merged(shared, {"recipe": section | asdict(recipe)}))
             stages.append(
                 Stage(name, recipe, identity, self.out / "stages" / f"{name}-{self.name}-{identity}")
             )

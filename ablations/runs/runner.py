@@ -11,7 +11,7 @@ from ablations.errors import InputError
 from ablations.runs.damage import mend, surviving_curves
 from ablations.runs.display import default_style
 from ablations.runs.locking import holding
-from ablations.runs.provenance import code_fingerprint, keep_sources, operator_fingerprint, provenance
+from ablations.runs.provenance import code_fingerprint, keep_sources, provenance
 from ablations.runs.run import Run
 from ablations.runs.stages import Chain, code_note
 from ablations.runs.tracking import Tags, Trackers
@@ -20,7 +20,7 @@ from ablations.store.curves import write_curves
 from ablations.store.files import atomically
 from ablations.store.folders import set_aside
 from ablations.store.identity import fingerprint
-from ablations.store.result import WEIGHTS, Fingerprints, Result, Scores, StageResult, read_result
+from ablations.store.result import WEIGHTS, Result, Scores, StageResult, read_result
 from ablations.task import Task, load_weights
 from ablations.training.evaluation import Evaluator
 from ablations.training.loop import Diverged
@@ -76,19 +76,16 @@ def reuse(run: Run, result: Result, tags: Tags) -> None:
 def begin(run: Run, ranks: Ranks, stored: Result | None, backend: str | None) -> Result:
     for log in run.folder.glob("error-rank*.log"):
         log.replace(log.with_name(f"earlier-{log.name}"))
-    if run.own_arm:
-        keep_sources(run.own_arm, run.folder)
+    keep_sources(run.sources, run.folder)
+    if not stored and (reason := run.why_new()):
+        say(reason)
     result = new_result(run.folder, run.resolved_config)
     return replace(
         result,
         started=(stored or result).started,
         backend=backend,
         provenance=provenance(ranks.device, ranks.size),
-        fingerprints=Fingerprints(
-            run.task.data_fingerprint(),
-            [code_fingerprint(type(run.task))],
-            operator=operator_fingerprint(run.own_arm),
-        ),
+        fingerprints=replace(run.fingerprints, code=[code_fingerprint(type(run.task))]),
     ).save()
 
 
@@ -158,13 +155,12 @@ def finish(
             "peak_memory_bytes": last.peak_memory_bytes,
         },
         unverified_costs=run.task.unverified_costs(module),
-        fingerprints=Fingerprints(
-            begun.fingerprints.data,
-            sorted({*begun.fingerprints.code, *(version for stage in stages for version in stage.code)}),
-            fingerprint([stage.batches for stage in stages]),
-            {name: value for stage in reversed(stages) for name, value in stage.initial_weights.items()},
-            {f"{stage.name} {stage.steps}": stage.consumed for stage in stages if stage.consumed},
-            begun.fingerprints.operator,
+        fingerprints=replace(
+            begun.fingerprints,
+            code=sorted({*begun.fingerprints.code, *(version for stage in stages for version in stage.code)}),
+            batches=fingerprint([stage.batches for stage in stages]),
+            initial_weights={k: v for stage in reversed(stages) for k, v in stage.initial_weights.items()},
+            consumed={f"{stage.name} {stage.steps}": stage.consumed for stage in stages if stage.consumed},
         ),
     ).save()
     chain.trackers.summarise(result)

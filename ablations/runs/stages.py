@@ -65,6 +65,8 @@ class Chain:
             result = ranks.from_leader(lambda: read_record(path, StageResult) if path.exists() else None)
             if result is None:
                 return self.train_stage(stage, earlier, title, section)
+        if result.identity not in ("", stage.identity):
+            raise InputError(f"{stage.folder} holds another stage's record. Move it away, or add fresh=true.")
         ranks.say(f"{title}: reusing {stage.folder}.{code_note(self.run.task, result.code)}")
         self.trackers.log(surviving_curves(stage.folder), section)
         return result
@@ -92,7 +94,8 @@ class Chain:
                 self.trackers.log(points, section)
                 progress.update(step, points)
 
-        result = StageResult(name=stage.name, lr=stage.recipe.lr, steps=stage.recipe.steps, code=history.code)
+        lr, steps = stage.recipe.lr, stage.recipe.steps
+        result = StageResult(name=stage.name, lr=lr, steps=steps, identity=stage.identity, code=history.code)
         try:
             with progress.shown_if(ranks.leads):
                 scores = loop.run(listen, build_callbacks(self.run.config), self.trackers.loggers)

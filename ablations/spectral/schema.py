@@ -21,9 +21,10 @@ from ablations.config.rules import (
     whole,
 )
 from ablations.config.schema import Schema, Values
-from ablations.data.settings import FILES, IMAGERY_RULES
+from ablations.data.settings import FILES, IMAGERY_KEYS, IMAGERY_RULES
 from ablations.errors import InputError
 from ablations.operators.settings import (
+    ARM_EXEMPT,
     ARM_RULES,
     FUSION_KEYS,
     POSITION_RULES,
@@ -32,7 +33,7 @@ from ablations.operators.settings import (
     settle_arm,
     unused_by_arm,
 )
-from ablations.training.tiles import own_selector
+from ablations.operators.tiles import own_selector
 
 STAGES = {"pretrain": "Pretraining", "finetune": "Fine-tuning"}
 # How an encoder reads its input. With `init_from`, the checkpoint settles these.
@@ -193,6 +194,14 @@ SCHEMA = Schema(
     settle=settle,
     unused=unused,
     cautions=cautions,
+    exempt={
+        **ARM_EXEMPT,
+        "task.name": "no other task has these sections",
+        "init_from": "its weights are hashed",
+        "data.train_bands": "it is hashed as `train_bands`",
+    },
+    fingerprinted=IMAGERY_KEYS,
+    stage_of={"decoder": "pretrain"},
     shipped_arms=SHIPPED_ARMS,
     module_key="attn.module",
     own_parts=own_selector,

@@ -163,13 +163,11 @@ class SpectralTask(GridTask):
         return self.imagery.identity(stage)
 
     def model_identity(self, stage: str) -> dict[str, Any]:
-        sections = ["model", "attn", "decoder"] if stage == "pretrain" else ["model", "attn"]
-        sources = {
+        return {
             "init_from": self.stored_digests,
             "train_bands": self.config.data.get("train_bands"),
             "statistics": self.imagery.statistics_identity(self.stages, self.stored_statistics()),
         }
-        return {name: plain(self.config[name]) for name in sections} | sources
 
     def stored_statistics(self) -> Statistics | None:
         return self.source.statistics_for(self.imagery) if self.source else None

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import re
+from collections.abc import Container
 from typing import Any
-
-LEFT_OUT = ("_target_", "backend", "epochs")  # the arm's name and the steps stand for the first and last
 
 
 def fingerprint(settings: Any) -> str:
@@ -15,12 +14,37 @@ def fingerprint(settings: Any) -> str:
 def canonical(value: Any) -> Any:
     """Nulls are left out: a new key whose null means the old behaviour keeps every stored hash valid."""
     if isinstance(value, dict):
-        return {
-            key: canonical(item) for key, item in value.items() if item is not None and key not in LEFT_OUT
-        }
+        return {key: canonical(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
         return [canonical(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def as_released(settings: Any) -> Any:
+    """Stored hashes were taken without the keys of these three names, wherever they were."""
+    dropped = ("_target_", "backend", "epochs")
+    return json.loads(json.dumps(settings), object_hook=lambda part: without(part, dropped))
+
+
+def without(settings: dict[str, Any], keys: Container[str], prefix: str = "") -> dict[str, Any]:
+    """Nested settings, less those with these dotted keys, and less the sections that this empties."""
+    kept = {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        rest = without(value, keys, f"{key}.") if isinstance(value, dict) else value
+        if key not in keys and (rest or rest is value or not value):
+            kept[name] = rest
+    return kept
+
+
+def merged(*parts: dict[str, Any]) -> dict[str, Any]:
+    """Like `|`, but no part can hide another's value: where they differ, both stay."""
+    whole: dict[str, Any] = {}
+    for part in parts:
+        for key, value in part.items():
+            if value is not None:
+                whole[key] = value if whole.get(key, value) == value else [whole[key], value]
+    return whole
 
 
 def readable(name: str) -> str:

@@ -23,6 +23,7 @@ class StageResult:
     name: str
     lr: float
     steps: int = 0
+    identity: str = ""  # the hash in its folder's name, if its release recorded that
     code: list[str] = field(default_factory=list)  # each version that worked on it
     status: Literal["finished", "diverged"] = "finished"
     cause: str = ""
@@ -49,7 +50,10 @@ class Fingerprints:
     batches: str = ""
     initial_weights: dict[str, str] = field(default_factory=dict, metadata={"key": "start"})
     consumed: dict[str, str] = field(default_factory=dict)  # "<stage> <steps>" -> a digest of all its batches
-    operator: str = ""  # of a user's own code
+    operator: str = ""  # of the code of a user's own arm
+    own_code: dict[str, str] = field(
+        default_factory=dict
+    )  # each import path of a user's -> its code's digest
 
 
 @dataclass(frozen=True, kw_only=True)

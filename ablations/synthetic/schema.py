@@ -6,8 +6,15 @@ from ablations.config.glossary import Glossary, Measure
 from ablations.config.rules import COUNT, SWITCH, one_of, whole
 from ablations.config.schema import Schema, Values
 from ablations.errors import InputError
-from ablations.operators.settings import CELL_RULES, FUSION_KEYS, SHIPPED_ARMS, settle_arm, unused_by_arm
-from ablations.training.tiles import own_selector
+from ablations.operators.settings import (
+    ARM_EXEMPT,
+    CELL_RULES,
+    FUSION_KEYS,
+    SHIPPED_ARMS,
+    settle_arm,
+    unused_by_arm,
+)
+from ablations.operators.tiles import own_selector
 
 SKILLS = "ablations.synthetic.skills"
 MOST_FEATURES = 2**22  # in one grid
@@ -69,6 +76,7 @@ SCHEMA = Schema(
     settle=settle,
     unused=unused,
     cautions=cautions,
+    exempt=ARM_EXEMPT | {"task.name": "it is hashed as `task`"},
     shipped_arms=SHIPPED_ARMS,
     module_key="attn.module",
     own_parts=own_selector,

@@ -53,9 +53,7 @@ class SyntheticTask(CellTask):
             )
 
     def model_identity(self, stage: str) -> dict[str, Any]:
-        return {"task": self.config.task.name} | {
-            name: plain(self.config[name]) for name in ("model", "attn")
-        }
+        return {"task": self.config.task.name}
 
     def batches(self, stage: str) -> SkillBatches:
         return SkillBatches(self.skill, self.config.seed, stage, self.config[stage].batch_size)

@@ -6,7 +6,7 @@ from ablations.config.glossary import Glossary, Measure, Subset
 from ablations.config.rules import COUNT, NULL, PATH, POSITIVE, Rule, one_of, whole
 from ablations.config.schema import Schema, Values
 from ablations.errors import InputError
-from ablations.training.tiles import TILE_RULES, own_selector, settle_tiles, unused_tiles
+from ablations.operators.tiles import TILE_RULES, exempt_tiles, own_selector, settle_tiles, unused_tiles
 
 MEMORIES = {
     "window": "no_memory",
@@ -63,6 +63,11 @@ SCHEMA = Schema(
     open_sections=("memory", "data"),
     settle=settle,
     unused=lambda values, interpolated: unused_tiles(f"memory={values['arm']}", interpolated),
+    exempt=exempt_tiles("memory") | {"task.name": "no other task has these sections"},
+    fingerprinted=(
+        *("frames", "context", "test_frames", "test_context", "height", "width", "size"),
+        *("root", "splits", "split_seed", "skip", "stride", "absence", "positions", "pieces"),
+    ),
     shipped_arms={name: f"models.video.memories.{kind}" for name, kind in MEMORIES.items()},
     own_parts=own_selector,
     mlp_keys=("model.mlp_ratio", "model.dim"),

@@ -14,6 +14,7 @@ from ablations.config.keys import as_typed, plain
 from ablations.config.schema import imported
 from ablations.errors import InputError
 from ablations.operators.selector import selector_checks
+from ablations.operators.tiles import own_selector
 from ablations.store.result import Scores, Series
 from ablations.store.study import Check
 from ablations.task import Task, build_data, shared
@@ -21,7 +22,6 @@ from ablations.training.backend import verified_backend
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
-from ablations.training.tiles import own_selector
 from ablations.video.batches import VideoBatches
 from ablations.video.footage import Footage
 from ablations.video.module import VideoModule
@@ -89,9 +89,6 @@ class VideoTask(Task):
 
     def data_identity(self, stage: str) -> dict[str, Any]:
         return self.footage.identity()
-
-    def model_identity(self, stage: str) -> dict[str, Any]:
-        return {name: plain(self.config[name]) for name in ("model", "memory")}
 
     def batches(self, stage: str) -> VideoBatches:
         config = self.config

@@ -3,14 +3,12 @@
 import json
 import re
 import shutil
-import sys
 from contextlib import chdir
 from pathlib import Path
 
 import pytest
 
 import ablations
-from ablations.store.study import Check
 from tests.commands import ROOT, arms, call, evaluate, refusal, train_command
 
 HERE = Path(__file__).parent
@@ -23,7 +21,6 @@ def users_folder(tmp_path):
     shutil.copytree(HERE / "mine", tmp_path / "mine")
     with chdir(tmp_path):
         yield
-    sys.modules.pop("largest", None)
 
 
 def train(*overrides):
@@ -56,16 +53,19 @@ def test_it_goes_through_check_study_report_and_eval(capsys):
     assert re.search(r"absolute error.*These equal the run's own scores", capsys.readouterr().out, re.S)
 
     Path("largest.py").unlink()  # a report needs none of the task's code
-    del sys.modules["largest"]
     arms("report", "runs")
     assert "On test absolute error, max is better than mean." in capsys.readouterr().out
     assert "<dt>Order</dt>" in (study / "report.html").read_text()
 
 
-def test_its_own_check_stops_a_study(monkeypatch):
-    check()
-    failed = [Check("Order", "failed", "planted")]
-    monkeypatch.setattr(sys.modules["largest"].Largest, "checks", lambda self, module: failed)
+def edit(old, new):
+    text = Path("largest.py").read_text()
+    assert old in text
+    Path("largest.py").write_text(text.replace(old, new))
+
+
+def test_its_own_check_stops_a_study():
+    edit("gap < 1e-5", "gap < 0")
     assert "Failed: Order" in refusal(check)
 
 
@@ -92,12 +92,19 @@ def test_smoke_shortens_its_stage_and_its_settings_are_its_identity():
     assert train("trainer.log_every=1") == usual
 
 
-def test_an_edit_of_its_module_is_said(capsys):
-    train()
-    Path("largest.py").write_text(Path("largest.py").read_text() + "# edited\n")
-    del sys.modules["largest"]
-    train()
-    assert "The code has changed" in capsys.readouterr().out
+def test_an_edit_of_a_module_that_it_imports_is_a_new_run(capsys):
+    edit("self.embed(numbers[..., None]).relu()", "act(self.embed(numbers[..., None]))")
+    edit("from torch import nn", "from torch import nn\nfrom net import act")
+    Path("net.py").write_text("from torch import relu as act")
+    before = train()
+    Path("net.py").write_text("from torch import tanh as act")
+    after = train()
+    assert after.folder != before.folder and after.metrics != before.metrics
+    assert after.fingerprints.code != before.fingerprints.code
+    assert "relu" in (before.folder / "operator/net.py").read_text()
+    assert f"The code of largest.Largest has changed since {before.folder.name}" in capsys.readouterr().out
+    evaluate(f"run={before.folder}")
+    assert "these are not the run's own scores" in capsys.readouterr().out
 
 
 def test_the_learning_rate_is_chosen_in_the_plans_direction():

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import ablations
+from ablations.config.own_code import pinning
 from ablations.launchers import worker
 from tests.commands import QUICK, ROOT, evaluate, finish, only_run, result_of, run_folders, spawn, train
 from tests.data.fields import make_fields, write_scene
@@ -31,9 +31,7 @@ STUDY = ("sweep=abc", "seed=0", "attn=less,mixer", "attn.module=mine.Gated", "+a
 @pytest.fixture
 def mine(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield Path(shutil.copy(ROOT / "tests/outside/mine.py", tmp_path))
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("mine", "lab")]:
-        del sys.modules[name]
+    return Path(shutil.copy(ROOT / "tests/outside/mine.py", tmp_path))
 
 
 def edit(file, old, new):
@@ -45,8 +43,8 @@ def edit(file, old, new):
 
 
 def folder_of(*overrides):
-    ablations.task.forget_files()
-    return run_of(*overrides).folder
+    with pinning():
+        return run_of(*overrides).folder
 
 
 def test_a_file_goes_to_a_report_and_an_edit_retrains_that_arm_alone(mine, capsys):
@@ -118,7 +116,7 @@ def test_the_identity_holds_the_path_every_option_and_each_imported_module(mine)
 def test_an_installed_package_is_known_by_its_version(monkeypatch):
     arm = ("attn=mixer", "attn.module=timm.layers.Attention")
     before = folder_of(*arm)
-    monkeypatch.setattr("ablations.config.own_code.version_of", lambda package: "99.0")
+    monkeypatch.setattr("ablations.config.sources.version_of", lambda package: "99.0")
     assert folder_of(*arm) != before
 
 

@@ -1,8 +1,12 @@
+import re
+from contextlib import suppress
 from functools import cache
 
 import pytest
 
-from ablations.config.keys import with_values
+from ablations.api.train import compose_run
+from ablations.config.keys import flatten, is_under, plain, with_values
+from ablations.config.schema import shipped_schemas
 from ablations.runs.run import Run
 from tests.spectral.building import run_of
 
@@ -88,3 +92,47 @@ def test_one_setting_spelled_two_ways_is_one_run():
 def test_what_can_change_a_result_gets_new_folders(override, pretraining_is_shared):
     changed, usual = names("attn=sparse", override), names("attn=sparse")
     assert [a == b for a, b in zip(changed, usual, strict=True)] == [pretraining_is_shared, False, False]
+
+
+def other_values(value, rule):
+    """Values of the same kind, then those that the rule's wording names, then some of every kind."""
+    if isinstance(value, bool):
+        near = [not value]
+    elif isinstance(value, list):
+        near = [[first, *value[1:]] for first in other_values(value[0], None)] if value else []
+    else:
+        near = [value * 2, value + 1, value / 2, value // 2] if isinstance(value, int | float) else []
+    named = re.findall(r"\w+", rule.wording) if rule else []
+    options = [*near, *named, "minmax", 4, 0.5, 32, True]
+    return [one for one in options if one != value and (rule is None or rule.accepts(one))]
+
+
+def effects(overrides, only=""):
+    """Change each setting in turn: its key, and whether the folder changed. None if no other value builds."""
+    rules, run = compose_run(*overrides).rules, run_of(*overrides)
+    for key, value in flatten(plain(run.config)).items():
+        if key.startswith(only) and not key.endswith(("_target_", ".schema")) and not is_under(key, ["plan"]):
+            changed = None
+            for other in other_values(value, rules.get(key)):
+                with suppress(ValueError, TypeError, OSError):
+                    changed = run.with_values({key: other}).folder.name != run.folder.name
+                    break
+            yield key, changed
+
+
+@pytest.mark.parametrize("task", shipped_schemas())
+def test_every_setting_of_a_shipped_task_is_in_the_identity_unless_it_is_exempt(task):
+    schema, words = shipped_schemas()[task], (f"task={task}", "debug=smoke")
+    values = plain(compose_run(*words).config)
+    exempt = set.intersection(*(set(schema.exemptions(values, stage)) for stage in values["task"]["stages"]))
+    exempt |= {f"{stage}.epochs" for stage in values["task"]["stages"]}
+    found = {key for key, changed in effects(words) if not changed}
+    for arm in schema.shipped_arms.keys() & {"additive", "sparse", "random"}:  # they have keys of their own
+        own = effects((*words, f"{schema.arm_key}={arm}"), only=f"{schema.arm_key}.")
+        found |= {key for key, changed in own if changed is False}
+    assert "trainer.workers" in found and [key for key in found if not is_under(key, exempt)] == []
+    # What is exempt because something else stands for it must still change the identity.
+    stood_for = {
+        key for key in found if is_under(key, ["data", "evaluation"]) and flatten(values)[key] is not None
+    }
+    assert stood_for == {"evaluation.batch_size"}

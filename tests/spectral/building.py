@@ -5,8 +5,8 @@ from ablations.runs.run import Run
 from ablations.training.hardware import hardware_for
 
 
-def run_of(*overrides):
-    settings = compose_run(*overrides)
+def run_of(*overrides, config_dir=None):
+    settings = compose_run(*overrides, config_dir=config_dir)
     trainer = settings.config.trainer
     return Run.checked(settings, hardware_for(trainer, False, trainer.nodes, trainer.devices))
 

@@ -1,4 +1,4 @@
-"""What release 0.1.0 (commit 544ef6f) really wrote, by way of `make` in this folder."""
+"""What release 0.1.0 (commit 544ef6f) really wrote, by way of `0.1.0/make`."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ from ablations.store.study import Study
 from tests.commands import ROOT, arms, evaluate, result_of, run_folders
 
 HERE = Path(__file__).parent
-SPECTRAL, VIDEO = ((HERE / f"{task}.txt").read_text().split() for task in ("spectral", "video"))
+SPECTRAL, VIDEO = ((HERE / f"0.1.0/{task}.txt").read_text().split() for task in ("spectral", "video"))
 ROUNDING = 1e-3  # another processor adds in another order
 
 

@@ -16,6 +16,11 @@ TILE_RULES = {
 }
 
 
+def exempt_tiles(arm_key: str) -> dict[str, str]:
+    repeated = {f"ltm.{key}": "the arms that use it repeat it in their own section" for key in TILE_RULES}
+    return repeated | {f"{arm_key}.backend": "all back ends compute the same function"}
+
+
 def settle_tiles(values: Values, arm_key: str, chunk: int | None = None) -> None:
     try:
         if "ltm" in values:

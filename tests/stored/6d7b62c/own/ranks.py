@@ -1,0 +1,2 @@
+def nearest(queries, keys):
+    return queries.means @ keys.means.mT
