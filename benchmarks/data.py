@@ -25,6 +25,7 @@ SCENES = {"small": (384, 384), "large": (768, 1920)}
 # Large patches, since the model's time is not what is measured.
 TRAINING = ("data=scene", "data.window=32", "model.patch_size=16", "debug=smoke", "wandb.mode=disabled")
 NO_MOSAICS = ("pretrain.mosaic=null", "finetune.mosaic=null")
+INFILL = ("task=infill", "data=scene", "debug=smoke", "wandb.mode=disabled")
 CHIPS, CHIP_SIDE, BATCH_SIZE, STEPS = 16, 128, 8, 8
 LOCATIONS, WINDOW, BANDS, ROUNDS, NO_DATA = 66, 64, 30, 7, -32768  # two locations are held out
 PRETRAINING = (
@@ -56,7 +57,7 @@ def peak_megabytes(command: str, *overrides: str) -> float:
 
 
 def memory(folder: Path) -> list[Row]:
-    peaks: dict[str, list[float]] = {"training": [], "a class map": []}
+    peaks: dict[str, list[float]] = {"training": [], "a class map": [], "infill": []}
     for name, shape in SCENES.items():
         image, labels, out = folder / f"{name}.tif", folder / f"{name}_labels.tif", folder / name
         write_pair(image, labels, shape, tiled=True, **UTM)
@@ -64,6 +65,7 @@ def memory(folder: Path) -> list[Row]:
         peaks["training"].append(peak_megabytes("train", *TRAINING, *NO_MOSAICS, *files, f"out={out}"))
         (result,) = out.glob("*/result.json")
         peaks["a class map"].append(peak_megabytes("evaluate", f"run={result.parent}"))
+        peaks["infill"].append(peak_megabytes("train", *INFILL, files[0], f"out={out / 'infill'}"))
     sizes = " and ".join(f"{4 * math.prod(shape) * len(ENMAP_NM) / 1e6:,.0f}" for shape in SCENES.values())
     return [
         Row(

@@ -17,6 +17,7 @@ SPLITS = ("train", "val", "test")
 TRANSFER = "transfer"  # in place of a split: what a model from other data is scored on
 UNLABELLED = -1
 STATISTICS_PIXELS = 1_000_000
+MEASURED_SIDE = 64
 VIEW_SIDE = 256
 
 Statistics = tuple[np.ndarray, np.ndarray]  # each usable band's mean and deviation
@@ -133,9 +134,14 @@ class Imagery(ABC):
     @cached_property
     def statistics(self) -> Statistics:
         """Over the training regions."""
-        return self.measure(Tiling(self.regions("pretrain", "train"), 64))
+        return self.measure(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
 
     def measure(self, tiles: Tiling) -> Statistics:
+        mean, deviation = self.moments(tiles)
+        return mean, np.where(deviation > 0, deviation, np.float32(1))
+
+    def moments(self, tiles: Tiling) -> Statistics:
+        """The deviation is 0 for a band that is constant there, or has no data."""
         count, total, squares = np.zeros((3, len(self.bands)))
         typical = max(tiles[0][1].height * tiles[0][1].width, self.window**2)
         for region, window in tiles.sample(STATISTICS_PIXELS // typical + 1):
@@ -145,7 +151,7 @@ class Imagery(ABC):
             squares += np.nansum(pixels**2, (1, 2))
         mean = total / count.clip(min=1)
         deviation = np.sqrt((squares / count.clip(min=1) - mean**2).clip(min=0))
-        return mean.astype(np.float32), np.where(deviation > 0, deviation, 1).astype(np.float32)
+        return mean.astype(np.float32), deviation.astype(np.float32)
 
     def leaks(self, stages: Sequence[str]) -> list[str]:
         """Validation and test regions that share a pixel with a training region of any of the stages."""

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ablations.data.imagery import SPLITS, Classes, Imagery, Region, Tiling, occupied
+from ablations.data.imagery import MEASURED_SIDE, SPLITS, Classes, Imagery, Region, Tiling, occupied
 from ablations.data.raster import NO_CODE, Image
 from ablations.errors import InputError
 
 ASSUMED_RESOLUTION_M = 30.0
+FLAT_BELOW = 1e-7  # of the mean, a deviation is only rounding
 MOST_CLASSES = 1000
 READ_SIDE = 128
 
@@ -108,6 +109,22 @@ class ScannedImagery(Imagery):
             )
         if dropped:
             self.notices.append(f"Dropped {len(dropped)} bad or empty bands (counted from 0): {dropped}.")
+
+    def drop_bands_flat_in_training(self) -> None:
+        """They have no scale, so an error in them would be in the file's units, and drown all others."""
+        mean, deviation = self.moments(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
+        varies = deviation > FLAT_BELOW * np.abs(mean)
+        if not varies.any():
+            raise InputError(
+                "All valid training pixels are equal: there is nothing to learn. "
+                "Use a larger scene, or another data.split_seed."
+            )
+        if flat := sorted(self.bands[~varies].tolist()):
+            self.notices.append(
+                f"Dropped {len(flat)} bands that are constant or empty in training (counted from 0): {flat}."
+            )
+        self.bands, self.wavelengths_nm = self.bands[varies], self.wavelengths_nm[varies]
+        self.statistics = mean[varies], deviation[varies]
 
     def name_classes(self, source: str | None, names: Mapping[int, str]) -> None:
         """`source` is what messages call the labels, or None if there are none."""

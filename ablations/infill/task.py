@@ -11,7 +11,8 @@ from ablations.config.constructors import building, construct
 from ablations.config.keys import plain
 from ablations.config.schema import Values
 from ablations.data.chips import Chips
-from ablations.data.imagery import Imagery, overlaps
+from ablations.data.imagery import overlaps
+from ablations.data.scan import ScannedImagery
 from ablations.errors import InputError
 from ablations.infill.module import InfillModule
 from ablations.infill.picture import draw_infill
@@ -42,8 +43,8 @@ class InfillTask(CellTask):
         super().__init__(config, hardware)
         data, infill = plain(config.data), config.infill
         read = {key: value for key, value in data.items() if key not in NOT_READ}
-        self.imagery: Imagery = build_data(read | {"self_supervised": True})
-        shared(type(self.imagery).check_trainable, self.imagery)
+        self.imagery: ScannedImagery = build_data(read | {"self_supervised": True})
+        shared(make_ready, self.imagery)
         self.notices = list(dict.fromkeys(self.imagery.notices))  # it may have been checked before
         self.notices += [f"data.{key} is not read: {NOT_READ[key]}." for key in LABEL_FILES if data.get(key)]
 
@@ -125,3 +126,8 @@ class InfillTask(CellTask):
     def draw(self, module: StageModule, evaluator: Evaluator, folder: Path) -> None:
         assert isinstance(module, InfillModule)
         draw_infill(module, evaluator, folder / "prediction.png")
+
+
+def make_ready(imagery: ScannedImagery) -> None:
+    imagery.check_trainable()
+    imagery.drop_bands_flat_in_training()

@@ -1,11 +1,11 @@
-import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from ablations.data.raster import MemoryImage
-from ablations.infill import references, samples
+from ablations.infill import samples
 from ablations.infill.references import RIDGE, covariances, reference_scores
 from ablations.task import forget_files
 from tests.data.fields import make_fields, write_chips, write_scene
@@ -84,10 +84,7 @@ def test_the_splits_share_no_pixel_and_a_stray_window_is_found(holed, monkeypatc
 
 
 def test_labels_change_nothing_and_are_said_to_be_left_out(tmp_path):
-    chips = write_chips(tmp_path / "chips")
-    labelled = run_of("task=infill", *chips)
-    shutil.rmtree(tmp_path / "chips/labels")
-    forget_files()
+    labelled = run_of("task=infill", *write_chips(tmp_path / "chips"))
     bare = run_of("task=infill", *write_chips(tmp_path / "elsewhere", labelled=False))
     assert labelled.folder == bare.folder and not bare.task.notices
     assert "labels is not read" in labelled.task.notices[0]
@@ -156,4 +153,22 @@ def test_validation_references_read_no_test_pixel(holed, monkeypatch):
 def test_a_large_window_does_without_the_window_linear_reference():
     task = task_of("data.window=16")
     assert "window linear reference is left out" in task.notices[0]
-    assert list(references.reference_scores(task.sampler, "val", [0])) == ["pixel mean", "pixel linear"]
+    assert list(reference_scores(task.sampler, "val", [0])) == ["pixel mean", "pixel linear"]
+
+
+def test_a_band_without_a_scale_in_training_is_dropped(tmp_path):
+    cube, _ = make_fields(36, 36)
+    for region in task_of(*write_scene(tmp_path / "a", cube)).imagery.regions("pretrain", "train"):
+        cube[3, *region.window.slices], cube[7, *region.window.slices] = 5, NO_DATA
+    task = task_of(*write_scene(tmp_path / "b", cube, nodata=NO_DATA))
+    assert task.bands == 10 and "[3, 7]" in task.notices[-1]
+    assert np.abs(task.sampler.held_out("test", range(0, 1024, 64)).pixels).max() < 5
+
+
+def test_references_are_kept_apart_by_split_and_mask(holed):
+    few = SimpleNamespace(samples=lambda split, count: [0, 300])
+    cells, bands = (task_of(*holed, f"infill.hide={hide}") for hide in ("cells", "bands"))
+    for task in (cells, bands):
+        assert task.validation_baselines(few) == reference_scores(task.sampler, "val", [0, 300])
+        assert task.baselines(few) == reference_scores(task.sampler, "test", [0, 300])
+    assert cells.baselines(few) is task_of(*holed, "seed=1", "attn=full").baselines(few)
