@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kernels.ltm import ltm_attention
     from kernels.processor import LTMAttentionProcessor, build_ltm_metadata
     from kernels.summaries import Tiles
+    from kernels.switch import use_ltm
     from kernels.tiling import tile_numbers
     from kernels.verify import verify_backend
 
@@ -44,6 +45,7 @@ __all__ = [
     "tile_boxes",
     "tile_density",
     "tile_numbers",
+    "use_ltm",
     "verify_backend",
 ]
 
@@ -56,6 +58,7 @@ _HOMES = {
     "ltm_attention": "ltm",
     "resolve_backend": "block_sparse",
     "tile_numbers": "tiling",
+    "use_ltm": "switch",
     "verify_backend": "verify",
 }
 

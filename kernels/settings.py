@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
-from numbers import Integral
+from numbers import Integral, Real
 
 BACKENDS = ("auto", "reference", "torch", "triton", "vsa")
 SELECTORS = ("mean", "minmax", "recent", "oracle")
@@ -36,6 +36,14 @@ def check_tokens(tokens: int, grid: Sequence[int], teacher_forcing: bool) -> Non
         raise ValueError(
             f"The input has {tokens} tokens but {holder} has {expected}.\n"
             "Pass the grid that the tokens lie on."
+        )
+
+
+def check_layout(grid: Sequence[int], prefix: int) -> None:
+    check_shape("grid", grid, example="[16,22,40]")
+    if prefix != 0 and not is_count(prefix):
+        raise ValueError(
+            f"prefix={prefix!r} is no number of tokens.\nCount those before the grid, such as 1 for a CLS."
         )
 
 
@@ -95,6 +103,15 @@ def tile_boxes(grid: Sequence[int], tile: Sequence[int]) -> list[tuple[range, ..
         for length, step in zip(grid, tile, strict=True)
     ]
     return list(product(*spans))
+
+
+def topk_for(keep: float, grid: Sequence[int], tile: Sequence[int]) -> int:
+    """The number of tiles that is nearest to this share of them, and at least 1."""
+    if isinstance(keep, bool) or not isinstance(keep, Real) or not 0 < keep <= 1:
+        raise ValueError(
+            f"keep={keep!r} is not a share of the tiles.\nGive one above 0 and up to 1, such as 0.25."
+        )
+    return max(round(keep * len(tile_boxes(grid, tile))), 1)
 
 
 def _chunk_costs(

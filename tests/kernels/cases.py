@@ -79,6 +79,9 @@ def check_any_layout(backend, dtype, device="cpu"):
 
 
 if __name__ == "__main__":
+    from tests.kernels.test_switch import check_on_triton
+
+    check_on_triton("cpu", torch.float32, 1e-4)
     for dtype in torch.float32, torch.float16:
         for name, case in CASES.items():
             print(name, dtype, flush=True)

@@ -1,0 +1,137 @@
+"""Run the attention of an unedited model through `ltm_attention`."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import partial
+from typing import Any, Self
+from weakref import WeakSet
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernels.callers import calling_module, open_checkpoints, recompute_inside
+from kernels.interception import SDPA, AttentionCall, Interception
+from kernels.ltm import ltm_attention
+from kernels.selectors import Selector, find_selector
+from kernels.settings import check_settings, topk_for
+
+
+def use_ltm(
+    *,
+    grid: Sequence[int],
+    tile: Sequence[int],
+    topk: int | Sequence[int] | None = None,
+    keep: float | Sequence[float] | None = None,
+    prefix: int = 0,
+    select: str | Selector = "mean",
+    chunk: int | None = None,
+    backend: str = "auto",
+    on_select: Callable[[Tensor], object] | None = None,
+    on_recall: Callable[[Tensor], object] | None = None,
+) -> "LtmSwitch":
+    """A `with` block in which `F.scaled_dot_product_attention` on the grid runs through `ltm_attention`.
+
+    prefix: the tokens before the grid, such as a CLS. They see and are seen by every token, outside `topk`.
+    keep: `topk` as a share of the tiles. Either may be a list, with a value for each rerouted call of a pass.
+    The others are as in `ltm_attention`. The block counts the calls that it `rerouted` and those that it
+    `left` dense, and raises a ValueError at its end if it rerouted none.
+    """
+    if (topk is None) == (keep is None):
+        raise ValueError("use_ltm takes either topk or keep.\nGive one, such as topk=16 or keep=0.25.")
+    given: Any = keep if topk is None else topk
+    given = given.tolist() if hasattr(given, "tolist") else given
+    values = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    if not values:
+        raise ValueError("The list of topk or keep is empty.\nGive a value for each rerouted call.")
+    topks = [topk_for(share, grid, tile) for share in values] if topk is None else values
+    for value in topks:
+        check_settings(tile=tile, topk=value, chunk=chunk, backend=backend)
+    options = {"tile": tile, "select": find_selector(select), "chunk": chunk, "backend": backend}
+    listeners = {"on_select": on_select, "on_recall": on_recall}
+    return LtmSwitch(grid, prefix, topks, options, listeners, per_call=isinstance(given, Sequence))
+
+
+class LtmSwitch(Interception):
+    """What `use_ltm` returns. `options` and `listeners` go to `ltm_attention`."""
+
+    def __init__(
+        self,
+        grid: Sequence[int],
+        prefix: int,
+        topks: list[int],
+        options: dict[str, Any],
+        listeners: dict[str, Any],
+        per_call: bool,
+    ) -> None:
+        super().__init__(grid, prefix)
+        self.topks, self.options, self.listeners, self.per_call = topks, options, listeners, per_call
+        self._resumes_at: int | None = None  # the number of its first call, if it serves a recomputation
+
+    def __enter__(self) -> Self:
+        # A checkpoint around the whole block enters the block again by itself.
+        self._served = WeakSet(open_checkpoints())
+        return super().__enter__()
+
+    def reroute(self, call: AttentionCall) -> Tensor:
+        number = (self._resumes_at or 0) + self.rerouted
+        for checkpoint in open_checkpoints():
+            if checkpoint not in self._served:
+                self._served.add(checkpoint)
+                recompute_inside(checkpoint, partial(self._resumed, number))
+        if self.per_call and self._resumes_at is None and number % len(self.topks) == 0:
+            self._check_start_of_pass()
+        topk = self.topks[number % len(self.topks)]
+        return sparse_call(call, self.prefix, grid=self.grid, topk=topk, **self.options, **self.listeners)
+
+    def _resumed(self, number: int) -> Self:
+        twin = copy(self)
+        twin._resumes_at, twin.listeners = number, {}
+        return twin
+
+    def _check_start_of_pass(self) -> None:
+        """A list may start again for another pass of the model, but not for its later layers."""
+        if not self.rerouted:
+            self._first_module = calling_module()
+        elif calling_module() is not self._first_module:
+            raise self._wrong_length("more")
+
+    def check_calls(self) -> None:
+        if self._resumes_at is None:
+            super().check_calls()
+            if self.rerouted % len(self.topks):
+                raise self._wrong_length(self.rerouted)
+
+    def _wrong_length(self, calls: object) -> ValueError:
+        return ValueError(
+            f"The list of topk or keep has length {len(self.topks)}, but the model made {calls} "
+            "calls on the grid.\nGive a value for each such call of one pass, in order."
+        )
+
+
+def sparse_call(call: AttentionCall, prefix: int, **settings: Any) -> Tensor:
+    """The call's output under `ltm_attention` with these settings, and with dense prefix tokens."""
+    q, k, v = as_ltm_inputs(call)
+    global_kv = (k[:, :, :prefix], v[:, :, :prefix]) if prefix else None
+    on_grid = ltm_attention(*(x[:, :, prefix:] for x in (q, k, v)), global_kv=global_kv, **settings)
+    # Fused attention lays its output out as the queries are, and models `view` it accordingly.
+    output = torch.empty_like(q, dtype=on_grid.dtype)
+    output[:, :, prefix:] = on_grid
+    if prefix:
+        output[:, :, :prefix] = SDPA(q[:, :, :prefix], k, v)
+    leading = torch.broadcast_shapes(call.query.shape[:-2], (*call.key.shape[:-3], 1)[: call.key.ndim - 2])
+    return output[..., : call.value.shape[-1]].reshape(*leading, q.shape[2], -1)
+
+
+def as_ltm_inputs(call: AttentionCall) -> list[Tensor]:
+    """Queries, keys and values [B,H,L,D] of one shape, which give the call's result at the usual scale."""
+    q, k, v = call[:3]
+    if call.enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    width = max(q.shape[-1], v.shape[-1])
+    factor = (q.shape[-1] ** -0.5 if call.scale is None else call.scale) * width**0.5
+    if abs(factor - 1) > 1e-12:
+        q = q * factor
+    padded = [x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (q, k, v)]
+    alike = torch.broadcast_tensors(*padded)
+    return [x.flatten(0, -4) if x.ndim >= 4 else x.reshape(-1, 1, *x.shape[-2:]) for x in alike]
