@@ -2,6 +2,7 @@
 
 commands   train.py, eval.py and arms
 api        what they call, and Python can: check, launch, report
+probing    top-k and tile for a trained model
 reports    tables, figures, the page, the dashboard
 studies    the grid, the plan, the checks, waves of jobs, statistics
 launchers  jobs, on this machine and on SLURM
@@ -19,10 +20,11 @@ config     composing, and checking against a task's schema
 """
 
 from ablations.api.check_arm import check_arm
+from ablations.api.probe import probe
 from ablations.api.results import load_results
 from ablations.api.study import StudyResult, study
 from ablations.api.train import train
 from ablations.errors import InputError
 from ablations.store.result import Result
 
-__all__ = ["InputError", "Result", "StudyResult", "check_arm", "load_results", "study", "train"]
+__all__ = ["InputError", "Result", "StudyResult", "check_arm", "load_results", "probe", "study", "train"]

@@ -137,6 +137,18 @@ def mass_recall(queries: Tiles, keys: Tiles, lists: Tensor, causality: Causality
         return recalled @ (queries.sizes / queries.sizes.sum())
 
 
+@torch.no_grad()
+def recall_gains(queries: Tiles, keys: Tiles, selector: Selector) -> Tensor:
+    """The mass recall that the selector's first choice gives, that its second adds, and so on: [B,H,Tk]."""
+    gains = queries.sizes.new_zeros(*queries.tokens.shape[:2], len(keys), dtype=torch.float32)
+    with torch.autocast(gains.device.type, enabled=False):
+        for rows, _, _ in views(queries, keys, None):
+            some = rows_of(queries, rows)
+            ranked = oracle(some, keys).gather(3, select_tiles(some, keys, len(keys), selector))
+            gains += (some.sizes / queries.sizes.sum()) @ ranked
+    return gains
+
+
 class RefuseRedraw(torch.autograd.Function):
     """Pass `output` through, and fail in the backward pass if checkpointing drew other `indices` for it.
 

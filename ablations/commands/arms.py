@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+from ablations.commands import probe
 from ablations.commands.entry import plain_exits
 from ablations.errors import InputError
 from ablations.store.study import find_study
@@ -103,6 +104,9 @@ def parser() -> argparse.ArgumentParser:
     )
     cube.add_argument("--wavelengths", metavar="FILE", help="the bands' centres, in place of the file's own")
     cube.set_defaults(action=inspect)
+
+    about = "find the tile and top-k that a trained model can bear, and what they save"
+    probe.add_arguments(commands.add_parser("probe", help=about, description=about))
     return arms
 
 

@@ -1,0 +1,1 @@
+"""What top-k and tile cost a model that is already trained: `arms probe`."""

@@ -1,0 +1,157 @@
+"""Try each setting on each batch, against the model's dense output."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ablations.console import with_progress
+from ablations.errors import InputError
+from ablations.probing.passes import Measure, count_inputs, own_errors, relative_errors, run_pass, tensors_in
+from ablations.probing.result import Trial
+from ablations.probing.settings import Layout, Setting
+from ablations.probing.timing import least_seconds
+from kernels.block_sparse import compute_dtype, resolve_backend
+from kernels.interception import AttentionCall, Interception
+from kernels.switch import as_ltm_inputs, sparse_call, use_ltm
+
+
+class Survey(Interception):
+    """Leaves attention dense. It counts the calls on the grid by their shapes, and keeps one of each."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(*layout)
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, AttentionCall] = {}
+
+    def reroute(self, call: AttentionCall) -> Tensor:
+        if call.shapes() not in self.examples:
+            q, k, v = (x.to(compute_dtype(*call[:3])) for x in call[:3])  # as autocast would
+            self.examples[call.shapes()] = call._replace(query=q, key=k, value=v)
+        self.counts[call.shapes()] += 1
+        return call.dense()
+
+    @property
+    def queries(self) -> Tensor:
+        """Those of the first call: [B,H,L,D]."""
+        return as_ltm_inputs(next(iter(self.examples.values())))[0]
+
+
+@dataclass
+class Reference:
+    """What the dense pass on one batch gave."""
+
+    batch: Any
+    output: Any
+    attention_batch: int
+    inputs: int = 0  # how many errors it gives
+
+
+@dataclass
+class Subject:
+    """A model under a probe."""
+
+    model: Callable[..., Any]
+    layout: Layout
+    measure: Measure | None
+    backend: str
+
+    def switch(self, **options: Any) -> Interception:
+        return use_ltm(**self.layout._asdict(), backend=self.backend, **options)
+
+    def errors(self, reference: Reference, attention: Interception) -> list[float]:
+        """The error of each input of that batch, with this in place of the model's attention."""
+        output = run_pass(self.model, reference.batch, attention)
+        if self.measure:
+            device = next(tensors_in(output), torch.empty(0)).device
+            return own_errors(self.measure, output, moved(reference.output, device))
+        inputs = count_inputs(reference.batch, reference.output, reference.attention_batch)
+        return relative_errors(output, reference.output, inputs)
+
+    def backend_for(self, queries: Tensor, setting: Setting) -> str:
+        return resolve_backend(
+            self.backend,
+            device=queries.device,
+            dtype=queries.dtype,
+            head_dim=queries.shape[3],
+            tile_slots=prod(setting.tile),
+            batch=len(queries),
+            same_length=not self.layout.prefix,
+        )
+
+
+def moved(output: Any, device: torch.device | str) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), output)
+
+
+def run_trials(
+    subject: Subject, batches: list[Any], settings: list[Setting]
+) -> tuple[list[Trial], list[Reference], Survey]:
+    """Also gives each batch's dense output, and the survey of the first. No sparse output is kept."""
+    first = Survey(subject.layout)
+    references = [dense_pass(subject, batches[0], first)]
+    try:
+        backends = [subject.backend_for(first.queries, setting) for setting in settings]
+    except ValueError as refusal:
+        raise InputError(str(refusal).replace("ltm.", "")) from refusal
+    errors: list[list[float]] = [[] for _ in settings]
+    recalls = np.zeros((len(settings), first.rerouted))  # summed over inputs
+    for number, row in with_progress("Passes", list(product(range(len(batches)), range(len(settings))))):
+        if number == len(references):
+            references.append(dense_pass(subject, batches[number], survey := Survey(subject.layout)))
+            check_same_calls(survey.rerouted, first)
+        by_layer: list[Tensor] = []
+        switch = subject.switch(**settings[row].options, on_recall=by_layer.append)
+        found = subject.errors(references[number], switch)
+        check_same_calls(len(by_layer), first)
+        references[number].inputs = len(found)
+        errors[row] += found
+        recalls[row] += [len(found) * recall.mean().item() for recall in by_layer]
+    speedups = measure_speedups(subject, first, settings)
+    trials = [
+        Trial(
+            setting=setting,
+            density=subject.layout.density(setting.tile, setting.topk),
+            errors=errors[row],
+            recalls=(recalls[row] / len(errors[row])).tolist(),
+            speedup=speedups[row],
+            backend=backends[row],
+        )
+        for row, setting in enumerate(settings)
+    ]
+    return trials, references, first
+
+
+def dense_pass(subject: Subject, batch: Any, survey: Survey) -> Reference:
+    output = run_pass(subject.model, batch, survey)
+    # A copy, off the card: a model may write its next output into the same tensor.
+    kept = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), output)
+    return Reference(batch, kept, len(survey.queries))
+
+
+def check_same_calls(calls: int, first: Survey) -> None:
+    if calls != first.rerouted:
+        raise InputError(
+            f"The model made {first.rerouted} calls on the grid in one pass, and {calls} in another.\n"
+            "Probe a function that runs each layer in every pass, without a cache of earlier results."
+        )
+
+
+def measure_speedups(subject: Subject, survey: Survey, settings: list[Setting]) -> list[float]:
+    """Dense time over sparse time of the surveyed calls, with tiling, selection and the prefix."""
+    grid, prefix = subject.layout
+    seconds = np.zeros(1 + len(settings))
+    for shapes, call in survey.examples.items():
+        sparse = partial(sparse_call, call, prefix, grid=grid, backend=subject.backend)
+        works = [partial(sparse, **setting.options) for setting in settings]
+        least = np.array(least_seconds([call.dense, *works], call.query.device))
+        seconds += survey.counts[shapes] * least
+    return (seconds[0] / seconds[1:]).tolist()

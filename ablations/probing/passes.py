@@ -1,0 +1,125 @@
+"""Run a model on a batch, the same way each time, and compare two of its outputs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import fields, is_dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ablations.errors import InputError
+
+# (sparse output, dense output) -> an error for each input, or one for all
+Measure = Callable[[Any, Any], Any]
+
+MOST_BATCHES = 1024
+
+
+def list_batches(batches: Any) -> list[Any]:
+    if isinstance(batches, Tensor | Mapping):
+        return [batches]
+    found = list(islice(batches, MOST_BATCHES + 1)) if isinstance(batches, Iterable) else [batches]
+    for batch in found:
+        if not isinstance(batch, Tensor | tuple | list | Mapping):
+            raise InputError(
+                f"A batch is of type {type(batch).__name__}.\n"
+                "Give a list of batches, each a tensor, a tuple of arguments or a dict of keyword arguments."
+            )
+    if not 0 < len(found) <= MOST_BATCHES:
+        raise InputError(
+            f"There are {'too many' if found else 'no'} batches.\n"
+            f"Give 1 to {MOST_BATCHES:,}. A few dozen inputs are plenty."
+        )
+    return found
+
+
+def module_of(model: Callable[..., Any]) -> nn.Module | None:
+    owner = getattr(model, "__self__", model)  # of a method, such as `clip.encode_image`
+    return owner if isinstance(owner, nn.Module) else None
+
+
+@contextmanager
+def evaluating(model: Callable[..., Any]) -> Iterator[None]:
+    """Without dropout or gradients. Each module then gets its own mode back."""
+    module = module_of(model) or nn.Module()
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def run_pass(model: Callable[..., Any], batch: Any, attention: AbstractContextManager) -> Any:
+    """Each pass gets a fresh copy of the batch and the same random numbers, so only attention differs."""
+    weights = next((module_of(model) or nn.Module()).parameters(), None)
+    device = None if weights is None or weights.is_meta else weights.device
+    batch = dict(batch) if isinstance(batch, Mapping) else batch
+    batch = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), batch)
+    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(cards), attention:
+        if isinstance(batch, dict):
+            return model(**batch)
+        return model(batch) if isinstance(batch, Tensor) else model(*batch)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
+
+
+def float_outputs(output: Any) -> list[Tensor]:
+    if found := [tensor for tensor in tensors_in(output) if tensor.is_floating_point() and tensor.ndim]:
+        return found
+    raise InputError(
+        f"The model returned a {type(output).__name__} without floating-point features.\n"
+        "Return those, or give a measure of your own."
+    )
+
+
+def count_inputs(batch: Any, output: Any, attention_batch: int) -> int:
+    """The first axis's length, if batch, attention and output agree that it counts inputs. Else 1."""
+    count = len(float_outputs(output)[0])
+    agreed = any(tensor.shape[:1] == (count,) for tensor in tensors_in(batch))
+    return count if agreed and count and attention_batch % count == 0 else 1
+
+
+def relative_errors(sparse: Any, dense: Any, inputs: int) -> list[float]:
+    """Each input's |sparse - dense| / |dense|, over all floating-point tensors of the output."""
+    squares = torch.zeros(2, inputs, dtype=torch.float64)
+    for ours, theirs in zip(float_outputs(sparse), float_outputs(dense), strict=True):
+        if inputs == 1 or len(theirs) == inputs:
+            precise = torch.promote_types(theirs.dtype, torch.float32)
+            both = ours.to(precise) - theirs.to(ours.device, precise), theirs.to(precise)
+            squares += torch.stack([x.reshape(inputs, -1).square().sum(1).cpu() for x in both])
+    if not (squares[1].isfinite() & (squares[1] > 0)).all():
+        raise InputError(
+            "The model's dense output for an input is zero or not finite, so it has no relative error.\n"
+            "Check that its weights are loaded, and that the inputs are of the kind it was trained on."
+        )
+    return (squares[0] / squares[1]).sqrt().tolist()
+
+
+def own_errors(measure: Measure, sparse: Any, dense: Any) -> list[float]:
+    """The measure gets a copy of the dense output, which the other settings still need."""
+    found = measure(sparse, tree_map_only(Tensor, torch.clone, dense))
+    try:
+        errors = torch.as_tensor(found, dtype=torch.float64)
+    except (TypeError, ValueError, RuntimeError):
+        errors = None
+    if errors is None or errors.ndim > 1 or not errors.numel():
+        shown = list(found.shape) if isinstance(found, Tensor) else type(found).__name__
+        raise InputError(
+            f"The measure returned {shown}.\nReturn one number for each input of the batch, or one for all."
+        )
+    return errors.flatten().tolist()

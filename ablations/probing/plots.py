@@ -1,0 +1,106 @@
+"""A probe's figures, drawn as a study's are."""
+
+from functools import partial
+from math import isfinite
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from ablations.probing.result import ProbeResult, Trial
+from ablations.probing.wording import number
+from ablations.reports import figures
+from ablations.reports.charts import Dot, draw_heat_map, draw_pareto, heat_map_size, pareto_size
+from ablations.reports.colours import PALETTE
+from ablations.reports.gallery import Picture, embed
+
+
+def share_of(trial: Trial) -> str:
+    return f"{100 * trial.setting.keep:g}%"
+
+
+def families(found: ProbeResult) -> dict[str, str]:
+    """Each tile and selector, with its colour."""
+    names = dict.fromkeys(trial.setting.family for trial in found.trials)
+    return {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(names)}
+
+
+def heat_map(found: ProbeResult, trials: list[Trial]) -> figures.Plot:
+    rows = list(families(found))
+    columns = list(dict.fromkeys(map(share_of, sorted(found.trials, key=lambda trial: trial.setting.keep))))
+    draw = partial(
+        draw_heat_map,
+        row_title="tile and selector",
+        column_title="share of the tiles kept",
+        value_title=found.measure,
+        direction="min",
+        show=number,
+        marked=[(found.chosen.setting.family, share_of(found.chosen))] if found.chosen else [],
+        mark_title=f"the cheapest within {found.max_error:g}",
+    )
+    values = {(trial.setting.family, share_of(trial)): trial.error for trial in trials}
+    return figures.render(draw, rows, columns, values, size=heat_map_size(len(rows), len(columns)))
+
+
+def draw_costs(axes: Axes, found: ProbeResult, trials: list[Trial]) -> None:
+    colours = families(found)
+    dots = [
+        Dot(
+            f"{trial.setting.family} {share_of(trial)}",
+            trial.density,
+            trial.error,
+            trial.error_high - trial.error if found.inputs > 1 else 0,
+            colours[trial.setting.family],
+        )
+        for trial in trials
+    ]
+    axes.axhspan(0, found.max_error, color=figures.MARGIN, zorder=0)
+    draw_pareto(
+        axes,
+        dots,
+        cost_title="density: the share of token pairs computed",
+        score_title=found.measure,
+        direction="min",
+        show_cost="{:.0%}".format,
+        spread_title="95% interval over inputs",
+    )
+
+
+def draw_recalls(axes: Axes, found: ProbeResult, shown: Trial) -> None:
+    """Each share of one tile and selector."""
+    trials = [trial for trial in found.trials if trial.setting.family == shown.setting.family]
+    entries = []
+    for index, trial in enumerate(trials):
+        layers = range(1, len(trial.recalls) + 1)
+        (line,) = axes.plot(layers, trial.recalls, "o-", color=PALETTE[index % len(PALETTE)], lw=1.5, ms=3.5)
+        entries.append((line, f"keep {share_of(trial)}"))
+    axes.set(title=shown.setting.family, xlabel="layer", ylabel="mass recall", ylim=(0, 1.03))
+    axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    axes.grid(axis="y")
+    figures.add_legend(axes, entries)
+
+
+def draw_layer_shares(axes: Axes, found: ProbeResult, base: Trial, topk: list[int]) -> None:
+    bars = axes.bar(range(1, len(topk) + 1), topk, 0.7, color=PALETTE[0])
+    even = axes.axhline(base.setting.topk, color=figures.INK, lw=0.9, ls="--")
+    tiles = found.layout.tiles(base.setting.tile)
+    axes.set(title=base.setting.family, xlabel="layer", ylabel=f"tiles kept, of {tiles}", ylim=(0, tiles))
+    for axis, ticks in (axes.xaxis, 12), (axes.yaxis, 5):
+        axis.set_major_locator(MaxNLocator(ticks, integer=True))
+    axes.set_xlim(0.4, len(topk) + 0.6)
+    axes.grid(axis="y")
+    figures.add_legend(axes, [(bars, "a share for each layer"), (even, "one share for all")])
+
+
+def illustrate(found: ProbeResult) -> dict[str, Picture]:
+    """By the stems of their files."""
+    pictures = {}
+    if trials := [trial for trial in found.trials if isfinite(trial.error)]:
+        pictures["heat-map"] = embed("Error by tile, selector and share", heat_map(found, trials))
+        pareto = figures.render(draw_costs, found, trials, size=pareto_size(len(trials)))
+        pictures["pareto"] = embed("Error against density", pareto)
+    recalls = figures.render(draw_recalls, found, found.best_sparse or found.trials[0])
+    pictures["mass-recall"] = embed("Mass recall by layer", recalls)
+    if shared := found.per_layer:
+        shares = figures.render(draw_layer_shares, found, shared.base, shared.topk)
+        pictures["layer-shares"] = embed("Tiles kept in each layer", shares)
+    return pictures

@@ -1,0 +1,121 @@
+"""The settings that a probe tries, and what each costs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import product
+from math import ceil, prod
+from typing import Any, NamedTuple
+
+from ablations.errors import InputError
+from kernels.settings import check_layout, check_settings, tile_boxes, topk_for
+
+Shape = tuple[int, ...]  # frames, rows, columns
+Select = str | Callable[..., Any]
+
+SHARES = (0.125, 0.25, 0.5, 0.75)
+SELECTORS = ("mean", "minmax")
+MAX_ERROR = 0.2
+TILE_SLOTS = (128, 64, 16)  # the Triton kernels take these
+FEWEST_TILES = 16  # with fewer there is little to choose among
+MOST_SETTINGS = 256
+MOST_TOKENS = 2**22
+
+
+def spelled(shape: Iterable[int]) -> str:
+    return "\N{MULTIPLICATION SIGN}".join(map(str, shape))
+
+
+def name_of(thing: Any) -> str:
+    return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
+
+
+class Layout(NamedTuple):
+    """A model's tokens: `prefix` of them, then the grid."""
+
+    grid: Shape
+    prefix: int
+
+    @classmethod
+    def checked(cls, grid: Sequence[int], prefix: int) -> "Layout":
+        check_layout(grid, prefix)
+        if prod(grid) > MOST_TOKENS:
+            raise InputError(
+                f"A grid of {spelled(grid)} has over {MOST_TOKENS:,} tokens. Count tokens, not pixels."
+            )
+        return cls(tuple(map(int, grid)), int(prefix))
+
+    @property
+    def tokens(self) -> int:
+        return self.prefix + prod(self.grid)
+
+    def tiles(self, tile: Shape) -> int:
+        return len(tile_boxes(self.grid, tile))
+
+    def density(self, tile: Shape, topk: int) -> float:
+        """The pairs of tokens that the kernel computes, padding included, over those of dense attention."""
+        slots = prod(tile)
+        listed = topk + ceil(self.prefix / slots)  # the prefix's keys fill tiles of their own
+        return (self.tiles(tile) * listed * slots**2 + self.prefix * self.tokens) / self.tokens**2
+
+
+class Setting(NamedTuple):
+    tile: Shape
+    select: Select
+    keep: float
+    topk: int
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `use_ltm`, beside the layout."""
+        return {"tile": self.tile, "select": self.select, "topk": self.topk}
+
+    @property
+    def family(self) -> str:
+        """The name that its other shares have too."""
+        return f"{spelled(self.tile[1:] if self.tile[0] == 1 else self.tile)} {name_of(self.select)}"
+
+
+def compact_tile(grid: Shape, slots: int) -> Shape | None:
+    """The tile of that many slots which is nearest to a cube and fits the grid; then the least padded."""
+    sides = [[2**power for power in range(length.bit_length())] for length in grid]
+    fitting = [tile for tile in product(*sides) if prod(tile) == slots]
+    return min(fitting, key=lambda tile: (sum(tile), len(tile_boxes(grid, tile)), tile), default=None)
+
+
+def default_tiles(grid: Shape) -> list[Shape]:
+    """The two largest tiles that leave a choice, smaller first. Small grids go down to 4 slots."""
+    tiles = filter(None, (compact_tile(grid, slots) for slots in (*TILE_SLOTS, 4)))
+    useful = [tile for tile in tiles if len(tile_boxes(grid, tile)) >= FEWEST_TILES]
+    return useful[:2][::-1] or [compact_tile(grid, 4) or (1, 1, 1)]
+
+
+def one_or_more(given: Any) -> Iterable[Any]:
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def plan_settings(
+    layout: Layout,
+    tiles: Sequence[Sequence[int]] | None,
+    keep: Sequence[float] | float,
+    select: Sequence[Select] | Select,
+    backend: str,
+) -> list[Setting]:
+    """Every tile with every selector and share. Bad values raise a ValueError."""
+    tiles = default_tiles(layout.grid) if tiles is None else tiles
+    settings: dict[Setting, None] = {}
+    for tile, selector, share in product(tiles, one_or_more(select), one_or_more(keep)):
+        check_settings(tile=tile, topk=1, select=selector, backend=backend)
+        if any(side > 2 * length for side, length in zip(tile, layout.grid, strict=True)):
+            raise InputError(
+                f"A tile of {spelled(tile)} on a grid of {spelled(layout.grid)} is mostly padding.\n"
+                "Give its frames, rows and columns, each within the grid's."
+            )
+        topk = topk_for(share, layout.grid, tile)
+        settings[Setting(tuple(map(int, tile)), selector, float(share), topk)] = None
+        if len(settings) > MOST_SETTINGS:
+            raise InputError(f"A probe takes up to {MOST_SETTINGS} settings. Give fewer tiles or shares.")
+    if not settings:
+        raise InputError("There is nothing to try. Give at least one tile, one share and one selector.")
+    used = {setting.select for setting in settings}
+    if len(set(map(name_of, used))) < len(used):
+        raise InputError("Two selectors have one name, so their rows would look alike. Rename one.")
+    return list(settings)
