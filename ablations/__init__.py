@@ -19,6 +19,14 @@ store      typed records, identity, folders
 config     composing, and checking against a task's schema
 """
 
+try:
+    from kernels import SELECTORS  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "Another package has taken the name `kernels`. New releases of transformers bring one along.\n"
+        "Run `pip uninstall kernels`, and install attn-arms again (docs/probe.md)."
+    ) from error
+
 from ablations.api.check_arm import check_arm
 from ablations.api.probe import probe
 from ablations.api.results import load_results

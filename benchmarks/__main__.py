@@ -8,7 +8,19 @@ import torch
 
 from benchmarks.timing import stamp, table
 
-NAMES = ("arms", "ltm", "pretraining", "steps", "memory", "harness", "scaling", "data", "report", "parallel")
+NAMES = (
+    "arms",
+    "ltm",
+    "probe",
+    "pretraining",
+    "steps",
+    "memory",
+    "harness",
+    "scaling",
+    "data",
+    "report",
+    "parallel",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))

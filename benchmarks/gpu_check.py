@@ -1,6 +1,7 @@
 """Everything that needs a GPU, in under 8 minutes: `make gpu-check` writes `runs/gpu-check.md`."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from benchmarks.timing import stamp
 RECORD = Path("runs/gpu-check.md")
 SECONDS = 460
 CHECK_SECONDS = 170  # of those, for the tests and smoke runs, which are not timed and so run side by side
-BENCHMARKS = ("arms", "ltm", "steps", "memory", "pretraining", "harness", "scaling")
+BENCHMARKS = ("arms", "ltm", "probe", "steps", "memory", "pretraining", "harness", "scaling")
 
 
 class Outcome(NamedTuple):
@@ -41,7 +42,7 @@ def run(arguments: list[str], deadline: float) -> Outcome:
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         output, verdict = process.communicate()[0], "out of time"
-    print(f"{verdict:12}python {' '.join(arguments)}", flush=True)
+    print(f"{verdict:12}python {shlex.join(arguments)}", flush=True)
     return Outcome(arguments, verdict, output)
 
 
@@ -49,8 +50,11 @@ def checks(out: str) -> list[list[str]]:
     smoke = ["train.py", "debug=smoke", "trainer.accelerator=gpu", "wandb.mode=disabled", f"out={out}"]
     # Heads of 32 features and tiles of 16 tokens are the smallest that the Triton kernels take.
     wide = ["model.dim=64", "decoder.dim=64", "data.window=8"]
+    arms = ["-c", "from ablations.commands.arms import main; main()"]
+    vit = ["benchmarks.probe.vit", "--inputs=benchmarks.probe.images"]
     return [
-        ["-m", "pytest", "-q", "-m", "gpu", "--numprocesses=4", "tests/kernels", "tests/models"],
+        ["-m", "pytest", "-q", "-m", "gpu", "-n4", "tests/kernels", "tests/models", "tests/probing"],
+        [*arms, "probe", *vit, "--keep=0.25,1", "--backend=triton", f"--out={out}/probe"],
         *([*smoke, *wide, f"attn={arm}"] for arm in ("less", "full", "additive")),
         [*smoke, *wide, "attn=sparse", "ltm=spectral_h100", "ltm.backend=triton"],
         [*smoke, "task=video", "ltm.tile=[1,4,4]", "ltm.backend=triton"],
@@ -69,7 +73,7 @@ def checks(out: str) -> list[list[str]]:
 
 def write_record(outcomes: list[Outcome], hardware: str, path: Path) -> None:
     sections = [
-        f"## {o.verdict}: `python {' '.join(o.arguments)}`\n\n````\n{o.output}````\n" for o in outcomes
+        f"## {o.verdict}: `python {shlex.join(o.arguments)}`\n\n````\n{o.output}````\n" for o in outcomes
     ]
     path.parent.mkdir(exist_ok=True)
     path.write_text("\n".join([f"# GPU check\n\n{hardware}\n", *sections]))

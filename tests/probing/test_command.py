@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import timm
+import torch
 from PIL import Image
 
 from ablations.probing import timing
@@ -50,25 +51,24 @@ def record_in(folder):
     return json.loads((folder / "probe.json").read_text())
 
 
-def test_a_timm_model_at_another_size_on_a_folder(tmp_path):
-    sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "num_heads": 2, "depth": 2}
+NEEDS_CARD = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "rounding"),
+    [("cpu", "torch", 1e-5), pytest.param("cuda", "triton", 2e-2, marks=NEEDS_CARD)],
+)
+def test_a_timm_model_at_another_size_on_a_folder(tmp_path, device, backend, rounding):
+    torch.manual_seed(0)
+    sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "num_heads": 1, "depth": 2}
     model = timm.create_model("vit_tiny_patch16_224", **sizes)
     timm.models._hub.save_for_hf(model, tmp_path / "saved", model_args=sizes, safe_serialization=True)
-    arms(
-        "probe",
-        "timm:local-dir:saved",
-        "--images",
-        "photos",
-        "--size",
-        32,
-        "--keep",
-        "0.25,1",
-        "--out",
-        "found",
-    )
+    options = f"--images photos --size 32 --tiles 4x4 --keep 0.25,1 --device {device} --out found"
+    arms("probe", "timm:local-dir:saved", *options.split())
     record = record_in(tmp_path / "found")
     assert (record["grid"], record["prefix"], len(record["rows"][0]["errors"])) == ([1, 8, 8], 1, 3)
-    assert [row["error"] < 1e-5 for row in record["rows"]] == [False, True, False, True]
+    for quarter, whole in record["rows"][:2], record["rows"][2:]:
+        assert whole["error"] < min(rounding, quarter["error"] / 2) and whole["backend"] == backend
 
 
 def test_a_users_model_inputs_selector_and_measure_come_from_the_current_folder(tmp_path, capsys):
@@ -153,3 +153,11 @@ def test_help_does_not_wait_for_heavy_libraries():
         "import sys, ablations.commands.arms; print({'torch', 'pandas', 'scipy', 'PIL'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_another_package_named_kernels_is_named_as_the_cause(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels/__init__.py").touch()
+    code = f"import sys; sys.path.insert(1, {str(ROOT)!r}); import ablations"
+    found = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, text=True, capture_output=True)
+    assert found.returncode and "pip uninstall kernels" in found.stderr
