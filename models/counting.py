@@ -1,7 +1,8 @@
 """Count a forward pass's FLOPs as PyTorch does, and notice work that its counter passes over."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 FLOPS_TOLERANCE = 0.05
 # ATen's operators that do the work of a matrix product, or more, and that have no formula in the counter.
 UNCOUNTED = re.compile(
-    r"fft|rnn|lstm|gru|linalg|cdist|pdist|euclidean|trilinear|attention|transformer|sparse|conv|mm$|mv$|dot$|addr"
+    r"fft|rnn|lstm|gru|linalg|cdist|pdist|euclidean|trilinear|attention|transformer|sparse|conv|mm$"
 )
+ELEMENT_WISE = re.compile(r"linalg_(vector_norm|cross)|_thnn_fused_")  # though their names match those
+# These take one multiply-add for each element of their largest tensor.
+VECTOR_PRODUCTS = ("dot", "vdot", "mv", "addmv", "addr")
 
 
 class Count(NamedTuple):
@@ -23,39 +27,59 @@ class Count(NamedTuple):
 
 
 class UnseenWork(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, activation_size: int) -> None:
         super().__init__()
+        self.activation_size = activation_size
         self.operators: set[str] = set()
+        self.vector_flops = 0
         self.broadcast_flops = 0  # of products that are written as a multiplication and a sum
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, operator = func(*args, **(kwargs or {})), func.overloadpacket
-        if operator in flop_registry:
+        name = operator.__name__
+        if operator in flop_registry or ELEMENT_WISE.match(name):
             return result
-        if func.namespace not in ("aten", "prim", "profiler") or UNCOUNTED.search(operator.__name__):
+        if func.namespace not in ("aten", "prim", "profiler") or UNCOUNTED.search(name):
             self.operators.add(str(operator))
-        elif operator is torch.ops.aten.mul and is_outer_product(result, args):
+        elif name in VECTOR_PRODUCTS:
+            self.vector_flops += 2 * max(sizes(result, *args))
+        elif name == "mul" and result.numel() > max(2 * sum(sizes(*args)), self.activation_size):
             self.broadcast_flops += 2 * result.numel()
         return result
 
 
-def is_outer_product(result: Tensor, factors: tuple) -> bool:
-    return result.numel() > 2 * sum(factor.numel() for factor in factors if isinstance(factor, Tensor))
+def sizes(*values: object) -> list[int]:
+    return [value.numel() for value in values if isinstance(value, Tensor)]
 
 
-def count_flops(forward: Callable[[], object]) -> Count:
-    """Fused attention shows no products on a CPU, so it is unfused here.
+def count_flops(forward: Callable[[], object], activation_size: int = 0) -> Count:
+    """The FLOPs of the matrix products in any function. Norms and other element-wise work count as none.
 
-    Gradients are on, or nn.MultiheadAttention would take a fused path too.
+    A product by broadcasting is element-wise work too, up to `activation_size` elements. Fused attention and
+    fused recurrent layers show no products, so they are unfused here. Gradients are on, or
+    nn.MultiheadAttention would take a fused path too.
     """
     with (
         torch.enable_grad(),
         torch.compiler.set_stance("force_eager"),
         sdpa_kernel(SDPBackend.MATH),
-        UnseenWork() as unseen,
+        switched_off(torch.backends.mkldnn),
+        switched_off(torch.backends.cudnn),
+        UnseenWork(activation_size) as unseen,
         FlopCounterMode(display=False) as counter,
     ):
         forward()
-    if unseen.broadcast_flops > FLOPS_TOLERANCE * counter.get_total_flops():
+    flops = counter.get_total_flops() + unseen.vector_flops
+    if unseen.broadcast_flops > FLOPS_TOLERANCE * flops:
         unseen.operators.add("an outer product by broadcasting")
-    return Count(counter.get_total_flops(), sorted(unseen.operators))
+    return Count(flops, sorted(unseen.operators))
+
+
+@contextmanager
+def switched_off(backend: Any) -> Iterator[None]:
+    """Its own `flags` would also reset every flag that is not named."""
+    enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = enabled

@@ -53,7 +53,7 @@ class GridAttention(nn.Module, ABC):
         by_patch, by_band = (grid.new_zeros(1, length, width) for length, width in widths)
         rope, was_training = (by_patch, by_patch + 1, by_band, by_band + 1), self.training
         try:
-            return count_flops(lambda: self.eval()(grid, None, rope, patch_grid))
+            return count_flops(lambda: self.eval()(grid, None, rope, patch_grid), grid.numel())
         finally:
             self.train(was_training)
 
