@@ -13,6 +13,7 @@ from ablations.config.keys import is_under
 from ablations.training.batches import DIGEST, Batch, Batches, received
 from ablations.training.evaluation import Evaluator, seed_device
 from ablations.training.optimisers import Recipe
+from models.decay import marked_matrices
 from models.initialisation import derive_seed
 
 
@@ -44,7 +45,7 @@ class StageModule(LightningModule, ABC):
         """Get ready to train, on the device that the network is on."""
         self.recipe = recipe
         self.trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
-        self.optimizer = recipe.optimizer_for(self.trained)
+        self.optimizer = recipe.optimizer_for(self.trained, marked_matrices(self.network).values())
         if compile:
             compile_blocks(self.network)
         blocks = blocks_of(self.network)

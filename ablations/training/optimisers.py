@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,35 +31,39 @@ class Recipe:
             return self.lr * (step + 1) / warm
         return self.lr * (1 + math.cos(math.pi * (step - warm) / (self.steps - warm))) / 2
 
-    def optimizer_for(self, trained: list[nn.Parameter]) -> torch.optim.Optimizer:
+    def optimizer_for(
+        self, trained: list[nn.Parameter], marked: Iterable[nn.Parameter] = ()
+    ) -> torch.optim.Optimizer:
+        """Matrices decay, unless they are `marked`. Norms, biases and tokens do not."""
+        decaying = {p for p in trained if p.ndim > 1} - set(marked if self.weight_decay else ())
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},  # norms, biases, tokens
+            {"params": [p for p in trained if p in decaying], "weight_decay": self.weight_decay},
+            {"params": [p for p in trained if p not in decaying], "weight_decay": 0.0},
         ]
         kind = Muon if self.optimizer == "muon" else torch.optim.AdamW
         return kind(groups, lr=self.lr, betas=self.betas, fused=True)
 
 
 class Muon(torch.optim.AdamW):
-    """Orthogonalised momentum (Jordan et al., 2024) for the first group's matrices, and AdamW for the rest.
+    """Orthogonalised momentum (Jordan et al., 2024) for matrices, and AdamW for the rest.
 
     Lightning steps one optimiser, and torch's own Muon takes only matrices, one by one.
     """
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        by_shape = defaultdict(list)
-        for matrix in self.param_groups[0]["params"]:
-            if matrix.grad is not None:
-                by_shape[matrix.shape].append(matrix)
-        for matrices in by_shape.values():
-            self.update(matrices)
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for matrix in group["params"]:
+                if matrix.ndim > 1 and matrix.grad is not None:
+                    by_shape[matrix.shape].append(matrix)
+            for matrices in by_shape.values():
+                self.update(matrices, group["lr"], group["weight_decay"])
         super().step()
         return loss
 
     @torch.no_grad()
-    def update(self, matrices: list[Any]) -> None:
-        lr, decay = (self.param_groups[0][key] for key in ("lr", "weight_decay"))
+    def update(self, matrices: list[Any], lr: float, decay: float) -> None:
         directions = []
         for matrix in matrices:
             if not self.state[matrix]:  # AdamW wants a `step` in every state that it loads
