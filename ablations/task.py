@@ -62,6 +62,7 @@ class Task(ABC):
         self.stages = list(config.task.stages)  # those that this run trains; the last one's model is tested
         self.metrics = [f"test/{name}" for name in self.schema.glossary.measures]  # the first is the default
         self.notices: list[str] = []
+        self.corrections: dict[str, str] = {}  # a name -> how an earlier release trained this run otherwise
 
     @abstractmethod
     def batches(self, stage: str) -> Batches: ...
@@ -102,6 +103,10 @@ class Task(ABC):
         """Test a user's own operator, without data. `baseline` is the config of a study's baseline."""
         return [Check("Operator", "unverified", f"task={config.task.name} does not test its arms.")]
 
+    def head_checks(self) -> list[Check]:
+        """Whether the model's head sees its input through a user's operator, once that has proved sound."""
+        return []
+
     def leaks(self) -> list[str] | None:
         """Where validation or test inputs overlap training inputs. None if the task has not looked."""
         return None
@@ -112,6 +117,10 @@ class Task(ABC):
 
     def unverified_costs(self, module: StageModule) -> list[str]:
         """Those of `costs` that could not be measured."""
+        return []
+
+    def stated_costs(self, module: StageModule) -> list[str]:
+        """Those of `unverified_costs` that a formula of the user's gives in full."""
         return []
 
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:

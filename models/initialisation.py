@@ -5,6 +5,8 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
+SCRAMBLING = 0.5  # in units of a weight's usual size
+
 
 def derive_seed(*path: int | str) -> int:
     """The seed of one random stream, such as (seed, "dropout", step). No stream depends on another."""
@@ -67,3 +69,17 @@ def rebuild_operators(model: nn.Module, seed: int) -> tuple[dict[str, Tensor], d
             kept |= {f"{name}.{key}".removeprefix("."): value for key, value in own_start().items()}
     built = ((name, value) for name, value in model.named_parameters() if value not in before)
     return kept, {shaped(name, value): digest(value) for name, value in built}
+
+
+@torch.no_grad()
+def scramble(model: nn.Module, dim: int = 64) -> None:
+    """Add fixed noise to the weights, so that a gate which starts shut hides nothing from a check.
+
+    A matrix's noise follows its number of inputs, and a vector's follows `dim`.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        size = (parameter[0].numel() if parameter.ndim > 1 else dim) ** -0.5
+        if parameter.requires_grad:
+            noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
+            parameter.add_(noise, alpha=SCRAMBLING * size)

@@ -90,6 +90,8 @@ def explain(error: Exception, loader: ConfigLoader, overrides: Sequence[str], co
             f"{swept} has several values. Add -m to sweep them, or write a list: {key}=[{values}]."
         )
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    if isinstance(cause, ConfigKeyError) and ".options." in str(cause.full_key):  # typed within a dict
+        return misplaced(str(cause.full_key), loader)
     if isinstance(cause, OmegaConfBaseException):  # its further lines describe OmegaConf's own objects
         return InputError(": ".join(filter(None, [cause.full_key, str(cause).splitlines()[0]])))
     return InputError(" ".join(str(error).split()))
@@ -167,5 +169,5 @@ def refuse_additions(overrides: Collection[str], known: Collection[str], loader:
     """`+sed=1` would be accepted and do nothing; `~key` would leave a hole."""
     refuse_removals(overrides)
     for key in (key_of(override) for override in overrides if override.startswith("+")):
-        if key not in known and not is_under(key, [*HOOKS, *BUNDLES]) and ".options." not in key:
+        if key not in known and not is_under(key, [*HOOKS, *BUNDLES]) and ".options." not in f"{key}.":
             raise misplaced(key, loader)

@@ -75,6 +75,10 @@ class InfillTask(CellTask):
         side = config.data.window // config.model.patch_size
         return side, side
 
+    @classmethod
+    def bands_to_check(cls, config: DictConfig) -> int:
+        return USUAL_BANDS if config.infill.bands == "auto" else config.infill.bands
+
     def network(self) -> CellTransformer:
         pixels = self.config.model.patch_size**2
         with building("model", "attn"):

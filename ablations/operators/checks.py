@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablations.operators.specimen import BANDS, Specimen
+from ablations.operators.specimen import Specimen
 from ablations.store.study import Check
-from models.attention import GridAttention
-from models.attention.mixer import OperatorError
+from models.attention import FORMULAS, flops_source, own_formula
+from models.attention.mixer import Mixer
+from models.attention.signatures import OperatorError
 from models.counting import FLOPS_TOLERANCE
 
 AXES = {"bands": 1, "patches": 2}
+SHORTEST_ORDER = 4  # tokens along an axis, CLS included
 
 
 def check_operator(specimen: Specimen, baseline: str, baseline_blind: list[str]) -> list[Check]:
@@ -23,7 +25,14 @@ def check_operator(specimen: Specimen, baseline: str, baseline_blind: list[str])
             finite = specimen.run(specimen.grid()).isfinite().all()
         except OperatorError as error:
             return [Check("Shapes", "failed", str(error))]
-        shapes, gradients = Check("Shapes", "passed", "it keeps the grid's shape."), gradient_check(specimen)
+        except Exception as error:
+            error.add_note(
+                f"This was in the checks, on {specimen.bands} bands and {specimen.patches} patches."
+            )
+            raise
+        name = specimen.operator.built_as if isinstance(specimen.operator, Mixer) else "it"
+        shapes = Check("Shapes", "passed", f"{name} keeps the grid's shape.")
+        gradients = gradient_check(specimen)
         if not finite or gradients.outcome == "failed":  # nothing else could be compared
             return [shapes, Check("Gradients", "failed", "its output or its gradients are not finite.")]
         repeats = repeat_check(specimen)
@@ -87,8 +96,9 @@ def sample_check(specimen: Specimen) -> Check:
 
     if not apart(training=False):
         detail = (
-            "a sample's output depends on the other samples of its batch. Inputs are [batch, tokens, dim]: "
-            "PyTorch's attention and recurrent layers need batch_first=True."
+            "a sample's output depends on the other samples of its batch. If it takes a maximum, mean or "
+            "norm over the whole batch, take one for each sample. If it has PyTorch's attention or recurrent "
+            "layers, they need batch_first=True, since inputs are [batch, tokens, dim]."
         )
         return Check("Samples", "failed", detail)
     if not apart(training=True):
@@ -159,24 +169,48 @@ def tensors_of(operator: nn.Module) -> dict[str, Tensor]:
 
 
 def flops_check(specimen: Specimen) -> Check:
-    operator, shape = specimen.operator, (BANDS, specimen.patches, specimen.patch_grid)
+    operator, shape = specimen.operator, (specimen.bands, specimen.patches, specimen.patch_grid)
     with specimen.precision():
         counted, unseen = operator.counted_flops(*shape)
-        stated = operator.flops(*shape)
+        stated, source = operator.flops(*shape), flops_source(operator, *shape)
+    formula, is_mixer = own_formula(operator), isinstance(operator, Mixer)
     too_far = stated < (1 - FLOPS_TOLERANCE) * counted or (
         stated > (1 + FLOPS_TOLERANCE) * counted and not unseen
     )
-    if too_far:
-        detail = (
-            f"flops() states {stated:,} FLOPs for {BANDS} bands and {specimen.patches} patches, but PyTorch "
-            f"counts {counted:,}. A multiply-add is 2, and CLS tokens count. Mend flops(), or delete it."
+    figures = (
+        f"{stated:,} FLOPs for {specimen.bands} bands and {specimen.patches} patches, "
+        f"but PyTorch counts {counted:,}"
+    )
+    if too_far and formula:
+        # A mixer may be a library's, whose flops() counts multiplications and cannot be mended.
+        gives = "states" if formula == "flops" else "leads to"
+        detail = f"{formula}() {gives} {figures}. A multiply-add is 2, and CLS tokens count."
+        return Check(
+            "FLOPs", "warning" if is_mixer else "failed", f"{detail} Mend {formula}(), or delete it."
         )
-        return Check("FLOPs", "failed", detail)
     if unseen:
-        source = "leave it out" if type(operator).flops is GridAttention.flops else "rest on flops()"
-        detail = f"PyTorch's counter cannot see the work of {', '.join(unseen)}, so its FLOPs {source}."
-        return Check("FLOPs", "unverified", detail)
-    return Check("FLOPs", "passed", "PyTorch's counter sees all its FLOPs.")
+        detail = f"PyTorch's counter cannot see the work of {', '.join(unseen)}"
+        if source == "stated":
+            return Check("FLOPs", "unverified", f"{detail}, so its FLOPs are as {formula}() states them.")
+        return Check("FLOPs", "unverified", f"{detail}. To state its FLOPs, {formula_to_write(operator)}.")
+    detail = "PyTorch's counter sees all its FLOPs."
+    if too_far:
+        detail += (
+            f" The formula that it inherits gives {figures}, which is what reports use. "
+            f"To correct the formula, {formula_to_write(operator)}."
+        )
+    return Check("FLOPs", "passed", detail)
+
+
+def formula_to_write(operator: nn.Module) -> str:
+    if isinstance(operator, Mixer):
+        return "give it a method flops(self, tokens), for one sequence, with a multiply-add as 2"
+    ways = {
+        "attended_pairs": "attended_pairs(self, bands, patches, patch_grid) for a head's query-key pairs",
+        "fusion_flops": "fusion_flops(self, rows, columns) for its fusion",
+        "flops": "flops(self, bands, patches, patch_grid) for all the work on one sample",
+    }
+    return "write " + ", or ".join(ways[name] for name in FORMULAS if hasattr(operator, name))
 
 
 @torch.no_grad()
@@ -192,7 +226,7 @@ def blind_axes(specimen: Specimen) -> list[str]:
     grid, blind = specimen.grid(), []
     for name, axis in AXES.items():
         order = torch.arange(grid.shape[axis], device=grid.device)
-        if len(order) < 4:  # too short to have an order
+        if len(order) < SHORTEST_ORDER:
             continue
         order[1:] = order[1:].roll(1)
         order[1:3] = order[1:3].flip(0)  # so that neighbours change too
@@ -204,11 +238,21 @@ def blind_axes(specimen: Specimen) -> list[str]:
 def position_check(specimen: Specimen, baseline: str, baseline_blind: list[str]) -> Check:
     blind = blind_axes(specimen)
     if not blind:
-        return Check("Positions", "passed", "it sees the order of bands and of patches.")
+        short = [name for name, axis in AXES.items() if specimen.grid().shape[axis] < SHORTEST_ORDER]
+        if len(short) == len(AXES):
+            return Check("Positions", "not applicable", "the grid is too small to have an order.")
+        ordered = " and of ".join(name for name in AXES if name not in short)
+        return Check("Positions", "passed", f"it sees the order of {ordered}.")
     if handicaps := [axis for axis in blind if axis not in baseline_blind]:
+        remedy = (
+            "write forward(self, x, rotate), and apply rotate to queries and keys [batch, heads, tokens, d]"
+            if isinstance(specimen.operator, Mixer)
+            else "define rotary_widths, and apply `rope` to queries and keys"
+        )
         detail = (
-            f"it is blind to the order of {' and '.join(handicaps)}, which {baseline} sees. "
-            "To give all arms their positions alike, set model.positions=absolute."
+            f"it is blind to the order of {' and '.join(handicaps)}, which {baseline} sees. For the shipped "
+            f"arms' rotary positions, {remedy}. model.positions=absolute is no neutral remedy: it takes "
+            "those from every arm, and lowers the accuracy of full on data=recall from 1.00 to 0.65."
         )
         return Check("Positions", "warning", detail)
     return Check("Positions", "passed", f"it sees every order that {baseline} sees.")

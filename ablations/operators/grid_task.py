@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from omegaconf import DictConfig
 from ablations.config.constructors import building, construct
 from ablations.config.keys import plain
 from ablations.operators.checks import blind_axes, check_operator
+from ablations.operators.corrections import corrections
 from ablations.operators.selector import selector_checks
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.operators.specimen import BANDS, Specimen
@@ -20,7 +22,7 @@ from ablations.task import Task
 from ablations.training.backend import verified_backend
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
-from models.attention import is_shipped
+from models.attention import flops_source
 from models.attention.base import PatchGrid
 from models.spectral.transformer import Architecture, GridTransformer
 
@@ -35,6 +37,11 @@ class GridTask(Task):
     @classmethod
     @abstractmethod
     def patch_grid(cls, config: DictConfig) -> PatchGrid: ...
+
+    @classmethod
+    def bands_to_check(cls, config: DictConfig) -> int:
+        """The run's own number if its settings fix one, since a module may be built for that."""
+        return BANDS
 
     @property
     def selects_tiles(self) -> bool:
@@ -64,7 +71,9 @@ class GridTask(Task):
             # A user's constructor may read its numbers, and may be edited between two calls.
             with torch.device("meta" if shipped else "cpu"):
                 self.refuse_bad_options(self.config)
-                CONFUSES_PATCHES[key] = any(stack.confuses_patches(side) for stack in build())
+                stacks = build()
+            CONFUSES_PATCHES[key] = any(stack.confuses_patches(side) for stack in stacks)
+            self.corrections = corrections(stacks, self.config)
         if CONFUSES_PATCHES[key]:
             self.notices.append(
                 f"attn={self.config.arm} has room for one spatial frequency, so some of its "
@@ -73,21 +82,25 @@ class GridTask(Task):
             )
 
     @classmethod
-    def check_arm(cls, config: DictConfig, hardware: Hardware, baseline: DictConfig | None) -> list[Check]:
+    def specimen(cls, config: DictConfig, hardware: Hardware) -> Specimen:
+        cls.refuse_bad_options(config)
+        architecture, arm = cls.architecture_and_arm(config)
+        with building("model", "attn"):  # a stack refuses heads that are too narrow to rotate
+            GridTransformer(replace(architecture, depth=1), arm)
         on_card = hardware.accelerator == "gpu" and torch.cuda.is_available()
+        device = torch.device("cuda:0" if on_card else "cpu")
+        return Specimen(architecture, arm, cls.patch_grid(config), device, cls.bands_to_check(config))
 
-        def specimen(config: DictConfig) -> Specimen:
-            cls.refuse_bad_options(config)
-            device = torch.device("cuda:0" if on_card else "cpu")
-            return Specimen(*cls.architecture_and_arm(config), cls.patch_grid(config), device)
-
+    @classmethod
+    def check_arm(cls, config: DictConfig, hardware: Hardware, baseline: DictConfig | None) -> list[Check]:
         attn, heads = plain(config.attn), config.model.num_heads
         if own_selector(attn) and attn["_target_"] in SHIPPED_ARMS.values():
             cls.refuse_bad_options(config)
             return selector_checks(attn["select"], attn["tile"], heads, config.model.dim // heads)
+        specimen = cls.specimen(config, hardware)
         if baseline is None:  # the usual one sees both orders
-            return check_operator(specimen(config), str(cls.schema.baseline), baseline_blind=[])
-        return check_operator(specimen(config), baseline.arm, blind_axes(specimen(baseline)))
+            return check_operator(specimen, str(cls.schema.baseline), baseline_blind=[])
+        return check_operator(specimen, baseline.arm, blind_axes(cls.specimen(baseline, hardware)))
 
     def backend(self, device: torch.device) -> str | None:
         config = self.config
@@ -102,11 +115,15 @@ class GridTask(Task):
         }
         return "+".join(sorted(names))
 
-    def unverified_costs(self, module: StageModule) -> list[str]:
+    def flops_source(self, module: StageModule) -> str:
         if own_selector(plain(self.config.attn)):
-            return ["flops"]
+            return "unverified"
         arm = next(part for part in module.modules() if isinstance(part, GridTransformer)).operator
         rows, columns = grid = self.patch_grid(self.config)
-        return (
-            [] if is_shipped(arm) or not arm.counted_flops(BANDS, rows * columns, grid).unseen else ["flops"]
-        )
+        return flops_source(arm, self.bands_to_check(self.config), rows * columns, grid)
+
+    def unverified_costs(self, module: StageModule) -> list[str]:
+        return [] if self.flops_source(module) == "counted" else ["flops"]
+
+    def stated_costs(self, module: StageModule) -> list[str]:
+        return ["flops"] if self.flops_source(module) == "stated" else []

@@ -63,6 +63,7 @@ ARM_RULES = {
             "the import path of a class, such as mine.Gated for the class Gated in mine.py",
         ),
         "over": one_of("grid", "bands", "patches", "axial"),
+        "interface": Rule(lambda version: version in (1, 2), "1 or 2"),
     },
     "ltm": TILE_RULES,
 }

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from models.attention import GridAttention
 from models.attention.base import PatchGrid
-from models.attention.mixer import OperatorError
-from models.initialisation import initialise
+from models.attention.signatures import OperatorError
+from models.initialisation import initialise, scramble
 from models.spectral.positions import Places, rotary_tables
 from models.spectral.transformer import Architecture, Arm, Block
 
 SAMPLES, BANDS = 3, 14
-SCRAMBLING = 0.5  # in units of a weight's usual size
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Specimen:
     arm: Arm
     patch_grid: PatchGrid  # the run's own, since a module may be built for one number of patches
     device: torch.device
+    bands: int = BANDS
 
     def started(self, seed: int) -> GridAttention:
         block = Block(self.architecture, self.arm)
@@ -34,12 +34,8 @@ class Specimen:
     @cached_property
     def operator(self) -> GridAttention:
         """With noise on its weights, or a gate that starts shut would hide every mistake."""
-        operator, generator = self.started(0), torch.Generator().manual_seed(0)
-        with torch.no_grad():
-            for parameter in operator.parameters():
-                size = (parameter[0].numel() if parameter.ndim > 1 else self.architecture.dim) ** -0.5
-                if parameter.requires_grad:
-                    parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=SCRAMBLING * size)
+        operator = self.started(0)
+        scramble(operator, self.architecture.dim)
         return operator.to(self.device)
 
     @property
@@ -47,13 +43,13 @@ class Specimen:
         return self.patch_grid[0] * self.patch_grid[1]
 
     def grid(self, seed: int = 0) -> Tensor:
-        shape = SAMPLES, BANDS + 1, self.patches + 1, self.architecture.dim
+        shape = SAMPLES, self.bands + 1, self.patches + 1, self.architecture.dim
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(self.device)
 
     def run(self, grid: Tensor, *, training: bool = False, operator: GridAttention | None = None) -> Tensor:
         """As a block calls it. On a card, in bf16, which some kernels insist on."""
         spec, operator = self.architecture, self.operator if operator is None else operator
-        wavelengths = torch.linspace(*spec.wavelength_range_nm, BANDS + 2, device=self.device)[1:-1]
+        wavelengths = torch.linspace(*spec.wavelength_range_nm, self.bands + 2, device=self.device)[1:-1]
         places, rope = Places.whole(wavelengths, self.patch_grid, 1.0), None
         if spec.positions == "rotary":
             periods = spec.rope_base, spec.wavelength_range_nm, spec.rope_period

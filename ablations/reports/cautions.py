@@ -112,8 +112,10 @@ def finding_cautions(finding: Finding) -> Iterator[str]:
             f"Training waited for data for over {LONGEST_WAIT:.0%} of its time in {listing(starved)}. "
             "Step times leave that out. With cores to spare, more trainer.workers would shorten it."
         )
-    if unverified := [arm_name(arm, group) for arm in finding.arms if "flops" in arm.unverified_costs]:
-        yield f"The FLOPs of {listing(unverified)} are unverified: PyTorch's counter cannot see all the work."
+    uncounted = [arm for arm in finding.arms if "flops" in arm.unverified_costs]
+    for mark, words in ("unverified", "unverified"), ("stated", "as their code states them"):
+        if arms := [arm_name(arm, group) for arm in uncounted if arm.cost_mark("flops") == mark]:
+            yield f"The FLOPs of {listing(arms)} are {words}: PyTorch's counter cannot see all the work."
     datasets = [
         {run.result.fingerprints.data for run in arm.finished.values()} - {""} for arm in finding.arms
     ]

@@ -35,6 +35,11 @@ class Arm:
     def unverified_costs(self) -> list[str]:
         return distinct(name for run in self.finished.values() for name in run.result.unverified_costs)
 
+    def cost_mark(self, name: str) -> str:
+        """How far an unverified cost can be trusted."""
+        stated = all(name in run.result.stated_costs for run in self.finished.values())
+        return "stated" if stated else "unverified"
+
     def cost(self, name: str) -> float | None:
         values = [run.costs[name] for run in self.finished.values() if name in run.costs]
         return median(values) if values else None

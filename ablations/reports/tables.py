@@ -68,7 +68,7 @@ def difference_of(arm: Arm, finding: Finding) -> Estimate:
 def cost_text(arm: Arm, name: str) -> str:
     if (cost := arm.cost(name)) is None:
         return ""
-    return COSTS[name].show(cost) + (" (unverified)" if name in arm.unverified_costs else "")
+    return COSTS[name].show(cost) + (f" ({arm.cost_mark(name)})" if name in arm.unverified_costs else "")
 
 
 def tabulate(finding: Finding) -> Table:
@@ -169,7 +169,8 @@ def to_csv(findings: list[Finding]) -> str:
                 change.low,
                 change.high,
             ]
-            lacking = [*absences(arm, finding), *(f"{name}: unverified" for name in arm.unverified_costs)]
+            marks = (f"{name}: {arm.cost_mark(name)}" for name in arm.unverified_costs)
+            lacking = [*absences(arm, finding), *marks]
             prespecified = (
                 finding.comparisons[arm.label].prespecified if arm.label in finding.comparisons else None
             )

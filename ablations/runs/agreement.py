@@ -37,7 +37,9 @@ def changed_code(stored: Result, now: Fingerprints) -> list[str]:
     return [path for path, digest in then.own_code.items() if now.own_code.get(path, digest) != digest]
 
 
-def why_not_reused(out: Path, name: str, paths: dict[str, str], now: Fingerprints) -> str | None:
+def why_not_reused(
+    out: Path, name: str, paths: dict[str, str], now: Fingerprints, corrections: dict[str, str]
+) -> str | None:
     """Why no earlier run of this arm and seed serves, if its code is the reason. `paths` are by setting."""
     for stored in namesakes(out, name):
         named, then = flatten(stored.config) | dict(targets(stored.config)), stored.fingerprints
@@ -47,6 +49,8 @@ def why_not_reused(out: Path, name: str, paths: dict[str, str], now: Fingerprint
         for path in same:
             if then.code and path not in then.own_code and now.own_code[path] != then.operator:
                 return f"{stored.folder.name} does not record the code of {path}, so this is a new run."
+        if same and corrections and then.corrections is None:
+            return f"In {stored.folder.name}, {' and '.join(corrections.values())}, so this is a new run."
     return None
 
 

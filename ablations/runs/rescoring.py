@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ablations.config.keys import plain
+from ablations.config.keys import flatten, plain, with_values
 from ablations.config.schema import Values
 from ablations.console import say
 from ablations.errors import InputError
@@ -36,7 +36,7 @@ class StoredScores:
 def rescore(result: Result, config: DictConfig, options: Values, other_data: bool, out: Path) -> None:
     run, kind, hardware = result.folder, task_class(config), local_hardware(config.trainer)
     now = own_fingerprints(config)
-    evaluation = kind.evaluation(kind, config, hardware, result, options)
+    evaluation = kind.evaluation(kind, as_trained(config, result), hardware, result, options)
     task, changes = evaluation.task, evaluation.changes
     if evaluation.data_fingerprint != result.fingerprints.data and not other_data:
         other = " To score it as other data, add its kind: data=..." if kind.schema.other_data else ""
@@ -74,6 +74,13 @@ def rescore(result: Result, config: DictConfig, options: Values, other_data: boo
             else "These equal the run's own scores."
         )
     say(f"Wrote {', '.join(sorted(path.name for path in out.iterdir() if path.is_file()))} in {out}")
+
+
+def as_trained(config: DictConfig, stored: Result) -> DictConfig:
+    """A mixer of an earlier release was given fewer arguments, and its weights mean nothing with more."""
+    is_mixer = flatten(stored.config).get("attn._target_") == "models.attention.mixer.Mixer"
+    released = is_mixer and stored.fingerprints.corrections is None
+    return with_values(config, {"attn.interface": 1}) if released else config
 
 
 def holds_another_run(out: Path, run: Path) -> bool:

@@ -124,12 +124,15 @@ class Run:
         if self.operator_identity and not self.own_arm:
             return f"Release 0.1.0 trained another operator as {self.config.arm} here, so this is a new run."
         paths = {key: path for key, (path, _) in self.own_code.items()}
-        return why_not_reused(self.out, self.name, paths, self.fingerprints) if paths else None
+        if not paths:
+            return None
+        return why_not_reused(self.out, self.name, paths, self.fingerprints, self.task.corrections)
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
         """Those that are known before training."""
-        return replace(own_fingerprints(self.config), data=self.task.data_fingerprint())
+        data, corrections = self.task.data_fingerprint(), sorted(self.task.corrections)
+        return replace(own_fingerprints(self.config), data=data, corrections=corrections)
 
     def arm_checks(self, baseline: "Run | None" = None) -> list[Check]:
         """Nothing for a shipped operator, which the project's tests cover."""
@@ -137,7 +140,8 @@ class Run:
             return []
         comparable = baseline and baseline is not self and baseline.config.task == self.config.task
         theirs = baseline.task.config if baseline and comparable else None
-        return self.task.check_arm(self.task.config, self.hardware, theirs)
+        checks = self.task.check_arm(self.task.config, self.hardware, theirs)
+        return checks if any(one.outcome == "failed" for one in checks) else checks + self.task.head_checks()
 
     @classmethod
     def checked(cls, settings: Settings, hardware: Hardware, group: str = "") -> "Run":
@@ -224,6 +228,7 @@ class Run:
             "earlier": earlier and earlier.identity,
             "operator": self.operator_identity,
             "code": self.code_identity(name),
+            "corrections": sorted(self.task.corrections) or None,
             "precision": self.hardware.precision,
             "val_samples": self.config.evaluation.val_samples,
             "data": merged(data, self.task.data_identity(name)),

@@ -155,6 +155,7 @@ def finish(
             "peak_memory_bytes": last.peak_memory_bytes,
         },
         unverified_costs=run.task.unverified_costs(module),
+        stated_costs=run.task.stated_costs(module),
         fingerprints=replace(
             begun.fingerprints,
             code=sorted({*begun.fingerprints.code, *(version for stage in stages for version in stage.code)}),

@@ -59,4 +59,8 @@ def differences(encoder: SpectralEncoder, config: DictConfig) -> dict[str, tuple
         for name in (*ARM_SHAPE, *MIXER_SHAPE)
         if name in options and name in config.attn
     }
+    if isinstance(mixer := encoder.operator, Mixer):
+        interface = config.attn.get("interface", 2)
+        if encoder.arm(stored.dim, stored.num_heads, interface=interface).newly_given != mixer.newly_given:
+            pairs["+attn.interface"] = interface, options["interface"]
     return {key: (ours, theirs) for key, (ours, theirs) in pairs.items() if ours != theirs}

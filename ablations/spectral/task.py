@@ -13,6 +13,7 @@ from ablations.data.fixed_masks import MaskedScene
 from ablations.data.imagery import Imagery, Statistics
 from ablations.errors import InputError
 from ablations.operators.grid_task import GridTask
+from ablations.operators.reach import head_check
 from ablations.operators.shipped_checks import scale_checks, structure_checks
 from ablations.spectral.bands import build_imagery, with_train_bands
 from ablations.spectral.baselines import baselines
@@ -38,8 +39,8 @@ from models.spectral.autoencoder import MaskedAutoencoder
 from models.spectral.calibration import calibrate_fusion
 from models.spectral.checkpoints import save_encoder
 from models.spectral.encoder import SpectralEncoder
-from models.spectral.heads import Classifier, Segmenter
-from models.spectral.transformer import Architecture, GridTransformer
+from models.spectral.heads import READOUTS, Classifier, Segmenter
+from models.spectral.transformer import GLOBAL_SUMMARY, REAL_TOKENS, Architecture, GridTransformer
 from models.spectral.upsampling import UpsamplingHead
 
 BASELINES: dict[str, dict[str, Scores]] = {}  # by data and samples: the runs of a study share them
@@ -226,6 +227,12 @@ class SpectralTask(GridTask):
         scale = [] if self.stored else scale_checks(module.network, forward, arm, self.config.seed)
         overlap = [Check("Leakage", "warning", text) for text in self.overlap()]
         return [*scale, *structure_checks(arm), *overlap]
+
+    def head_checks(self) -> list[Check]:
+        read = GLOBAL_SUMMARY if self.multi_label else READOUTS[self.config.finetune.readout]
+        if "finetune" not in self.stages or read == REAL_TOKENS or self.selects_tiles:
+            return []
+        return [head_check(self.specimen(self.config, self.hardware), read)]
 
     def overlap(self) -> list[str]:
         """What fixed masks let training see of the test pixels."""

@@ -51,9 +51,8 @@ class Fingerprints:
     initial_weights: dict[str, str] = field(default_factory=dict, metadata={"key": "start"})
     consumed: dict[str, str] = field(default_factory=dict)  # "<stage> <steps>" -> a digest of all its batches
     operator: str = ""  # of the code of a user's own arm
-    own_code: dict[str, str] = field(
-        default_factory=dict
-    )  # each import path of a user's -> its code's digest
+    own_code: dict[str, str] = field(default_factory=dict)  # a user's import path -> its code's digest
+    corrections: list[str] | None = None  # see operators/corrections.py; None if the record predates them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +94,7 @@ class Result:
     metrics: Scores  # on the test split
     costs: dict[str, float] = field(default_factory=dict)
     unverified_costs: list[str] = field(default_factory=list)
+    stated_costs: list[str] = field(default_factory=list)  # those of them that a user's formula gives
     baselines: dict[str, Scores] = field(default_factory=dict)  # simple methods on the same data
     series: list[Series] = field(default_factory=list, repr=False)
     started: str = ""

@@ -28,10 +28,18 @@ def stage_flops(run: Run) -> dict[str, tuple[int, float]]:
     task, found = run.task, {}
     for stage in task.stages:
         module = task.module(stage)
-        if not (flops := task.costs(module).get("flops")) or "flops" in task.unverified_costs(module):
-            raise InputError(f"plan.match=flops cannot be met: the FLOPs of {run.config.arm} are unverified.")
+        unknown = {*task.unverified_costs(module)} - {*task.stated_costs(module)}
+        if not (flops := task.costs(module).get("flops")) or "flops" in unknown:
+            raise InputError(
+                f"plan.match=flops cannot be met: the FLOPs of {run.config.arm} are unverified.\n"
+                "An operator may state them in a method flops() (docs/adding-an-arm.md#flops)."
+            )
         found[stage] = task.recipe(stage, run.lrs(stage)[0]).steps, flops * run.config[stage].batch_size
     return found
+
+
+def states_flops(run: Run) -> bool:
+    return "flops" in run.task.stated_costs(run.task.module(run.task.stages[-1]))
 
 
 def training_flops(run: Run) -> float:
@@ -84,6 +92,9 @@ def matched(budget: str, label: str, run: Run, baseline: Run) -> tuple[Changes, 
     detail = f"{label} has {ratio:.1%} of the baseline's {name}, with {setting}."
     if abs(ratio - 1) > TOLERANCE:
         raise InputError(f"plan.match={budget} cannot be met within {TOLERANCE:.0%}: {detail}\n{fix}")
+    if budget == "flops" and (stated := [one.config.arm for one in (run, baseline) if states_flops(one)]):
+        detail += f" That rests on the FLOPs of {' and '.join(dict.fromkeys(stated))} as stated, not counted."
+        return changes, Check("Budget", "unverified", detail)
     return changes, Check("Budget", "passed", detail)
 
 

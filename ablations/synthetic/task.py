@@ -46,6 +46,10 @@ class SyntheticTask(CellTask):
         rows = max(side for side in range(1, math.isqrt(patches) + 1) if patches % side == 0)
         return rows, patches // rows
 
+    @classmethod
+    def bands_to_check(cls, config: DictConfig) -> int:
+        return config.data.bands
+
     def network(self) -> CellClassifier:
         with building("model", "attn"):
             return CellClassifier(

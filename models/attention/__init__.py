@@ -4,7 +4,7 @@ Axes: B batch, C bands, N patches, D width, h heads, e = D/h, r rank, and a and 
 head in the band and spatial branches. In shapes, C and N include the CLS index 0 unless a comment says not.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from models.attention.additive import AdditiveAttention
 from models.attention.axial import AxialAttention
@@ -15,9 +15,11 @@ from models.attention.full import FullAttention
 from models.attention.less import LessAttention
 from models.attention.linear import LinearAttention
 from models.attention.mean import MeanMixing
+from models.attention.mixer import Mixer
 from models.attention.none import NoMixing
 from models.attention.patches import PatchAttention
 from models.attention.sparse import SparseAttention
+from models.counting import FLOPS_TOLERANCE
 
 ARMS: dict[str, type[GridAttention]] = {
     "less": LessAttention,
@@ -31,6 +33,7 @@ ARMS: dict[str, type[GridAttention]] = {
     "axial": AxialAttention,
     "linear": LinearAttention,
 }
+FORMULAS = ("attended_pairs", "fusion_flops", "flops")  # the methods by which an arm states its FLOPs
 
 
 def is_shipped(operator: GridAttention) -> bool:
@@ -43,7 +46,27 @@ def trusted_flops(operator: GridAttention, bands: int, patches: int, patch_grid:
     if is_shipped(operator):
         return operator.flops(bands, patches, patch_grid)
     count = operator.counted_flops(bands, patches, patch_grid)
-    return operator.flops(bands, patches, patch_grid) if count.unseen else count.flops
+    return max(operator.flops(bands, patches, patch_grid), count.flops) if count.unseen else count.flops
+
+
+def flops_source(
+    operator: GridAttention, bands: int, patches: int, patch_grid: PatchGrid | None
+) -> Literal["counted", "stated", "unverified"]:
+    """What `trusted_flops` rests on. A formula that gives less than the part that was counted is wrong."""
+    if is_shipped(operator) or not (count := operator.counted_flops(bands, patches, patch_grid)).unseen:
+        return "counted"
+    least = (1 - FLOPS_TOLERANCE) * count.flops
+    stated = own_formula(operator) and operator.flops(bands, patches, patch_grid) >= least
+    return "stated" if stated else "unverified"
+
+
+def own_formula(operator: GridAttention) -> str | None:
+    """The method of `FORMULAS` that the user wrote, as opposed to inherited from a shipped class."""
+    if isinstance(operator, Mixer) and operator.states_flops:
+        return "flops"
+    shipped = {Mixer, *(base for arm in ARMS.values() for base in arm.__mro__)}
+    own = [kind for kind in type(operator).__mro__ if kind not in shipped]
+    return next((name for name in reversed(FORMULAS) if any(name in vars(kind) for kind in own)), None)
 
 
 def build_attention(

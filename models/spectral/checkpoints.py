@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from models.attention import ARMS, GridAttention
+from models.attention.mixer import Mixer
 from models.spectral.encoder import SpectralEncoder
 from models.spectral.transformer import Architecture
 from models.weights import read_weights, save_weights
@@ -26,10 +27,13 @@ def save_encoder(encoder: SpectralEncoder, folder: Path, inputs: dict[str, Any])
     arm = type(encoder.operator)
     architecture = asdict(encoder.architecture)
     del architecture["mlp_drop"]  # format 1 has no place for it, and it changes no output in eval mode
+    options = encoder.arm.keywords
+    if isinstance(encoder.operator, Mixer) and encoder.operator.newly_given:
+        options = options | {"interface": 2}
     config = {
         "format": FORMAT,
         "architecture": architecture,
-        "arm": {"class": f"{arm.__module__}.{arm.__qualname__}", "options": encoder.arm.keywords},
+        "arm": {"class": f"{arm.__module__}.{arm.__qualname__}", "options": options},
         "inputs": inputs,
     }
     folder.mkdir(exist_ok=True)
@@ -49,9 +53,8 @@ def load_encoder(folder: str | Path) -> SpectralEncoder:
         arm = pkgutil.resolve_name(config["arm"]["class"])
         if not issubclass(arm, GridAttention):
             raise TypeError(f"{arm} is no arm")
-        encoder = SpectralEncoder(
-            Architecture(**config["architecture"]), partial(arm, **config["arm"]["options"])
-        )
+        options = ({"interface": 1} if arm is Mixer else {}) | config["arm"]["options"]
+        encoder = SpectralEncoder(Architecture(**config["architecture"]), partial(arm, **options))
     except (KeyError, TypeError, ImportError, AttributeError) as error:
         raise ValueError(
             f"{folder / 'config.json'} describes no encoder that can be built: {error!r}."

@@ -1,5 +1,6 @@
 """What is said of a user's operator before anything trains."""
 
+import re
 import traceback
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 
 import ablations
 from ablations import InputError
+from ablations.operators.reach import head_check
+from models.spectral.transformer import GLOBAL_SUMMARY
 from tests.commands import QUICK, arms, refusal, run_folders, train
-from tests.spectral.building import started
+from tests.spectral.building import run_of, started
 
 HOME = "tests.outside.operators"
 
@@ -29,6 +32,12 @@ def remarks(*overrides):
     ("arm", "message"),
     [
         (mixer("Multihead", "+attn.options.batch_first=false"), "Samples: .*batch_first=True"),
+        (mixer("BatchScaled"), "Samples: .*maximum, mean or norm over the whole batch"),
+        (
+            mixer("Rotary", "+attn.options.tokens_first=true"),
+            r"Shapes: .*gave rotate the shape \[3, 75, 2, 16\]",
+        ),
+        (mixer("Rotary", "+attn.options.head_dim=8"), "Shapes: .*16 or more"),
         (mixer("Recurrent", "+attn.options.batch_first=false", "attn.over=bands"), "Samples"),
         (mixer("ShutGate"), "Samples"),
         (mixer("Narrow"), r"Shapes: .*returned the shape \[3, 75, 31\] for an input of shape \[3, 75, 32\]"),
@@ -39,6 +48,7 @@ def remarks(*overrides):
         (mixer("SelfSeeded"), "Seed: its start ignores the seed: two seeds draw the same"),
         (subclass("HalfCounted"), r"FLOPs: flops\(\) states 667,200 .* counts 1,334,400"),
         (subclass("DoubleCounted"), "FLOPs"),
+        (subclass("WrongPairs"), r"FLOPs: attended_pairs\(\) leads to .* Mend attended_pairs"),
     ],
     ids=lambda value: value[1].rpartition(".")[2] if isinstance(value, tuple) else "",
 )
@@ -52,10 +62,17 @@ def test_a_mistake_fails_its_check_and_no_other(arm, message):
     [
         (mixer("Idle"), "Gradients", "warning", "no gradient reaches spare.weight"),
         (mixer("BatchNormed"), "Samples", "warning", "trainer.accumulate"),
-        (mixer("Multihead"), "Positions", "warning", "bands and patches, which less sees"),
+        (
+            mixer("Multihead"),
+            "Positions",
+            "warning",
+            "patches, which less sees. For the shipped arms' rotary",
+        ),
         (mixer("Recurrent", "attn.over=bands"), "Positions", "warning", "order of patches, which"),
-        (subclass("Ropeless"), "Positions", "warning", "model.positions=absolute"),
-        (mixer("Fourier"), "FLOPs", "unverified", "fft"),
+        (subclass("Ropeless"), "Positions", "warning", "model.positions=absolute is no neutral remedy"),
+        (mixer("Fourier"), "FLOPs", "unverified", "To state its FLOPs, give it a method flops(self, tokens)"),
+        (mixer("StatedFourier"), "FLOPs", "unverified", "as flops() states them"),
+        (mixer("StatedFourier", "+attn.options.share=0.5"), "FLOPs", "warning", "A multiply-add is 2"),
         (mixer("Broadcasting"), "FLOPs", "unverified", "outer product"),
     ],
 )
@@ -71,6 +88,16 @@ def test_a_doubt_is_said(arm, name, outcome, words):
         mixer("Multihead", "model.positions=absolute"),
         subclass("OnTheGrid", "model.positions=absolute"),
         ("attn=mixer", "attn.module=timm.layers.Attention", "model.positions=absolute", "attn.proj_drop=0.1"),
+        mixer("Rotary"),
+        mixer("Rotary", "+attn.options.head_dim=24", "attn.over=axial"),
+        mixer("Rotary", "model.positions=absolute"),
+        mixer("Cosine", "model.positions=absolute"),
+        mixer("Recurrent", "+attn.options.kind=LSTM"),
+        mixer("FixedLength", "+attn.options.tokens=35", "task=synthetic", "data.bands=6", "data.patches=4"),
+        mixer("FixedLength", "+attn.options.tokens=70", "task=infill", "infill.bands=6"),
+        mixer("Rotary", "task=infill"),
+        ("attn=mixer", "attn.module=torch.nn.MultiheadAttention", "model.positions=absolute"),
+        ("attn=mixer", "attn.module=torch.nn.GRU", "+attn.options={input_size:@dim,hidden_size:@dim}"),
         ("attn=additive",),
     ],
 )
@@ -104,6 +131,57 @@ def test_an_exception_in_the_users_code_keeps_its_traceback(tmp_path, early, lin
     assert line in "".join(traceback.format_exception(caught.value))
 
 
+def test_a_mixer_of_one_length_is_told_the_number_of_tokens():
+    with pytest.raises(RuntimeError, match=r"(?s)\[3, 75, 32\], from 14 bands and 4 patches.*in the checks"):
+        ablations.check_arm(*mixer("FixedLength", "+attn.options.tokens=81"))
+
+
+def test_a_subclass_without_a_formula_is_counted_and_told_what_to_write():
+    (check,) = (one for one in ablations.check_arm(*subclass("WithinBands")) if one.name == "FLOPs")
+    assert check.outcome == "passed" and "attended_pairs(self, bands, patches, patch_grid)" in check.detail
+    own, shipped = (run_of(*arm).task for arm in (subclass("WithinBands"), ["attn=patches"]))
+    assert own.costs(own.module("finetune")) == shipped.costs(shipped.module("finetune"))
+
+
+@pytest.mark.parametrize(
+    ("arm", "patch_sees", "whole_sees"),
+    [
+        (mixer("Recurrent"), False, False),
+        (mixer("OneWayFilter"), False, False),
+        (mixer("Rotary", "attn.over=patches"), False, False),
+        (mixer("Rotary", "attn.over=bands"), True, False),
+        (mixer("Rotary", "attn.over=axial"), True, True),
+    ],
+)
+def test_a_head_that_sees_nothing_is_named(arm, patch_sees, whole_sees):
+    run = run_of(*arm, "finetune.readout=cls")
+    assert run.arm_checks()[-1].name == "Head"
+    assert run.arm_checks()[-1].outcome == ("passed" if patch_sees else "warning")
+    whole = head_check(run.task.specimen(run.config, run.hardware), GLOBAL_SUMMARY)
+    assert whole.outcome == ("passed" if whole_sees else "warning")
+
+
+def printed_checks(capsys, *overrides):
+    arms("check", *QUICK, "task=synthetic", *overrides)
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_only_a_setting_without_effect_is_named(capsys):
+    options = (f"+attn.options.{values}" for values in ("idle=0,1", "slope=1,2", "detach=false,true"))
+    printed = printed_checks(capsys, *mixer("Gate", *options, "finetune.lr=0.1,0.2"))
+    assert re.findall(r"changing (.*?) has no effect", printed) == ["attn.options.idle"]
+    printed = printed_checks(capsys, "attn=mean,mixer", mixer("Heads")[1], "model.num_heads=1,2")
+    assert re.findall(r"'(\w+) num_heads=2' give the same", printed) == ["mean"]
+
+
+def test_stated_flops_serve_a_budget_but_unknown_ones_do_not(capsys):
+    study = ("attn=full,mixer", "plan.match=flops", "finetune.steps=500")
+    assert "Budget passed" in printed_checks(capsys, *study, mixer("Cosine")[1])
+    printed = printed_checks(capsys, *study, mixer("StatedFourier")[1])
+    assert "Budget unverified" in printed and "StatedFourier as stated" in printed
+    assert "method flops()" in refusal(printed_checks, capsys, *study, mixer("Fourier")[1])
+
+
 def test_a_subclass_that_refuses_a_setting_gets_a_message_with_its_line():
     with pytest.raises(InputError, match=r'(?s)operators.py", line \d+, in __init__.*qk_norm is not offered'):
         ablations.check_arm(*subclass("OnTheGrid", "attn.qk_norm=true"))
@@ -120,8 +198,18 @@ def test_a_subclass_that_refuses_a_setting_gets_a_message_with_its_line():
         (mixer("PerToken", "attn.over=rows"), "must be grid or bands or patches or axial"),
         (mixer("PerToken", "+attn.options.kernel=3"), "unexpected keyword argument 'kernel'"),
         (mixer("PerToken", "attn.options.kernel=3"), r"with a plus: \+attn.options.kernel"),
+        (mixer("PerToken", "attn.options={kernel:3}"), r"with a plus: \+attn.options"),
         (mixer("PerToken", "+attn.options.act._target_=torch.nn.ReLU"), "plain values"),
         (["attn=mixer", "attn.module=torch.nn.Linear"], r"missing .*in_features.*\+attn.options.NAME"),
+        (
+            ["attn=mixer", "attn.module=torch.nn.GRU"],
+            r"Add \+attn.options.input_size=@dim \+attn.*hidden_size=@dim",
+        ),
+        (mixer("Wrapping"), r"missing 1 required .*operators.py, line \d+\). Add \+attn.options.dim=@dim"),
+        (mixer("HeadsByOptions", "+attn.options.kernel=3"), "unexpected keyword argument 'kernel'"),
+        (mixer("Configured"), r"return Configured\(config=Sizes\(d_model=dim, layers=...\)\)"),
+        (mixer("Masked"), "forward also needs mask"),
+        (mixer("Rotary", "model.num_heads=8"), "Widen the heads"),
         (["attn.module=mine.Gated"], "Add the arm that takes it, attn=mixer"),
         (["+attn.options.kernel=3"], "attn=less is no mixer"),
     ],

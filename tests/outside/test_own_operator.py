@@ -160,13 +160,16 @@ def test_every_kind_of_weight_trains_under_both_optimisers_and_repeats_in_a_new_
 
 
 def test_two_classes_are_two_arms_and_unseen_flops_are_marked_in_every_table(tmp_path):
-    modules = ",".join(f"tests.outside.operators.{name}" for name in ("PerToken", "Fourier"))
+    modules = ",".join(f"tests.outside.operators.{name}" for name in ("PerToken", "Fourier", "StatedFourier"))
     study = ablations.study("attn=mixer", f"attn.module={modules}", *SHORT, f"out={tmp_path}")
-    assert [(row["arm"], row["baseline"]) for row in study.comparisons] == [("Fourier", "PerToken")]
+    assert {row["arm"]: row["baseline"] for row in study.comparisons} == dict.fromkeys(
+        ["Fourier", "StatedFourier"], "PerToken"
+    )
     for name in ("table.tex", "table.md", "table.csv"):
         rows = [row for row in (study.folder / name).read_text().splitlines() if "Caution" not in row]
-        assert ["Fourier" in row for row in rows if "unverified" in row] == [True]
-    assert len(run_folders(tmp_path)) == 2
+        for mark, arm in ("unverified", "Fourier"), ("stated", "StatedFourier"):
+            assert [re.search(r"\w*Fourier", row)[0] for row in rows if mark in row] == [arm]
+    assert len(run_folders(tmp_path)) == 3
 
 
 def test_the_manual_shows_the_module_that_is_tested_and_its_subclass_works(mine):

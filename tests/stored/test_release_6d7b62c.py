@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import ablations
-from tests.commands import arms, call, evaluate, only_run, run_folders, train_command
+from tests.commands import arms, call, evaluate, only_run, result_of, run_folders, train_command
 from tests.stored.test_release_0_1_0 import ROUNDING, holds
 
 STORED = Path(__file__).parent / "6d7b62c"
@@ -68,3 +68,15 @@ def test_a_run_of_a_users_task_opens_and_the_command_says_why_it_trains_again(st
     assert f"{old.name} does not record the code of largest.Largest" in capsys.readouterr().out
     old_weights, new_weights = (load_file(run / "model.safetensors") for run in run_folders(stored / "task"))
     assert_close(old_weights, new_weights, rtol=ROUNDING, atol=ROUNDING)
+
+
+def test_a_mixer_that_now_trains_otherwise_is_scored_as_it_was_and_not_reused(stored, capsys):
+    old = only_run(stored / "heads")
+    repeat("heads", stored / "heads")
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"In {old.name}, the mixer was not given heads and in_proj_weight decayed" in printed
+    for run in run_folders(stored / "heads"):
+        evaluate(f"run={run}")
+        scores = json.loads((run / "eval/scores.json").read_text())["metrics"]
+        assert scores == pytest.approx(result_of(run)["metrics"], abs=1e-6)
+    assert len(run_folders(stored / "heads")) == 2

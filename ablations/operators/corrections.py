@@ -1,0 +1,24 @@
+"""Where a user's operator trains otherwise than it did in an earlier release.
+
+Its code and settings are the same, so only this keeps a run of that release from being reused.
+"""
+
+from collections.abc import Iterable
+
+from omegaconf import DictConfig
+from torch import nn
+
+from models.attention.mixer import Mixer
+from models.decay import marked_matrices
+
+
+def corrections(networks: Iterable[nn.Module], config: DictConfig) -> dict[str, str]:
+    """Those that apply: a name, which is hashed -> what was wrong before, for people."""
+    model = nn.ModuleList(networks)
+    found = {}
+    if given := [name for part in model.modules() if isinstance(part, Mixer) for name in part.newly_given]:
+        found["arguments"] = f"the mixer was not given {', '.join(dict.fromkeys(given))}"
+    decays = any(config[stage].weight_decay for stage in config.task.stages)
+    if decays and (marked := marked_matrices(model)):
+        found["decay"] = f"{next(iter(marked)).rpartition('.')[2]} decayed, though it is marked not to"
+    return found

@@ -1,0 +1,190 @@
+"""Build and call a user's sequence module by the names that the field gives its arguments."""
+
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# What a constructor is given, each under the first of these names that it has.
+NAMES = {
+    "dim": ("dim", "embed_dim", "d_model"),
+    "num_heads": ("num_heads", "heads", "nhead", "n_heads"),
+    "batch_first": ("batch_first",),
+}
+# For advice alone, since these may mean something else.
+WIDTHS = ("input_size", "hidden_size", "hidden_dim", "in_features", "out_features", "n_embd")
+LIKELY_NAMES = {
+    "dim": (*NAMES["dim"], *WIDTHS),
+    "num_heads": (*NAMES["num_heads"], "n_head", "num_attention_heads"),
+}
+QUERY_KEY_VALUE = (["query", "key", "value"], ["q", "k", "v"])
+BAD_CALL = re.compile(r"missing \d+ required|unexpected keyword argument|multiple values for")
+
+Parameters = dict[str, Parameter]
+
+
+class OperatorError(ValueError):
+    """The module does not fit the interface, as opposed to raising an exception of its own."""
+
+
+class Constructor:
+    """`sizes` has `dim` and `num_heads`. An option whose value is `@dim` or `@num_heads` gets that size.
+
+    Without `field_names`, it is given the sizes only by those two names.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        function: Callable[..., Any],
+        sizes: Mapping[str, int],
+        options: Mapping[str, Any],
+        field_names: bool,
+    ) -> None:
+        self.path, self.function = path, function
+        self.own, *bases = parameters_through_bases(function)
+        options = {name: with_size(value, sizes) for name, value in options.items()}
+        self.arguments = {name: size for name, size in sizes.items() if name in self.own} | options
+        self.by_field_names: dict[str, Any] = {}
+        for meaning, value in {**sizes, "batch_first": True}.items() if field_names else ():
+            name = next(
+                (name for named in (self.own, *bases) for name in NAMES[meaning] if name in named), None
+            )
+            if name and name not in self.arguments:
+                self.by_field_names[name] = value
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.all_arguments.items())
+        return f"{self.path.rpartition('.')[2]}({arguments})"
+
+    @property
+    def all_arguments(self) -> dict[str, Any]:
+        return self.arguments | self.by_field_names
+
+    @property
+    def changed_defaults(self) -> list[str]:
+        """The arguments that `field_names` gives another value than they would have had."""
+        return [
+            name
+            for name, value in self.by_field_names.items()
+            if name not in self.own or self.own[name].default != value
+        ]
+
+    def build(self) -> Any:
+        signature, random_state = inspect.signature(self.function), torch.get_rng_state()
+        try:
+            signature.bind_partial(**self.all_arguments)
+        except TypeError as error:
+            raise OperatorError(f"{self} cannot be built: {error}. It takes {', '.join(self.own)}.") from None
+        if missing := [name for name in required(self.own) if name not in self.all_arguments]:
+            raise OperatorError(
+                f"{self} cannot be built: it is missing {', '.join(missing)}. {self.fix(missing)}"
+            )
+        try:
+            return self.function(**self.all_arguments)
+        except ValueError as error:  # it would pass for a mistake in the settings, and lose its traceback
+            raise RuntimeError(f"{self.path} could not be built: {error}") from error
+        except TypeError as error:
+            if not (passes_on(signature) and BAD_CALL.search(str(error))):
+                raise
+            names, missing_some = re.findall(r"'(\w+)'", str(error)), "missing" in str(error)
+            if not missing_some and names[0] in self.by_field_names.keys() - self.own:
+                # The class sets that argument of its base itself, or sends its **kwargs elsewhere.
+                del self.by_field_names[names[0]]
+                torch.set_rng_state(random_state)
+                return self.build()
+            line = traceback.extract_tb(error.__traceback__)[-1]
+            fix = self.fix(names) if missing_some else "Check attn.options."
+            raise OperatorError(
+                f"{self} cannot be built: {error} ({line.filename}, line {line.lineno}). {fix}"
+            ) from None
+
+    def fix(self, missing: list[str]) -> str:
+        """What to add, for these arguments to get a value."""
+        for name in missing:
+            if name in self.own and is_dataclass(kind := self.own[name].annotation):
+                assert isinstance(kind, type)
+                module = self.function.__name__
+                fields = (f"{field}={likely_size(field) or '...'}" for field in required(parameters_of(kind)))
+                return (
+                    "Options are plain values, so write a function in a file of yours, and name it as "
+                    f"attn.module:\n\n    def {module.lower()}(dim, num_heads):\n"
+                    f"        return {module}({name}={kind.__name__}({', '.join(fields)}))\n"
+                )
+        values = {name: f"@{size}" if (size := likely_size(name)) else "VALUE" for name in missing}
+        return (
+            f"Add {' '.join(f'+attn.options.{name}={value}' for name, value in values.items())}. "
+            "In +attn.options.NAME=VALUE, @dim and @num_heads stand for the block's sizes. For what is no "
+            "plain value, name a function of yours that builds the module."
+        )
+
+
+class Call(NamedTuple):
+    """What a module's `forward` is given."""
+
+    inputs: int = 1  # three for self-attention by query, key and value
+    takes_rotate: bool = False
+    returns_weights: bool = False
+
+    @classmethod
+    def of(cls, path: str, module: nn.Module) -> "Call":
+        named = parameters_of(module.forward)
+        rotate = named.get("rotate")
+        takes_rotate = rotate is not None and not isinstance(rotate.default, bool)  # a switch of its own
+        needed = [name for name in required(named) if name != "rotate"]
+        inputs = 3 if needed[:3] in QUERY_KEY_VALUE else 1
+        if others := ", ".join(needed[inputs:]):
+            raise OperatorError(
+                f"{path}.forward also needs {others}, but is given one input, [batch, tokens, dim]. "
+                f"Give {others} a default, or write a module whose forward(x) calls this one."
+            )
+        return cls(inputs, takes_rotate, inputs == 3 and "need_weights" in named)
+
+    def on(self, module: nn.Module, x: Tensor, rotate: Callable[[Tensor], Tensor]) -> Any:
+        keywords: dict[str, Any] = {"rotate": rotate} if self.takes_rotate else {}
+        if self.returns_weights:  # they would take nn.MultiheadAttention off its fused kernel
+            keywords["need_weights"] = False
+        return module(*[x] * self.inputs, **keywords)
+
+
+def parameters_of(function: Callable[..., Any]) -> Parameters:
+    """Its named arguments. A scripted or compiled function may show none."""
+    with suppress(ValueError):
+        return {
+            name: parameter
+            for name, parameter in inspect.signature(function).parameters.items()
+            if parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        }
+    return {}
+
+
+def parameters_through_bases(function: Callable[..., Any]) -> Iterator[Parameters]:
+    """Its own, then those of each base to which a class may pass its **kwargs on."""
+    classes = [kind for kind in getattr(function, "__mro__", ()) if issubclass(kind, nn.Module)]
+    for each in classes or [function]:
+        yield parameters_of(each)
+        if not passes_on(inspect.signature(each)):
+            break
+
+
+def passes_on(signature: inspect.Signature) -> bool:
+    return any(parameter.kind == Parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+
+
+def required(parameters: Parameters) -> list[str]:
+    return [name for name, parameter in parameters.items() if parameter.default is Parameter.empty]
+
+
+def likely_size(name: str) -> str | None:
+    return next((size for size, names in LIKELY_NAMES.items() if name in names), None)
+
+
+def with_size(value: Any, sizes: Mapping[str, int]) -> Any:
+    return sizes.get(value[1:], value) if isinstance(value, str) and value.startswith("@") else value
