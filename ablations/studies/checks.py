@@ -24,12 +24,17 @@ from ablations.studies.costs import (
     show_costs,
     with_accumulation,
 )
+from ablations.studies.effects import effect_checks
 from ablations.studies.planning import GridRun, beside_baselines, differing_keys, grouped, refuse_overwritten
 from ablations.studies.tuning import describe_tuning
 from ablations.task import Task
 
 LOGIN_NODE_SAMPLES = 4
 RUN_COSTS = ("train_flops", "parameters", "step_seconds", "train_seconds", "peak_memory_bytes")
+REMEDIES = {  # for a failure that no setting of the plan explains
+    "Start": "Draw it in a reset_parameters() of its module, in the same way in all arms. "
+    "If the arms are not meant to share it, rename it in one."
+}
 
 
 @dataclass
@@ -106,6 +111,7 @@ def run_checks(plan: Plan, runs: list[GridRun], earlier: list[Check], trains_her
                 start_check(groups), differing, [key for s in schemas for key in s.weight_keys], plan.tune
             ),
             excused(batches_check(groups), differing, batch_keys, plan.tune),
+            *effect_checks(arms, [one.initial_weights for one in probes], trains_here),
             *(Check(name, "not applicable", untested) for schema in schemas for name in schema.checks),
             *(as_planned(check, one.task, plan) for one in probes for check in one.checks),
             leakage_check(runs),
@@ -164,9 +170,9 @@ def start_check(groups: list[list[Probe]]) -> Check:
             for name, digest in one.initial_weights.items():
                 digests[name].append(digest)
         if unequal := [name for name, found in digests.items() if len(set(found)) > 1]:
-            return Check(
-                "Start", "failed", f"{len(unequal)} shared parameters start unequal, such as {unequal[0]}."
-            )
+            several = f"{len(unequal)} shared parameters start unequal, such as {unequal[0]}."
+            one_only = f"The shared parameter {unequal[0]} starts unequal."
+            return Check("Start", "failed", several if unequal[1:] else one_only)
         shared |= {name for name, found in digests.items() if len(found) > 1}
     if not shared:
         return Check("Start", "not applicable", "No two arms share a parameter.")
@@ -186,6 +192,8 @@ def excused(check: Check, differing: list[str], upsetting: list[str], tuned: str
         return Check(check.name, "varies by plan", f"It will follow each arm's choice of {tuned}.")
     if check.outcome == "failed" and causes:
         return Check(check.name, "varies by plan", f"{check.detail} That follows from {', '.join(causes)}.")
+    if check.outcome == "failed" and check.name in REMEDIES:
+        return replace(check, detail=f"{check.detail} {REMEDIES[check.name]}")
     return check
 
 

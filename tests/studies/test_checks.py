@@ -51,7 +51,7 @@ def test_settings_fails_on_an_arm_with_an_option_of_its_own(tmp_path, capsys):
     assert "attn.proj_drop" in capsys.readouterr().out
 
 
-def test_start_fails_when_an_arm_draws_its_own_weights(monkeypatch):
+def test_start_fails_when_an_arm_draws_its_own_weights(monkeypatch, capsys):
     real = spectral_task.initialise
     monkeypatch.setattr(
         spectral_task,
@@ -59,6 +59,7 @@ def test_start_fails_when_an_arm_draws_its_own_weights(monkeypatch):
         lambda model, seed: real(model, seed + isinstance(model.encoder.operator, FullAttention)),
     )
     assert "Failed: Start" in refusal(check, "attn=less,full")
+    assert "Draw it in a reset_parameters()" in " ".join(capsys.readouterr().out.split())
 
 
 def test_batches_fails_when_an_arm_sees_other_samples(monkeypatch):

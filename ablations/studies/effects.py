@@ -1,0 +1,78 @@
+"""Does each setting that tells two arms apart change their model?"""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from ablations.config.keys import is_under
+from ablations.store.study import Check
+from ablations.studies.planning import GridRun, differing_keys
+from models.initialisation import scramble
+
+SAMPLES = 4
+NOT_OF_THE_MODEL = ("data", "trainer", "evaluation")  # nor are the stages' own sections
+GRADIENT_TOLERANCE = 1e-4  # a card adds up gradients in any order
+
+
+def effect_checks(arms: list[GridRun], starts: list[dict[str, str]], trains_here: bool) -> Iterator[Check]:
+    """For each two arms of a group with one operator, one start and other settings of the model.
+
+    `starts` are the digests of their initial weights. A login node is spared the shipped operators.
+    """
+    behaviour = cache(lambda index: losses_and_gradients(arms[index], trains_here))
+    idle: set[str] = set()
+    for (i, first), (j, second) in combinations(enumerate(arms), 2):
+        alike = first.planned.group == second.planned.group and first.run.config.arm == second.run.config.arm
+        if not (alike and starts[i] == starts[j] and (trains_here or first.run.own_arm)):
+            continue
+        others = [*NOT_OF_THE_MODEL, *first.run.config.task.stages]
+        keys = [key for key in differing_keys([first, second]) if not is_under(key, others)]
+        if not set(keys) - idle:
+            continue
+        if not agree(behaviour(i), behaviour(j)):
+            yield Check("Effect", "passed", "Arms that differ in a setting differ in loss or gradients.")
+            continue
+        idle.update(keys)
+        yield Check(
+            "Effect",
+            "warning",
+            f"'{first.planned.label}' and '{second.planned.label}' give the same loss and gradients from "
+            f"the same weights, so changing {' and '.join(keys)} has no effect there. Unless it acts only "
+            "later or in evaluation, they are one model, trained twice.",
+        )
+
+
+def losses_and_gradients(arm: GridRun, trains_here: bool) -> tuple[list[float], Tensor]:
+    """Each stage's loss on a few samples, and the norm of each parameter's gradient."""
+    task, on_gpu = arm.run.task, trains_here and arm.run.hardware.accelerator == "gpu"
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    losses, norms = [], []
+    for stage in task.stages:
+        module = task.module(stage)
+        module.batches.most_in_first = max(SAMPLES, module.batches.batch_size // task.most_pieces(stage))
+        task.initialise(module, None, device)
+        scramble(module.network)
+        with (
+            torch.random.fork_rng(devices=[device] if on_gpu else []),
+            torch.autocast(
+                device.type, torch.bfloat16, enabled=on_gpu and arm.run.hardware.precision == "bf16"
+            ),
+        ):
+            torch.manual_seed(0)
+            loss = module.train().loss(module.on_device(module.batches.first()))
+        loss.backward()
+        losses.append(loss.item())
+        norms += [
+            parameter.grad.norm().item() for parameter in module.parameters() if parameter.grad is not None
+        ]
+    return losses, torch.tensor(norms)
+
+
+def agree(first: tuple[list[float], Tensor], second: tuple[list[float], Tensor]) -> bool:
+    (losses, norms), (other_losses, other_norms) = first, second
+    if losses != other_losses or norms.shape != other_norms.shape:
+        return False
+    return bool((norms - other_norms).norm() <= GRADIENT_TOLERANCE * norms.norm())
