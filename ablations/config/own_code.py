@@ -21,7 +21,7 @@ from ablations.console import say
 from ablations.errors import InputError
 
 EVERY_ARM_USES = {"torch", "numpy"}  # their versions are recorded with each run, and not hashed
-BOOTSTRAP: Any = importlib._bootstrap  # type: ignore[attr-defined]
+BOOTSTRAP: Any = importlib.import_module("importlib._bootstrap")
 
 
 class PinnedLoader(SourceFileLoader):
