@@ -42,18 +42,20 @@ def heat_map(found: ProbeResult, trials: list[Trial]) -> figures.Plot:
 
 
 def draw_costs(axes: Axes, found: ProbeResult, trials: list[Trial]) -> None:
-    colours = families(found)
-    dots = [
-        Dot(
-            f"{trial.setting.family} {share_of(trial)}",
-            trial.density,
-            trial.error,
-            trial.error_high - trial.error if found.inputs > 1 else 0,
-            colours[trial.setting.family],
-        )
-        for trial in trials
-    ]
+    """A line joins the shares of each tile and selector, and the first of them bears its name."""
+    dots = []
+    for family, colour in families(found).items():
+        own = sorted((one for one in trials if one.setting.family == family), key=lambda one: one.density)
+        axes.plot([one.density for one in own], [one.error for one in own], color=colour, lw=1, alpha=0.45)
+        for trial in own:
+            name = f"{family} {share_of(trial)}" if trial is own[0] else share_of(trial)
+            spread = trial.error_high - trial.error if found.inputs > 1 else 0
+            dots.append(Dot(name, trial.density, trial.error, spread, colour))
+    # Fitted to the dots, which a generous tolerance would otherwise flatten.
+    ends = [0, *(dot.score + side * dot.spread for dot in dots for side in (-1, 1))]
+    axes.set_ylim(min(ends), 1.12 * max(ends) or 1)
     axes.axhspan(0, found.max_error, color=figures.MARGIN, zorder=0)
+    axes.annotate(f"  within {found.max_error:g}", (0, 0), xycoords=axes.get_yaxis_transform(), va="bottom")
     draw_pareto(
         axes,
         dots,

@@ -93,9 +93,12 @@ class ProbeResult:
         return len(self.trials[0].errors)
 
     @property
+    def tolerable(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.error_high <= self.max_error]
+
+    @property
     def chosen(self) -> Trial | None:
-        within = [trial for trial in self.trials if trial.error_high <= self.max_error]
-        return min(within, key=lambda trial: (trial.density, trial.error_high), default=None)
+        return min(self.tolerable, key=lambda trial: (trial.density, trial.error), default=None)
 
     @property
     def best_sparse(self) -> Trial | None:

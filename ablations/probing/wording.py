@@ -8,6 +8,7 @@ from ablations.probing.settings import name_of, spelled
 from ablations.reports.wording import counted
 
 COLUMNS = ("tile", "select", "keep", "topk", "density", "mass_recall", "error", "error_high", "speedup")
+CLEARLY_FASTER = 1.15  # timings move by about this much between runs
 
 
 def number(value: float) -> str:
@@ -47,7 +48,18 @@ def detail(found: ProbeResult) -> str:
     )
     return (
         f"{opening} computes {trial.density:.0%} of the token pairs, for an error of {number(trial.error)}"
-        f"{bound}. On this device and at these shapes it {speed}."
+        f"{bound}. On this device and at these shapes it {speed}.{faster_rival(found, trial)}"
+    )
+
+
+def faster_rival(found: ProbeResult, chosen: Trial) -> str:
+    """Fewest pairs need not be least time: larger tiles are cheaper to gather."""
+    fastest = max(found.tolerable, key=lambda trial: trial.speedup, default=chosen)
+    if fastest.speedup < max(1, CLEARLY_FASTER * chosen.speedup):
+        return ""
+    return (
+        f" The fastest within that error keeps {describe(found, fastest)}, "
+        f"and is {fastest.speedup:.2f} times as fast as dense attention."
     )
 
 

@@ -19,7 +19,9 @@ import kernels
 from ablations import InputError
 from ablations.probing import timing
 from ablations.probing.layers import deal_tiles
-from ablations.probing.settings import default_tiles
+from ablations.probing.result import ProbeResult, Trial
+from ablations.probing.settings import Layout, Setting, default_tiles
+from ablations.probing.wording import detail
 from ablations.training.memory import PeakMemory
 from kernels.selection import recall_gains
 from kernels.selectors import mean
@@ -97,6 +99,21 @@ def test_the_choice_is_the_cheapest_row_whose_upper_end_is_within_and_its_code_a
     exec(f"{found.code}\n    output = model(batch)", names)
     errors = (names["output"] - model(batch)).norm(dim=(1, 2)) / model(batch).norm(dim=(1, 2))
     assert errors.mean().item() == pytest.approx(found.choice.error)
+
+
+def test_of_equal_densities_the_least_error_is_chosen_and_a_clearly_faster_row_is_named():
+    def result(speedup):
+        trials = [
+            Trial([0.12, 0.12, 0.12], Setting(TILE, "minmax", 0.5, 3), 0.5, [1], 0.9, "torch"),
+            Trial([0.08, 0.10, 0.12], Setting(TILE, "mean", 0.5, 3), 0.5, [1], 0.9, "torch"),
+            Trial([0.10, 0.10, 0.10], Setting((1, 4, 2), "mean", 0.6, 2), 0.6, [1], speedup, "torch"),
+            Trial([0.90, 0.90, 0.90], Setting((1, 4, 2), "mean", 0.3, 1), 0.3, [1], 9, "torch"),
+        ]
+        return ProbeResult("model", Layout(GRID, 0), 0.2, "error", trials, {}, [])
+
+    assert result(1.5).choice.name == 1
+    assert "fastest within that error keeps 2 of 3 tiles" in detail(result(1.5))
+    assert "fastest" not in detail(result(1.01))
 
 
 def test_batches_of_each_form_give_one_result_even_if_the_model_draws_and_overwrites():
