@@ -38,6 +38,11 @@ def cautions_of(survey: Survey, trials: list[Trial], first: Reference) -> list[s
         cautions.append(f"An interval, and so a choice, needs at least 2 inputs. Give {FEW_INPUTS} or more.")
     elif inputs < FEW_INPUTS:
         cautions.append(f"With only {inputs} inputs the intervals are rough. Give {FEW_INPUTS} or more.")
+    if inputs > 1 and any(len(set(trial.errors)) == 1 for trial in trials if trial.setting.keep < 1):
+        cautions.append(
+            "A setting has the same error on every input, so its interval has no width and bounds nothing. "
+            "Give more varied inputs, or a measure that does not count rare events."
+        )
     if survey.left:
         cautions.append(
             f"{counted(survey.left, 'attention call')} in each pass stayed dense, and density and speed-up "
