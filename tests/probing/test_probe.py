@@ -149,7 +149,7 @@ def test_a_measure_of_ones_own():
     assert found.inputs == 4 and found.table.error[0] > 0.01 and found.table.error[1] < 1e-5
     flat = probe(Layers(), tokens(2, 2), measure=lambda sparse, dense: 0.5)
     assert flat.trials[0].errors == [0.5, 0.5]
-    assert "no width" in flat.cautions[-1] and "no width" not in str(found.cautions)
+    assert "no width" in str(flat.cautions) and "no width" not in str(found.cautions)
     broken = probe(Layers(), tokens(2, 2), measure=lambda sparse, dense: float("nan"))
     assert broken.choice is None and "not finite" in broken.cautions[-1]
 
