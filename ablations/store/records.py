@@ -8,7 +8,7 @@ from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ablations.errors import InputError
 from ablations.store.files import write_text
@@ -39,7 +39,7 @@ def decode(kind: Any, value: Any, key: str = "") -> Any:
         return value
     if origin is Literal and value in inner:
         return value
-    if origin is UnionType:  # always `X | None`
+    if origin in (UnionType, Union):  # always `X | None`
         return None if value is None else decode(inner[0], value, key)
     if origin is list and isinstance(value, list):
         return [decode(inner[0], item, key) for item in value]
