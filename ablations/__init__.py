@@ -29,10 +29,20 @@ except ImportError as error:
 
 from ablations.api.check_arm import check_arm
 from ablations.api.probe import probe
-from ablations.api.results import load_results
+from ablations.api.results import load_figures, load_results
 from ablations.api.study import StudyResult, study
 from ablations.api.train import train
 from ablations.errors import InputError
 from ablations.store.result import Result
 
-__all__ = ["InputError", "Result", "StudyResult", "check_arm", "load_results", "probe", "study", "train"]
+__all__ = [
+    "InputError",
+    "Result",
+    "StudyResult",
+    "check_arm",
+    "load_figures",
+    "load_results",
+    "probe",
+    "study",
+    "train",
+]

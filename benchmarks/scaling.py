@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from ablations.reports.colours import BASELINE, PALETTE
+from ablations.reports.colours import GREY, PALETTE
 from ablations.training.memory import PeakMemory
 from benchmarks.arms import COMPARED, passes, small_arm
 from benchmarks.timing import Row, interleaved_medians, milliseconds, stamp
@@ -41,7 +41,7 @@ def measure(device: torch.device) -> list[Row]:
     for (label, points), column in zip(SERIES.items(), panels.T, strict=True):
         sizes = [size for _, _, size in points]
         seconds, peaks = zip(*(costs(bands, side, device) for bands, side, _ in points), strict=True)
-        for name, colour in zip(COMPARED, [BASELINE, *PALETTE], strict=False):
+        for name, colour in zip(COMPARED, [GREY, *PALETTE], strict=False):
             column[0].loglog(sizes, [1e3 * point[name] for point in seconds], "o-", color=colour, label=name)
             column[1].loglog(sizes, [point[name] / 1e6 for point in peaks], "o-", color=colour)
         column[1].set_xticks(sizes, map(str, sizes))

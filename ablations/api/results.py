@@ -1,15 +1,18 @@
-"""Stored runs as a table."""
+"""Stored runs as a table, and a stored study's figures."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ablations.config.keys import flatten
 from ablations.errors import InputError
 from ablations.store.state import read_state
-from ablations.store.study import load_study
+from ablations.store.study import Study, find_study, load_study
 from ablations.studies.looks import as_far_as_needed
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from pandas import DataFrame
 
 
@@ -22,14 +25,37 @@ def load_results(folder: str | Path = "runs") -> "DataFrame":
         raise InputError(f"{folder} is not a folder. Name an `out`, or the folder of a study or a run.")
     if (folder / "study.json").exists():
         study = load_study(folder)
+        questions, chosen = {one.group: one for one in study.plan.questions}, searched_values(study)
         rows = [
-            row_of(study.folder_of(run)) | {"seed": run.seed, "label": run.label, "group": run.group}
+            row_of(study.folder_of(run))
+            | chosen.get(run.folder_name, {})
+            | {
+                "seed": run.seed,
+                "label": run.label,
+                "group": questions[run.group].by,
+                "rung": questions[run.group].rung,
+            }
             for run in as_far_as_needed(study).runs
+            if run.group in questions
         ]
     else:
+        chosen = {}
+        for path in sorted(folder.glob("studies/*/study.json")):
+            with suppress(InputError):  # the runs stand without it
+                chosen |= searched_values(load_study(path.parent))
         paths = sorted([*folder.glob("result.json"), *folder.glob("*/result.json")])
-        rows = [row_of(path.parent) for path in paths]
+        rows = [row_of(path.parent) | chosen.get(path.parent.name, {}) for path in paths]
     return DataFrame(rows) if rows else DataFrame(columns=["arm", "seed", "status", "cause", "folder"])
+
+
+def searched_values(study: Study) -> dict[str, dict[str, float]]:
+    """For the folder of each judged run, the column of what `plan.tune` chose."""
+    chosen = {(search.group, search.label): search.chosen for search in study.searches}
+    return {
+        run.folder_name: {f"chosen/{study.plan.tune}": value}
+        for run in study.runs
+        if (value := chosen.get((run.group, run.label))) is not None
+    }
 
 
 def row_of(folder: Path) -> dict[str, Any]:
@@ -43,10 +69,24 @@ def row_of(folder: Path) -> dict[str, Any]:
     }
     if (result := state.result) is None:
         return row
-    row |= {"arm": result.arm, "seed": result.seed, **result.metrics, **result.costs}
+    row |= {"arm": result.arm, "seed": result.seed, **result.validation, **result.metrics, **result.costs}
+    row |= {f"chosen/{stage.name}.lr": stage.lr for stage in result.stages if len(stage.candidates) > 1}
     for key, value in flatten(result.config).items():
         if value != {}:
             row.setdefault(
                 key, tuple(value) if isinstance(value, list) else value
             )  # tuples can be grouped by
     return row
+
+
+def load_figures(
+    folder: str | Path = "runs",
+    *,
+    metric: str | None = None,
+    baseline: str | None = None,
+    rename: Mapping[str, str] | None = None,
+) -> dict[str, "Figure"]:
+    """A study's plots as Matplotlib figures, by their names in `figures/`, with `arms report`'s options."""
+    from ablations.reports.report import draw_figures
+
+    return draw_figures(find_study(Path(folder).expanduser()), metric, baseline, rename)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -37,7 +38,15 @@ def status(arguments: argparse.Namespace) -> None:
 def report(arguments: argparse.Namespace) -> None:
     from ablations.reports import write_report
 
-    write_report(find_study(arguments.folder), arguments.metric, arguments.baseline)
+    study, rename = find_study(arguments.folder), {}
+    for text in arguments.rename:
+        if "=" not in text:
+            raise InputError(f"--rename takes ARM=NAME, such as 'less=LESS (ours)', but got {text!r}.")
+        labels = [run.label for run in study.runs if text.startswith(f"{run.label}=")]  # a label may hold "="
+        label = max(labels, key=len, default=text.rpartition("=")[0])
+        rename[label] = text[len(label) + 1 :]
+    columns = [name.strip() for name in re.findall(r"(?:\[.*?]|[^,])+", arguments.columns or "")]
+    write_report(study, arguments.metric, arguments.baseline, rename, columns)
 
 
 def dashboard(arguments: argparse.Namespace) -> None:
@@ -83,8 +92,20 @@ def parser() -> argparse.ArgumentParser:
 
     on_study(status, "status", "show each run's state, stage and step")
     page = on_study(report, "report", "print the verdict, and write the report's page, tables and figures")
-    page.add_argument("--metric", help="judge by this one instead; the report is then not prespecified")
+    page.add_argument(
+        "--metric",
+        help="judge by this one instead, such as val/accuracy; the report is then not prespecified",
+    )
     page.add_argument("--baseline", metavar="ARM", help="compare with this one instead; likewise")
+    page.add_argument(
+        "--rename", metavar="ARM=NAME", action="append", default=[], help="show an arm under another name"
+    )
+    page.add_argument(
+        "--columns",
+        metavar="A,B",
+        help="of the table for a paper: score, chosen, difference, verdict, seeds, any metric or cost, "
+        "and the groups or rungs to keep",
+    )
     workspace = on_study(dashboard, "dashboard", "create or update the study's W&B workspace")
     workspace.add_argument("--dry-run", action="store_true", help="print it instead; needs no account")
     workspace.add_argument("--entity", help="the W&B user or team; by default the study's wandb.entity")

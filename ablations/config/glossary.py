@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Direction = Literal["max", "min"]
+SPLITS = {"test": "test", "val": "validation"}
 
 
 @dataclass(frozen=True)
@@ -47,19 +48,24 @@ class Glossary:
     def metric_title(self, metric: str) -> str:
         """`test/fr/acc` -> `test accuracy (French)`. Any other key stands for itself."""
         match metric.split("/"):
-            case ["test", name] if name in self.measures:
-                return f"test {self.measures[name].title}"
-            case ["test", subset, name] if name in self.measures:
+            case [split, name] if split in SPLITS and name in self.measures:
+                return f"{SPLITS[split]} {self.measures[name].title}"
+            case [split, subset, name] if split in SPLITS and name in self.measures:
                 title = self.subsets[subset].title if subset in self.subsets else subset
-                return f"test {self.measures[name].title} ({title})"
+                return f"{SPLITS[split]} {self.measures[name].title} ({title})"
         return metric
+
+    def axis_title(self, metric: str) -> str:
+        """`test/revisit/psnr` -> `test PSNR (dB)`."""
+        split, unit = metric.partition("/")[0], (measure := self.measure(metric)) and measure.unit
+        return f"{SPLITS.get(split, split)} {self.measure_title(metric)}{f' ({unit})' if unit else ''}"
 
     def breakdown(self, metric: str, metrics: Iterable[str]) -> tuple[str, dict[str, str]]:
         """The kind of the subsets on which `metric`'s measure was taken, and {short title: metric}."""
         kind, found = "subset", {}
         for key in metrics:
             split, *path = key.split("/")
-            if split != "test" or len(path) < 2 or path[-1] != metric.rpartition("/")[2]:
+            if split != metric.partition("/")[0] or len(path) < 2 or path[-1] != metric.rpartition("/")[2]:
                 continue
             subset = self.subsets.get(path[0], Subset(kind, path[0]))
             if len(path) == 2:

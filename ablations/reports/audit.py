@@ -1,6 +1,6 @@
 """Was the comparison fair? Evidence from what the runs recorded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ablations.reports.findings import Arm, Comparison, Finding, distinct
 from ablations.reports.wording import counted, listing, name_seeds
@@ -90,12 +90,19 @@ def unsteady(arm: Arm) -> bool:
     return bool(steps) and max(steps) > UNSTEADY * min(steps)
 
 
+def machines_of(arms: Iterable[Arm]) -> list[str]:
+    runs = (run for arm in arms for run in arm.finished.values() if "step_seconds" in run.costs)
+    return distinct(run.environment.get("Hardware", "") for run in runs)
+
+
+def times_compare(arms: list[Arm]) -> bool:
+    return len(set(machines_of(arms)) - {""}) < 2 and not any(map(unsteady, arms))
+
+
 def verify_hardware(findings: list[Finding]) -> Check:
-    timed = [
-        distinct(
-            run.environment.get("Hardware", "") for run in finding.finished if "step_seconds" in run.costs
-        )
-        for finding in findings
+    timed = [  # the rungs of a ladder are compared with each other too
+        machines_of(arm for finding in findings if finding.question.by == by for arm in finding.arms)
+        for by in distinct(finding.question.by for finding in findings)
     ]
     for machines in timed:
         if len(known := [f"({machine})" for machine in machines if machine]) > 1:

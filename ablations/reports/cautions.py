@@ -9,6 +9,7 @@ from ablations.config.schema import shipped_schemas
 from ablations.console import printable
 from ablations.reports.audit import arm_name
 from ablations.reports.findings import Arm, Finding, distinct
+from ablations.reports.tuning import tuning_cautions
 from ablations.reports.wording import counted, digits_for, listing, name_seeds, seed_settings
 from ablations.store.study import Check, Study
 
@@ -43,7 +44,7 @@ def task_cautions(study: Study, findings: list[Finding]) -> list[str]:
 
 
 def reference_cautions(finding: Finding) -> Iterator[str]:
-    metric, sign = finding.question.metric, 1 if finding.question.direction == "max" else -1
+    metric, sign = finding.question.metric, finding.question.sign
     means = [fmean(scores) for arm in finding.arms if (scores := arm.scores(metric))]
     ahead = [
         f"{name} ({digits_for(finding).plain(fmean(scores))})"
@@ -152,6 +153,7 @@ def all_cautions(study: Study, findings: list[Finding], verification: list[Check
         *launch_cautions(study, findings),
         *verdict_cautions(findings),
         *(caution for finding in findings for caution in reference_cautions(finding)),
+        *tuning_cautions(findings),
         *task_cautions(study, findings),
-        *(caution for finding in findings for caution in finding_cautions(finding)),
+        *distinct(caution for finding in findings for caution in finding_cautions(finding)),
     ]

@@ -14,7 +14,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from ablations.config.glossary import Direction
-from ablations.reports.figures import FAINT, INK, add_legend, wrap
+from ablations.reports.figures import FAINT, INK, Entries, add_legend, wrap
 
 Cell = tuple[str, str]  # row, column
 
@@ -64,7 +64,7 @@ def draw_heat_map(
     colours, scale = colormaps[name].with_extremes(bad=FAINT), Normalize(low, high)
     edges = np.arange(len(columns) + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
     mesh = axes.pcolormesh(*edges, grid, cmap=colours, norm=scale, edgecolor="white", linewidth=1)
-    entries: list[tuple[Any, str]] = []
+    entries: Entries = []
     for cell, value in values.items():
         y, x = rows.index(cell[0]), columns.index(cell[1])
         ink = "white" if np.dot(colours(scale(value))[:3], (0.3, 0.6, 0.1)) < 0.5 else INK
@@ -95,7 +95,7 @@ def pareto_front(dots: Sequence[Dot], direction: Direction = "max") -> list[Dot]
 
 
 def pareto_size(dots: int) -> tuple[float, float]:
-    return (4.6, 2.8) if dots <= 8 or dots > MOST_NAMED else (6.4, 3.8) if dots <= 16 else (9.0, 5.6)
+    return (4.6, 2.6) if dots <= 6 or dots > MOST_NAMED else (6.4, 3.8) if dots <= 16 else (9.0, 5.6)
 
 
 def cost_axis(axes: Axes, costs: Sequence[float], show: Callable[[float], str], log: bool) -> None:
@@ -103,7 +103,8 @@ def cost_axis(axes: Axes, costs: Sequence[float], show: Callable[[float], str], 
         low, high = min(costs), max(costs)
         room = max(high / low, 2) ** 0.1
         axes.set(xscale="log", xlim=(low / room, high * room))
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
+        subs = (1, 2, 5) if high < 30 * low else (1, 3) if high < 300 * low else (1,)
+        axes.xaxis.set_major_locator(LogLocator(subs=subs))
         axes.minorticks_off()
     else:  # from zero, so that a trifling difference in cost looks trifling
         axes.set_xlim(0, 1.2 * max(costs, default=0) or 1)
@@ -126,7 +127,7 @@ def draw_pareto(
     (steps,) = axes.step(
         [dot.cost for dot in front], [dot.score for dot in front], where="post", color=INK, lw=0.9, ls="--"
     )
-    entries: list[tuple[Any, str]] = [(steps, "Pareto front")]
+    entries: Entries = [(steps, "Pareto front")]
     scores, spreads = np.array([dot.score for dot in dots]), np.array([dot.spread for dot in dots])
     colours = [dot.colour for dot in dots]
     axes.vlines(costs, scores - spreads, scores + spreads, colours, alpha=0.45, lw=1)

@@ -1,19 +1,66 @@
-"""One colour for each arm, the same on the page and on the dashboard."""
+"""One colour for each arm, the same on the page and on the dashboard. A shipped arm always has its own."""
 
+from collections import defaultdict
+
+import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import to_hex
+from matplotlib.colors import to_hex, to_rgb
 
 from ablations.store.study import Study
 
-BASELINE = "#55606e"
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-PALETTE = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
+GREY = "#55606e"
+# Okabe and Ito's colours and then Paul Tol's, which colour-blind readers can tell apart.
+BLUE, RED, GREEN, PINK, ORANGE, SKY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
+INDIGO, WINE, OLIVE, SAND, BLACK = "#332288", "#882255", "#999933", "#ddcc77", "#000000"
+PALETTE = [BLUE, RED, GREEN, PINK, ORANGE, SKY, INDIGO, WINE, OLIVE, BLACK, SAND, "#bbbbbb"]
+SHIPPED = {
+    "less": GREY,
+    "full": BLUE,
+    "additive": RED,
+    "axial": GREEN,
+    "mean": PINK,
+    "sparse": ORANGE,
+    "linear": SKY,
+    "mixer": INDIGO,
+    "bands": WINE,
+    "patches": OLIVE,
+    "none": SAND,
+    # The video task's, which never meet those above.
+    "window": GREY,
+    "dense": BLUE,
+    "ltm": RED,
+    "ltm_only": ORANGE,
+    "random": PINK,
+}
+
+
+def family_of(label: str) -> str:
+    """`sparse topk=2` -> `sparse`. A name that a user gave stands for itself."""
+    return label.partition("=")[0].rpartition(" ")[0] if "=" in label and " " in label else label
+
+
+def shades(colour: str, count: int) -> list[str]:
+    """From light to dark."""
+    rgb = np.array(to_rgb(colour))
+    mixes = np.linspace(0.5, -0.55, count) if count > 1 else [0]
+    return [to_hex(tuple(rgb + mix * (1 - rgb if mix > 0 else rgb))) for mix in mixes]
 
 
 def assign_colours(study: Study) -> dict[str, str]:
-    labels = list(dict.fromkeys(run.label for run in study.runs if run.label != study.plan.baseline))
-    colours = PALETTE
-    if len(labels) > len(PALETTE):
-        spectrum = colormaps["turbo"]
-        colours = [to_hex(spectrum((index + 0.5) / len(labels))) for index in range(len(labels))]
-    return {study.plan.baseline: BASELINE, **dict(zip(labels, colours, strict=False))}
+    """The settings of one arm get shades of its colour."""
+    families = defaultdict(list)
+    for label in dict.fromkeys(run.label for run in study.runs):
+        families[family_of(label) or label].append(label)
+    colours = {name: SHIPPED[name] for name in families if name in SHIPPED}
+    if GREY not in colours.values():
+        colours.setdefault(family_of(study.plan.baseline), GREY)
+    others = [name for name in families if name not in colours]
+    free = [colour for colour in PALETTE if colour not in colours.values()]
+    if len(others) > len(free):
+        free = [to_hex(colormaps["viridis"](place)) for place in np.linspace(0, 0.92, len(others))]
+    colours |= zip(others, free, strict=False)
+    return {
+        label: shade
+        for name, labels in families.items()
+        for label, shade in zip(labels, shades(colours[name], len(labels)), strict=True)
+    }

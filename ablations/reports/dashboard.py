@@ -1,4 +1,4 @@
-"""`arms dashboard`: a saved W&B view for each question of a study, so that no panel pools two datasets."""
+"""`arms dashboard`: saved W&B views of a study, such that no panel pools two datasets or two rungs."""
 
 import os
 import re
@@ -6,12 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ablations.config.glossary import Glossary
+from ablations.config.keys import flatten
 from ablations.console import console, printable
 from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
-from ablations.reports.reading import ReportedRun, glossary_of, load_runs
-from ablations.reports.wording import COSTS
+from ablations.reports.factors import number, varied_keys
+from ablations.reports.findings import distinct, overrides_of
+from ablations.reports.ladders import UNITS
+from ablations.reports.reading import ReportedRun, Tuning, glossary_of, load_runs, load_tunings
+from ablations.reports.wording import COSTS, cost_of
 from ablations.store.curves import EFFECTIVE_RANK, GRADIENT_NORM
 from ablations.store.records import read_record, write_record
 from ablations.store.study import Question, Study
@@ -19,20 +22,30 @@ from ablations.store.study import Question, Study
 
 @dataclass(frozen=True)
 class Panel:
-    kind: str  # curve, bars, scatter or images
+    kind: str  # curve, bars, scatter, parallel or images
     title: str
     y: str
     x: str = ""
+    settings: tuple[str, ...] = ()  # config keys, in the place of `x`
+    log_x: bool = False
+
+
+Sections = dict[str, list[Panel]]
+
+
+@dataclass(frozen=True)
+class View:
+    name: str  # within its study
+    selection: dict[str, str | list[str]]  # the config values of its runs
+    sections: Sections
+    grouping: tuple[str, ...] = ("label",)
 
 
 @dataclass(frozen=True)
 class SavedViews:
     """`dashboard.json`."""
 
-    views: dict[str, str]  # entity/project/group -> the view's address
-
-
-Sections = dict[str, list[Panel]]
+    views: dict[str, str]  # entity/project/name -> the view's address
 
 
 def held_by_all(collections: Iterable[Iterable[Any]]) -> list[Any]:
@@ -41,15 +54,44 @@ def held_by_all(collections: Iterable[Iterable[Any]]) -> list[Any]:
     return [name for name in first if name in shared]
 
 
-def lay_out(question: Question, runs: list[ReportedRun], glossary: Glossary) -> Sections:
+def scatter(title: str, y: str, key: str, runs: list[ReportedRun]) -> Panel:
+    """Against a setting, on a log axis if its numbers span a decade."""
+    values = [own for run in runs if (own := number(str(flatten(run.result.config).get(key)))) is not None]
+    return Panel("scatter", title, y, settings=(key,), log_x=0 < 10 * min(values, default=0) <= max(values))
+
+
+def factor_panels(study: Study, metric: str, runs: list[ReportedRun]) -> list[Panel]:
+    """W&B has no heat map of runs, so several keys get parallel coordinates."""
+    settings = {
+        label: {key.lstrip("+"): value for key, value in overrides_of(study, label).items()}
+        for label in distinct(run.label for run in study.runs)
+    }
+    held = {key for run in runs for key in flatten(run.result.config)}  # a config group's name is none
+    keys = [key for key in varied_keys(settings) if key in held]
+    panels = [
+        scatter(f"Quality against {key}", metric, key, runs)
+        for key in keys
+        if sum(number(value) is not None for value in {own.get(key) for own in settings.values()}) > 1
+    ]
+    if len(keys) > 1:
+        panels.append(Panel("parallel", f"Quality by {' and '.join(keys)}", metric, settings=tuple(keys)))
+    return panels
+
+
+def lay_out(study: Study, question: Question, runs: list[ReportedRun]) -> Sections:
     """W&B draws an empty panel for a wrong name, so panels name only what all finished runs hold."""
-    finished = [run for run in runs if run.finished]
+    finished, glossary = [run for run in runs if run.finished], glossary_of(study)
     metrics = held_by_all(run.metrics for run in finished) if finished else [question.metric]
     primary = [question.metric] if question.metric in metrics else []
-    costs = [name for name in held_by_all(run.costs for run in finished) if name in COSTS]
+    costs = [name for name in held_by_all(run.costs for run in finished) if name in [*COSTS, study.plan.cost]]
     curves = held_by_all(run.curves for run in finished or runs if run.curves)
     pictured = finished and all((run.folder / "prediction.png").exists() for run in finished)
-    scores = dict.fromkeys([*primary, *glossary.breakdown(question.metric, metrics)[1].values()])
+    scores = {one: one for one in [*primary, *glossary.breakdown(question.metric, metrics)[1].values()]}
+    # Every release logged the validation curves, and W&B's summary of a curve is its last point.
+    last = [stage.name for run in finished[:1] for stage in run.result.stages[-1:]]
+    for stage, key in curves:
+        if stage in last and key.startswith("val/") and key.replace("val/", "test/", 1) in scores:
+            scores[key] = f"{stage}/{key}"
     measure = glossary.measure_title(question.metric)
     inside = [name for name in curves if name[1].startswith((GRADIENT_NORM, EFFECTIVE_RANK))]
 
@@ -57,11 +99,12 @@ def lay_out(question: Question, runs: list[ReportedRun], glossary: Glossary) -> 
         return [Panel("curve", f"{stage}: {key}", f"{stage}/{key}", f"{stage}/step") for stage, key in names]
 
     sections = {
-        "Scores": [Panel("bars", glossary.metric_title(metric), metric) for metric in scores],
+        "Scores": [Panel("bars", glossary.metric_title(metric), key) for metric, key in scores.items()],
+        "Which value": [panel for metric in primary for panel in factor_panels(study, metric, finished)],
         "Learning curves": curve_panels(name for name in curves if name not in inside),
         "A look inside": curve_panels(inside),
         "Quality against cost": [
-            Panel("scatter", f"{COSTS[cost].title} and {measure}", metric, f"cost/{cost}")
+            Panel("scatter", f"{cost_of(cost).title} and {measure}", metric, f"cost/{cost}")
             for metric in primary
             for cost in costs
         ],
@@ -70,21 +113,58 @@ def lay_out(question: Question, runs: list[ReportedRun], glossary: Glossary) -> 
     return {name: panels for name, panels in sections.items() if panels}
 
 
-def lay_out_study(study: Study) -> dict[Question, Sections]:
-    runs, glossary = load_runs(study), glossary_of(study)
-    return {
-        question: lay_out(
-            question, [run for place, run in runs.items() if place.group == question.group], glossary
-        )
-        for question in study.plan.questions
-    }
+def ladder_view(study: Study, rungs: list[Question], runs: list[ReportedRun]) -> View:
+    """Score against training cost, with a point for each arm on each rung."""
+    by, metric, measure = rungs[0].by, rungs[0].metric, glossary_of(study).measure_title(rungs[0].metric)
+    finished = [run.result for run in runs if run.finished]
+    panels = [
+        Panel("scatter", f"{cost_of(cost).title} and {measure}", metric, f"cost/{cost}", log_x=True)
+        for cost in UNITS
+        if all(cost in result.costs for result in finished)
+    ]
+    selection: dict[str, str | list[str]] = {"study": study.folder.name, "question": [q.group for q in rungs]}
+    return View(f"{by} all rungs".strip(), selection, {"Does it last": panels}, ("label", "rung"))
+
+
+def pilots_view(study: Study, tuning: Tuning, group: str) -> View:
+    """A pilot is not tested, so its score is the last point of its validation curve."""
+    stage, metric = tuning.pilots[0].stages[-1].name, tuning.search.metric
+    title = f"{glossary_of(study).metric_title(metric)} against {tuning.key}"
+    panels = [
+        Panel("scatter", title, f"{stage}/{metric}", settings=(tuning.key,), log_x=True),
+        Panel("curve", f"{stage}: {metric}", f"{stage}/{metric}", f"{stage}/step"),
+    ]
+    return View(
+        f"{group} pilots".strip(), selection(f"{study.folder.name}-pilots", group), {"Tuning": panels}
+    )
+
+
+def selection(study_name: str, group: str) -> dict[str, str | list[str]]:
+    return {"study": study_name, "question": group} if group else {"study": study_name}
+
+
+def lay_out_study(study: Study) -> list[View]:
+    """A view across the rungs of each ladder, one for each group and rung, and one for its pilots."""
+    runs, questions = load_runs(study), study.plan.questions
+
+    def runs_of(*asked: Question) -> list[ReportedRun]:
+        return [run for place, run in runs.items() if any(place.group == one.group for one in asked)]
+
+    ladders = [[q for q in questions if q.by == by] for by in distinct(q.by for q in questions if q.rung)]
+    tunings = {group: tuning for (group, _), tuning in load_tunings(study).items() if tuning.pilots}
+    return [
+        *(ladder_view(study, rungs, runs_of(*rungs)) for rungs in ladders),
+        *(
+            View(q.group, selection(study.folder.name, q.group), lay_out(study, q, runs_of(q)))
+            for q in questions
+        ),
+        *(pilots_view(study, tuning, group) for group, tuning in tunings.items()),
+    ]
 
 
 def dashboard_metrics(study: Study) -> set[str]:
     """Every logged key that the dashboard names, x axes and images included."""
-    panels = [
-        panel for sections in lay_out_study(study).values() for row in sections.values() for panel in row
-    ]
+    panels = [panel for view in lay_out_study(study) for row in view.sections.values() for panel in row]
     return {key for panel in panels for key in (panel.x, panel.y) if key}
 
 
@@ -92,18 +172,17 @@ def build_panel(panel: Panel) -> Any:
     import wandb_workspaces.reports.v2 as reports
 
     by_arm: dict[str, Any] = {"groupby": "label", "groupby_aggfunc": "mean", "groupby_rangefunc": "stddev"}
+    settings: list[Any] = [reports.Config(key) for key in panel.settings]
     if panel.kind == "curve":
         return reports.LinePlot(title=panel.title, x=panel.x, y=[panel.y], **by_arm)
     if panel.kind == "bars":
         return reports.BarPlot(title=panel.title, metrics=[panel.y], **by_arm)
     if panel.kind == "scatter":
-        return reports.ScatterPlot(title=panel.title, x=panel.x, y=panel.y)
+        return reports.ScatterPlot(title=panel.title, x=panel.x or settings[0], y=panel.y, log_x=panel.log_x)
+    if panel.kind == "parallel":
+        columns = [reports.ParallelCoordinatesPlotColumn(metric=one) for one in [*settings, panel.y]]
+        return reports.ParallelCoordinatesPlot(title=panel.title, columns=columns)
     return reports.MediaBrowser(title=panel.title, media_keys=[panel.y], num_columns=1)
-
-
-def selection(study: Study, question: Question) -> dict[str, str]:
-    """The config values of the runs that a view shows."""
-    return {"study": study.folder.name} | ({"question": question.group} if question.group else {})
 
 
 def quoted(text: str) -> str:
@@ -111,40 +190,44 @@ def quoted(text: str) -> str:
     return "'" + re.sub(r"\W", lambda symbol: f"\\U{ord(symbol[0]):08x}", text) + "'"
 
 
-def build_view(study: Study, question: Question, sections: Sections, entity: str, project: str) -> Any:
+def build_view(study: Study, view: View, entity: str, project: str) -> Any:
     import wandb_workspaces.workspaces as workspaces
 
     filters = " and ".join(
-        f"Config('{key}') == {quoted(value)}" for key, value in selection(study, question).items()
+        f"Config('{key}') == {quoted(value)}"
+        if isinstance(value, str)
+        else f"Config('{key}') in [{', '.join(map(quoted, value))}]"
+        for key, value in view.selection.items()
     )
     colours: Any = assign_colours(study)
     return workspaces.Workspace(
         entity=entity,
         project=project,
         # W&B takes every symbol in a name for an emoji, even "=", and refuses it.
-        name=re.sub(r"[^\w.,-]+", " ", f"{study.folder.name} {question.group}").strip(),
+        name=re.sub(r"[^\w.,-]+", " ", f"{study.folder.name} {view.name}").strip(),
         sections=[
             workspaces.Section(name=name, panels=[build_panel(panel) for panel in panels], is_open=True)
-            for name, panels in sections.items()
+            for name, panels in view.sections.items()
         ],
         settings=workspaces.WorkspaceSettings(max_runs=max(10, len(colours))),
         runset_settings=workspaces.RunsetSettings(
-            filters=filters, groupby=[workspaces.Config("label")], group_colors=colours
+            filters=filters, groupby=[workspaces.Config(key) for key in view.grouping], group_colors=colours
         ),
     )
 
 
-def outline(view: Any, selected: dict[str, str], sections: Sections) -> list[str]:
-    model = view._to_model()  # what saving would send, so a view that cannot be built fails here too
+def outline(built: Any, view: View) -> list[str]:
+    model = built._to_model()  # what saving would send, so a view that cannot be built fails here too
+    selected = " and ".join(f"{key} {value!r}" for key, value in view.selection.items())
     lines = [
         f"View '{model.display_name}' in {model.entity}/{model.project}",
-        f"Runs with {' and '.join(f'{key} {value!r}' for key, value in selected.items())}, grouped by label",
+        f"Runs with {selected}, grouped by {' and '.join(view.grouping)}",
     ]
-    for name, panels in sections.items():
+    for name, panels in view.sections.items():
         lines += ["", name]
-        lines += [
-            f"  {panel.kind:<8} {' against '.join(filter(None, (panel.y, panel.x)))}" for panel in panels
-        ]
+        for panel in panels:
+            against = panel.x or " and ".join(panel.settings)
+            lines.append(f"  {panel.kind:<8} {panel.y}{against and f' against {against}'}")
     return [*lines, ""]
 
 
@@ -163,7 +246,7 @@ def save_view(view: Any, url: str | None) -> str:
     return view.save().url
 
 
-def save_views(study: Study, layouts: dict[Question, Sections], entity: str | None, project: str) -> None:
+def save_views(study: Study, views: list[View], entity: str | None, project: str) -> None:
     import wandb
     from wandb_workspaces.workspaces.errors import (
         SpecVersionError,
@@ -177,9 +260,9 @@ def save_views(study: Study, layouts: dict[Question, Sections], entity: str | No
         entity = entity or wandb.Api().default_entity
         if not entity:
             raise InputError("This W&B account has no default entity. Name one with --entity.")
-        for question, sections in layouts.items():
-            key = f"{entity}/{project}/{question.group}"
-            urls[key] = save_view(build_view(study, question, sections, entity, project), urls.get(key))
+        for view in views:
+            key = f"{entity}/{project}/{view.name}"
+            urls[key] = save_view(build_view(study, view, entity, project), urls.get(key))
             write_record(path, SavedViews(urls))
             console.print(printable(f"Dashboard: {urls[key]}"))
     except InputError:
@@ -208,12 +291,11 @@ def publish(study: Study, *, dry_run: bool, entity: str | None, project: str | N
             f"The study {printable(study.name)} records no W&B project. Name one with --project."
         )
     project = project or "<project>"
-    layouts = lay_out_study(study)
+    views = lay_out_study(study)
     if not dry_run:
-        save_views(study, layouts, entity, project)
+        save_views(study, views, entity, project)
         return
-    for question, sections in layouts.items():
-        view = build_view(study, question, sections, entity or "<your entity>", project)
-        for line in outline(view, selection(study, question), sections):
+    for view in views:
+        for line in outline(build_view(study, view, entity or "<your entity>", project), view):
             console.print(printable(line))
     console.print("Dry run: nothing was saved.")

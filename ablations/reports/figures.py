@@ -3,7 +3,9 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
 import matplotlib.style
@@ -12,11 +14,13 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from ablations.reports.findings import Arm, Finding
 from ablations.reports.reading import CurveName
-from ablations.reports.wording import COSTS
+from ablations.reports.wording import interval_level
 from ablations.studies.statistics import estimate
 
 INK, FAINT, MARGIN = "#30363f", "#e6e9ed", "#edf1f6"
@@ -49,7 +53,9 @@ SAVING: dict[str, Any] = {  # without dates, so that the same runs give the same
 }
 WIDTH, HEIGHT = 4.6, 2.6  # inches, before the legend
 MOST_POINTS = 150
-MOST_IN_LEGEND = 8
+MOST_IN_LEGEND, MOST_BANDS = 16, 8
+
+Entries = list[tuple[Any, str]]  # of a legend
 
 
 class Plot(NamedTuple):
@@ -58,20 +64,31 @@ class Plot(NamedTuple):
     png: bytes
 
 
-def render(
+@contextmanager
+def our_style() -> Iterator[None]:
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # on the page, the browser draws the text
+        yield
+
+
+def build(
     draw: Callable[..., None],
     *arguments: object,
     size: tuple[float, float] = (WIDTH, HEIGHT),
     panels: int = 1,
-) -> Plot:
+) -> Figure:
     """`draw` gets the axes, or an array of them if there are several panels."""
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # on the page, the browser draws the text
+    with our_style():
         figure = Figure(size, dpi=72)
         FigureCanvasSVG(figure)
         draw(figure.subplots(1, panels), *arguments)
         ConstrainedLayoutEngine().execute(figure)  # as the figure's own, it would run for every format
-        images = {kind: io.BytesIO() for kind in Plot._fields}
+    return figure
+
+
+def render(draw: Callable[..., None], *arguments: object, **layout: Any) -> Plot:
+    figure, images = build(draw, *arguments, **layout), {kind: io.BytesIO() for kind in Plot._fields}
+    with our_style():
         for kind, image in images.items():
             figure.savefig(image, format=kind, **SAVING[kind])
     return Plot(*(image.getvalue() for image in images.values()))
@@ -82,23 +99,67 @@ def wrap(label: str, width: int = 24) -> str:
     return textwrap.fill(label, width, max_lines=3, placeholder="…")
 
 
-def add_legend(axes: Axes, entries: list[tuple[Any, str]]) -> None:
+def shortened(entries: Entries) -> Entries:
+    """The names that start with one word share an entry, and what is still too many is counted."""
+    alike = defaultdict(list)
+    for entry in entries:
+        alike[entry[1].partition(" ")[0]].append(entry)
+    kept = [
+        (own[len(own) // 2][0], f"{word} … ({len(own)} arms)" if len(own) > 1 else own[0][1])
+        for word, own in alike.items()
+    ]
+    if len(kept) > MOST_IN_LEGEND:
+        kept[MOST_IN_LEGEND - 1 :] = [(Line2D([], [], ls=""), f"{len(kept) - MOST_IN_LEGEND + 1} more")]
+    return kept
+
+
+def add_legend(axes: Axes, entries: Entries) -> None:
     """Explicit entries, since matplotlib would drop a label that starts with an underscore."""
-    if 0 < len(entries) <= MOST_IN_LEGEND:
+    if entries := shortened(entries) if len(entries) > MOST_IN_LEGEND else entries:
         figure = cast(Figure, axes.figure)
-        labels = [wrap(label) for _, label in entries]
+        labels = [wrap(label, 30) for _, label in entries]
         longest = max(map(len, "\n".join(labels).split("\n")))
         columns = max(1, int(15 * figure.get_figwidth()) // (longest + 6))
         handles = [handle for handle, _ in entries]
         legend = figure.legend(
-            handles, labels, loc="outside lower center", ncols=columns, handlelength=1.4, columnspacing=1.2
+            handles, labels, loc="outside lower center", ncols=columns, handlelength=1.8, columnspacing=1.2
         )
         figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
 
+def draw_levels(axes: Axes, levels: Mapping[str, float], sign: int) -> Entries:
+    """The simple references as level lines. One that is far worse than all that is drawn is only named."""
+    low, high = sorted(sign * limit for limit in axes.get_ylim())
+    entries: Entries = []
+    for index, (name, level) in enumerate(levels.items()):
+        if sign * level < low - (high - low):
+            entries.append((Line2D([], [], ls=""), f"{name}: {level:.3g}, off the axis"))
+        else:
+            entries.append((axes.axhline(level, color=INK, lw=0.9, ls=(0, (1 + 2 * index, 2))), name))
+    return entries
+
+
+def reference_levels(finding: Finding) -> dict[str, float]:
+    return {name: float(np.mean(own)) for name, own in finding.references(finding.question.metric).items()}
+
+
+def draw_band(axes: Axes, scores: Mapping[float, list[float]], colour: str, banded: bool = True) -> Line2D:
+    """The mean of each place's scores, with one standard deviation on each side."""
+    places = sorted(scores)
+    found = [estimate(scores[place]) for place in places]
+    mean, deviation = np.array([(one.mean, one.deviation or 0) for one in found]).T
+    if banded:
+        axes.fill_between(places, mean - deviation, mean + deviation, color=colour, alpha=0.15, lw=0)
+    return axes.plot(places, mean, "o-", color=colour, lw=1.5, ms=4)[0]
+
+
+def band_entry() -> tuple[Patch, str]:
+    return Patch(color=INK, alpha=0.15, lw=0), "± 1 s.d."
+
+
 def draw_differences(axes: Axes, finding: Finding) -> None:
     question = finding.question
-    axes.axvspan(-question.margin, question.margin, color=MARGIN, zorder=0)
+    margin = axes.axvspan(-question.margin, question.margin, color=MARGIN, zorder=0)
     axes.axvline(0, color=finding.arms[0].colour, linewidth=1)
     for row, comparison in enumerate(finding.comparisons.values()):
         colour, difference = comparison.arm.colour, comparison.difference
@@ -119,12 +180,15 @@ def draw_differences(axes: Axes, finding: Finding) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5))
     better = "right" if question.direction == "max" else "left"
     late = "; not prespecified" if finding.prespecified is False else ""
-    axes.set_xlabel(wrap(f"{finding.measure_title} difference ({better} is better{late})", 40))
+    axes.set_xlabel(wrap(f"{finding.axis_title} minus {finding.baseline} ({better} is better{late})", 44))
+    seed = Line2D([], [], ls="", marker="o", color=INK, ms=4, alpha=0.55, mew=0)
+    mean = Line2D([], [], marker="D", color=INK, lw=2, mec="white")
+    add_legend(axes, [(seed, "seed"), (mean, f"mean, {interval_level(finding)} CI"), (margin, "margin")])
 
 
 def draw_scores(axes: Axes, finding: Finding, kind: str, subsets: dict[str, str]) -> None:
     """Every seed and each arm's mean, on each of `subsets`: {title: metric}."""
-    entries: list[tuple[Any, str]] = []
+    entries: Entries = []
     offsets = np.linspace(-0.4, 0.4, len(finding.arms) + 2)[1:-1]
     for arm, offset in zip(finding.arms, offsets, strict=True):
         scores = {place + offset: arm.scores(metric) for place, metric in enumerate(subsets.values())}
@@ -146,7 +210,7 @@ def draw_scores(axes: Axes, finding: Finding, kind: str, subsets: dict[str, str]
         entries.append((lines, name))
     axes.set_xticks(range(len(subsets)), list(subsets))
     axes.set_xlim(-0.5, len(subsets) - 0.5)
-    axes.set_ylabel(f"test {finding.measure_title}")
+    axes.set_ylabel(finding.axis_title)
     axes.set_xlabel(kind)
     axes.grid(axis="y")
     add_legend(axes, entries)
@@ -174,11 +238,11 @@ def curve_title(finding: Finding, name: CurveName) -> str:
 
 
 def draw_curves(axes: Axes, finding: Finding, name: CurveName) -> None:
-    entries: list[tuple[Any, str]] = []
+    entries: Entries = []
     for arm in finding.arms:
         if any(name in run.curves for run in arm.finished.values()):
             steps, mean, deviation = average_curve(arm, name)
-            if len(finding.arms) <= MOST_IN_LEGEND:
+            if len(finding.arms) <= MOST_BANDS:
                 axes.fill_between(
                     steps, mean - deviation, mean + deviation, color=arm.colour, alpha=0.15, lw=0
                 )
@@ -186,6 +250,7 @@ def draw_curves(axes: Axes, finding: Finding, name: CurveName) -> None:
             (line,) = axes.plot(steps, mean, marks, color=arm.colour, lw=1.5, ms=3)
             entries.append((line, arm.label))
     axes.set(title=curve_title(finding, name), xlabel="step")
+    axes.set_ylabel(finding.glossary.axis_title(name[1]).partition(" ")[2])
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(axis="y")
     add_legend(axes, entries)
@@ -193,13 +258,13 @@ def draw_curves(axes: Axes, finding: Finding, name: CurveName) -> None:
 
 def draw_gradient_norm(axes: Axes, finding: Finding, name: CurveName, stage: str) -> None:
     draw_curves(axes, finding, name)
-    axes.set_title(f"{stage}: gradient norm")
+    axes.set(title=f"{stage}: gradient norm", ylabel="norm, before clipping")
     axes.set_ylim(bottom=0)
 
 
 def draw_ranks(axes: Axes, finding: Finding, blocks: list[CurveName], stage: str) -> None:
     """Each block's effective rank at the last validation."""
-    entries: list[tuple[Any, str]] = []
+    entries: Entries = []
     for arm in finding.arms:
         runs = arm.finished.values()
         ranks = {
@@ -215,28 +280,7 @@ def draw_ranks(axes: Axes, finding: Finding, blocks: list[CurveName], stage: str
     # The name of a stack stands under its first block.
     labels = [f"{index}\n{'.'.join(stack)}" if index == "0" else index for *stack, index in names]
     axes.set_xticks(range(len(blocks)), labels)
-    axes.set(title=f"{stage}: effective rank", xlabel="block", xlim=(-0.5, len(blocks) - 0.5))
+    axes.set(title=f"{stage}: effective rank", xlabel="block", ylabel="rank", xlim=(-0.5, len(blocks) - 0.5))
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    axes.grid(axis="y")
-    add_legend(axes, entries)
-
-
-def draw_cost(axes: Axes, finding: Finding, name: str) -> None:
-    entries: list[tuple[Any, str]] = []
-    costs = []
-    for arm in finding.arms:
-        cost, score = arm.cost(name), estimate(arm.scores(finding.question.metric))
-        if cost is not None and score.mean is not None:
-            reach = score.deviation or 0
-            heights = [score.mean - reach, score.mean, score.mean + reach]
-            (mark,) = axes.plot([cost] * 3, heights, "D-", markevery=[1], color=arm.colour, mec="white", ms=7)
-            entries.append((mark, arm.label))
-            costs.append(cost)
-    # From zero, so that a trifling difference in cost looks trifling.
-    axes.set_xlim(0, 1.12 * max(costs, default=0) or 1)
-    axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 4, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: COSTS[name].show(value) if value else "0"))
-    axes.set(title=COSTS[name].title, ylabel=f"test {finding.measure_title}")
-    axes.margins(y=0.15)
     axes.grid(axis="y")
     add_legend(axes, entries)

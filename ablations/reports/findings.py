@@ -1,32 +1,42 @@
 """Runs gathered into arms, and arms paired by seed with the baseline."""
 
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import median
+from statistics import fmean, median
 
 from ablations.config.glossary import Glossary
 from ablations.console import printable
 from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
-from ablations.reports.reading import ReportedRun, finite, glossary_of, load_runs
+from ablations.reports.reading import ReportedRun, Tuning, finite, glossary_of, load_runs, load_tunings
 from ablations.store.result import Fingerprints
 from ablations.store.study import Question, Study
 from ablations.studies.looks import as_far_as_needed
 from ablations.studies.pairing import is_pair
 from ablations.studies.prespecification import prespecified_pairs
-from ablations.studies.statistics import Estimate, Looks, confidence, decide, estimate
+from ablations.studies.statistics import DECIDED, Estimate, Looks, confidence, decide, estimate, no_worse
 
 
 @dataclass(frozen=True)
 class Arm:
-    label: str
+    label: str  # as the report shows it
+    name: str  # as the study planned it
     colour: str
     runs: dict[int, ReportedRun]  # by seed
+    overrides: dict[str, str]  # that make it, each key with any plus
+    tuning: Tuning | None
+    prespecified: bool | None  # whether its comparison was planned before the scores; None if not recorded
 
     @cached_property
     def finished(self) -> dict[int, ReportedRun]:
         return {seed: run for seed, run in self.runs.items() if run.finished}
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        return {key.lstrip("+"): value for key, value in self.overrides.items()}
 
     def scores(self, metric: str) -> list[float]:
         return [run.metrics[metric] for run in self.finished.values() if metric in run.metrics]
@@ -35,10 +45,28 @@ class Arm:
     def unverified_costs(self) -> list[str]:
         return distinct(name for run in self.finished.values() for name in run.result.unverified_costs)
 
+    def is_unverified(self, cost: str) -> bool:
+        return counted_as(cost) in self.unverified_costs
+
     def cost_mark(self, name: str) -> str:
         """How far an unverified cost can be trusted."""
-        stated = all(name in run.result.stated_costs for run in self.finished.values())
+        stated = all(counted_as(name) in run.result.stated_costs for run in self.finished.values())
         return "stated" if stated else "unverified"
+
+    def is_complete(self, metric: str) -> bool:
+        return 0 < len(self.scores(metric)) == len(self.runs)
+
+    @cached_property
+    def chosen(self) -> dict[str, list[float]]:
+        """For each key, the value that a search chose, or those that a list did at some seed."""
+        stages = [stage for run in self.finished.values() for stage in run.result.stages]
+        chosen = {
+            printable(f"{name}.lr"): sorted({stage.lr for stage in stages if stage.name == name})
+            for name in distinct(stage.name for stage in stages if len(stage.candidates) > 1)
+        }
+        if self.tuning and self.tuning.search.chosen is not None:
+            chosen[self.tuning.key] = [self.tuning.search.chosen]
+        return chosen
 
     def cost(self, name: str) -> float | None:
         values = [run.costs[name] for run in self.finished.values() if name in run.costs]
@@ -52,9 +80,10 @@ class Comparison:
     question: Question
     family: int  # how many comparisons the whole study makes
     looks: Looks
-    prespecified: (
-        bool | None
-    )  # whether it was planned before its scores were known; None if nobody recorded it
+
+    @property
+    def prespecified(self) -> bool | None:
+        return self.arm.prespecified
 
     @property
     def planned(self) -> int:
@@ -67,7 +96,7 @@ class Comparison:
 
     @property
     def stopped_early(self) -> bool:
-        return self.verdict in ("better", "worse", "equivalent") and self.planned < max(self.looks, default=0)
+        return self.verdict in DECIDED and self.planned < max(self.looks, default=0)
 
     @cached_property
     def finished_pairs(self) -> dict[int, tuple[ReportedRun, ReportedRun]]:
@@ -87,9 +116,15 @@ class Comparison:
         pairs = self.finished_pairs.items()
         return {seed: (ours, theirs) for seed, (ours, theirs) in pairs if is_pair(ours.result, theirs.result)}
 
+    def by_seed(self, metric: str) -> dict[int, float]:
+        return {
+            seed: ours.metrics[metric] - theirs.metrics[metric]
+            for seed, (ours, theirs) in self.pairs.items()
+            if metric in ours.metrics and metric in theirs.metrics
+        }
+
     def differences(self, metric: str) -> list[float]:
-        held = [pair for pair in self.pairs.values() if all(metric in run.metrics for run in pair)]
-        return [ours.metrics[metric] - theirs.metrics[metric] for ours, theirs in held]
+        return list(self.by_seed(metric).values())
 
     @cached_property
     def difference(self) -> Estimate:
@@ -98,6 +133,10 @@ class Comparison:
     @property
     def verdict(self) -> str:
         return decide(self.difference, self.planned, self.question)
+
+    @property
+    def no_worse(self) -> bool:
+        return no_worse(self.difference, self.planned, self.question)
 
     def explore(self, metric: str) -> Estimate:
         """A plain 95% interval, for a metric that the plan did not name."""
@@ -110,10 +149,29 @@ class Finding:
 
     question: Question
     heading: str  # of its group, such as `data=recall`
+    ladder_heading: str  # the same without its rung
     baseline: str
     arms: list[Arm]  # the baseline first
-    comparisons: dict[str, Comparison]  # by label
     glossary: Glossary
+    family: int  # how many comparisons the whole study makes
+    looks: Looks
+
+    def compare(self, arm: Arm, other: Arm) -> Comparison:
+        return Comparison(arm, other, self.question, self.family, self.looks)
+
+    @cached_property
+    def comparisons(self) -> dict[str, Comparison]:
+        """With the baseline, by label."""
+        others = self.arms[1:] if self.arms and self.arms[0].label == self.baseline else []
+        return {arm.label: self.compare(arm, self.arms[0]) for arm in others}
+
+    @cached_property
+    def leaders(self) -> list[Arm]:
+        """The arm of the best mean, and then those that it is not `better` than. All their runs finished."""
+        metric, sign = self.question.metric, self.question.sign
+        complete = [arm for arm in self.arms if arm.is_complete(metric)]
+        ranked = sorted(complete, key=lambda arm: -sign * fmean(arm.scores(metric)))
+        return ranked[:1] + [arm for arm in ranked[1:] if self.compare(ranked[0], arm).verdict != "better"]
 
     @cached_property
     def finished(self) -> list[ReportedRun]:
@@ -125,7 +183,28 @@ class Finding:
 
     @property
     def other_metrics(self) -> list[str]:
-        return [metric for metric in self.metrics if metric != self.question.metric]
+        """Of the same split."""
+        own, validated = self.question.metric, self.question.metric.startswith("val/")
+        return [one for one in self.metrics if one != own and one.startswith("val/") == validated]
+
+    @property
+    def validation_metric(self) -> str | None:
+        """The same score on validation, or else the same measure on the subset that validation takes."""
+        metric = self.question.metric
+        chosen_by = [stage.chosen_by for run in self.finished[:1] for stage in run.result.stages[-1:]]
+        nearest = [f"{one.rpartition('/')[0]}/{metric.rpartition('/')[2]}" for one in chosen_by]
+        return next(
+            (
+                one
+                for one in [re.sub("^test/", "val/", metric), *nearest]
+                if one.startswith("val/") and one in self.metrics
+            ),
+            None,
+        )
+
+    @property
+    def axis_title(self) -> str:
+        return self.glossary.axis_title(self.question.metric)
 
     @property
     def measure_title(self) -> str:
@@ -164,6 +243,11 @@ class Finding:
         return ""
 
 
+def counted_as(cost: str) -> str:
+    """Training FLOPs and padded ones rest on the count of FLOPs."""
+    return "flops" if cost in ("train_flops", "padded_flops") else cost
+
+
 def distinct(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
@@ -181,33 +265,77 @@ def asked_instead(planned: Question, metric: str | None, glossary: Glossary) -> 
             f"The study does not say whether more {metric} is better. "
             f"Name a metric that ends in one of {', '.join(glossary.measures)}."
         )
-    return Question(planned.group, metric, measure.direction, measure.margin)
+    return replace(planned, metric=metric, direction=measure.direction, margin=measure.margin)
 
 
-def analyse(study: Study, metric: str | None = None, baseline: str | None = None) -> list[Finding]:
-    """`metric` and `baseline` take the place of the plan's."""
-    colours, glossary, planned_in_time = assign_colours(study), glossary_of(study), prespecified_pairs(study)
+def overrides_of(study: Study, label: str) -> dict[str, str]:
+    """Earlier releases stored none, but a label holds its values, each under the last name of its key."""
+    if study.factors:
+        return {printable(key): printable(value) for key, value in study.factors.get(label, {}).items()}
+    return {
+        next((key for key in study.plan.varies if f".{key}".endswith(f".{leaf}")), leaf): value
+        for leaf, value in re.findall(r" (\S+?)=(.*?)(?= \S+=|$)", printable(label))
+    }
+
+
+def told_apart(names: Iterable[str]) -> dict[str, str]:
+    """Each name as it is printed. Those that would look alike are quoted, with odd characters escaped."""
+    looks = {name: " ".join(printable(name).split()) for name in names}
+    counts = Counter(looks.values())
+    return {name: ascii(name) if counts[look] > 1 else printable(name) for name, look in looks.items()}
+
+
+def renamed(labels: dict[str, str], names: Mapping[str, str]) -> dict[str, str]:
+    if unknown := [label for label in names if label not in labels]:
+        options = ", ".join(labels.values())
+        raise InputError(f"Cannot rename {unknown[0]!r}: it is no arm of this study. Name one of: {options}.")
+    shown = labels | {label: printable(name).strip() for label, name in names.items()}
+    if len(set(shown.values())) < len(labels) or not all(shown[label] for label in names):
+        raise InputError("Each arm needs a name of its own. Give it one with --rename.")
+    return shown
+
+
+def analyse(
+    study: Study,
+    metric: str | None = None,
+    baseline: str | None = None,
+    names: Mapping[str, str] | None = None,
+) -> list[Finding]:
+    """`metric` and `baseline` take the place of the plan's, and `names` that of some labels."""
+    colours, glossary, questions = assign_colours(study), glossary_of(study), study.plan.questions
     family, looks = study.count_comparisons(), tuple(study.plan.looks or ())
-    runs, baseline = load_runs(study), baseline or study.plan.baseline
-    groups = as_far_as_needed(study).arms()
-    in_time = {pair.run: known for pair, known in planned_in_time.items()}
+    labels = told_apart(run.label for run in study.runs)
+    shown, baseline = renamed(labels, names or {}), baseline or study.plan.baseline
+    bys, rungs = told_apart(one.by for one in questions), told_apart(one.rung or "" for one in questions)
+    stated = {one.by: study.heading(one.group) for one in questions if not one.rung} | {
+        one.by: study.heading(one.group).removesuffix(one.rung).removesuffix("rung=").rstrip()
+        for one in questions
+        if one.rung
+    }
+    headings = told_apart(stated.values())
+    runs, tunings, groups = load_runs(study), load_tunings(study), as_far_as_needed(study).arms()
+    in_time = {pair.run: known for pair, known in prespecified_pairs(study).items()}
 
     findings = []
-    for planned in study.plan.questions:
-        places, asked = groups[planned.group], asked_instead(planned, metric, glossary)
-        question = replace(asked, group=printable(asked.group), metric=printable(asked.metric))
+    for planned in questions:
+        asked = asked_instead(planned, metric, glossary)
         as_planned = asked == planned and baseline == study.plan.baseline
-        arms, comparisons = [], {}
-        for label in sorted(places, key=lambda label: label != baseline):
-            by_seed = {
-                place.seed: runs[place] for place in sorted(places[label], key=lambda place: place.seed)
-            }
-            arms.append(Arm(printable(label), colours[label], by_seed))
-            if baseline in places and label != baseline:
-                prespecified = as_planned and all_known(in_time.get(place, True) for place in places[label])
-                comparisons[arms[-1].label] = Comparison(
-                    arms[-1], arms[0], question, family, looks, prespecified
-                )
-        heading = printable(study.heading(planned.group))
-        findings.append(Finding(question, heading, printable(baseline), arms, comparisons, glossary))
+        arms = [
+            Arm(
+                shown[label],
+                labels[label],
+                colours[label],
+                {place.seed: runs[place] for place in sorted(places, key=lambda place: place.seed)},
+                overrides_of(study, label),
+                tunings.get((planned.group, label)),
+                as_planned and all_known(in_time.get(place, True) for place in places),
+            )
+            for label, places in sorted(groups[planned.group].items(), key=lambda arm: arm[0] != baseline)
+        ]
+        rung, by_heading = rungs[planned.rung or ""], headings[stated[planned.by]]
+        group = " ".join(filter(None, [bys[planned.by], rung]))
+        question = replace(asked, group=group, metric=printable(asked.metric), rung=rung or None)
+        heading = " ".join(filter(None, [by_heading, rung and f"rung={rung}"]))
+        base = shown.get(baseline, printable(baseline))
+        findings.append(Finding(question, heading, by_heading, base, arms, glossary, family, looks))
     return findings

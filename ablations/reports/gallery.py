@@ -2,22 +2,28 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
 
 from ablations.console import printable
-from ablations.reports import confusion, figures, overview, series, wording
+from ablations.reports import charts, confusion, factors, figures, ladders, overview, series, tuning
+from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding, distinct
 from ablations.reports.reading import CurveName
+from ablations.reports.wording import cost_of
 from ablations.store.curves import EFFECTIVE_RANK, GRADIENT_NORM
 from ablations.store.files import atomically
-from ablations.store.study import Study
 
 # Beyond these the page would be slow to make and too long to read.
 MOST_DETAILED = 6
+MOST_SEARCHES = 18
 MOST_PREDICTIONS = 12
 PLOTTED_COSTS = ("parameters", "flops", "step_seconds", "peak_memory_bytes")
 
@@ -28,31 +34,67 @@ class Picture(NamedTuple):
     plot: figures.Plot | None = None
 
 
-@dataclass
-class Gallery:
-    """The pictures of one finding."""
-
-    differences: Picture | None = None
-    scores: Picture | None = None
-    subsets: dict[str, str] = field(default_factory=dict)  # what `scores` shows
-    curves: list[Picture] = field(default_factory=list)
-    inside: list[Picture] = field(default_factory=list)
-    costs: list[Picture] = field(default_factory=list)
-    series: list[tuple[Picture, str]] = field(default_factory=list)  # the task's own, with captions
-    confusion: Picture | None = None
-    predictions: list[Picture] = field(default_factory=list)
-
-    @property
-    def plots(self) -> list[Picture]:
-        single = filter(None, [self.differences, self.scores, self.confusion])
-        return [*single, *self.curves, *self.inside, *self.costs, *(one for one, _ in self.series)]
-
-
 def embed(title: str, image: figures.Plot | bytes) -> Picture:
     """Bytes are a PNG."""
     if isinstance(image, bytes):
         return Picture(title, f"data:image/png;base64,{base64.b64encode(image).decode()}")
     return Picture(title, f"data:image/svg+xml;base64,{base64.b64encode(image.svg).decode()}", image)
+
+
+class Drawing:
+    """A plot, which is drawn when it is first needed. The arguments are those of `figures.build`."""
+
+    def __init__(self, title: str, draw: Callable[..., None], *arguments: object, **layout: Any) -> None:
+        self.title, self.draw, self.arguments, self.layout = title, draw, arguments, layout
+
+    @cached_property
+    def plot(self) -> figures.Plot:
+        return figures.render(self.draw, *self.arguments, **self.layout)
+
+    @property
+    def source(self) -> str:
+        return embed(self.title, self.plot).source
+
+    @property
+    def is_wide(self) -> bool:
+        return self.layout.get("size", [0])[0] > 7
+
+    def figure(self) -> Figure:
+        """To restyle, so it lays itself out anew when it is drawn."""
+        figure = figures.build(self.draw, *self.arguments, **self.layout)
+        figure.set_layout_engine("constrained")
+        return figure
+
+
+@dataclass
+class Gallery:
+    """The pictures of one finding."""
+
+    heading: str
+    is_detailed: bool
+    differences: Drawing | None = None
+    search: Drawing | None = None
+    factors: list[Drawing] = field(default_factory=list)
+    scores: Drawing | None = None
+    subsets: dict[str, str] = field(default_factory=dict)  # what `scores` shows
+    curves: list[Drawing] = field(default_factory=list)
+    inside: list[Drawing] = field(default_factory=list)
+    costs: list[Drawing] = field(default_factory=list)
+    series: list[tuple[Drawing, str]] = field(default_factory=list)  # the task's own, with captions
+    confusion: Drawing | None = None
+    predictions: list[Picture] = field(default_factory=list)
+
+    @property
+    def plots(self) -> list[Drawing]:
+        single = filter(None, [self.differences, self.search, self.scores, self.confusion])
+        return [
+            *single,
+            *self.factors,
+            *self.curves,
+            *self.inside,
+            *self.costs,
+            *(one for one, _ in self.series),
+        ]
 
 
 def telling_curves(finding: Finding) -> list[CurveName]:
@@ -68,18 +110,23 @@ def telling_curves(finding: Finding) -> list[CurveName]:
     return names
 
 
-def look_inside(finding: Finding) -> Iterator[Picture]:
+def look_inside(finding: Finding) -> Iterator[Drawing]:
     held = dict.fromkeys(name for run in finding.finished for name in run.curves)
     for stage in distinct(stage for stage, _ in held):
         title = finding.glossary.stages.get(stage, stage)
         if (name := (stage, GRADIENT_NORM)) in held:
-            yield embed(
-                f"{title}: gradient norm", figures.render(figures.draw_gradient_norm, finding, name, title)
-            )
+            yield Drawing(f"{title}: gradient norm", figures.draw_gradient_norm, finding, name, title)
         if blocks := [name for name in held if name[0] == stage and name[1].startswith(EFFECTIVE_RANK)]:
-            yield embed(
-                f"{title}: effective rank", figures.render(figures.draw_ranks, finding, blocks, title)
-            )
+            yield Drawing(f"{title}: effective rank", figures.draw_ranks, finding, blocks, title)
+
+
+def factor_pictures(finding: Finding) -> Iterator[Drawing]:
+    keys = " and ".join(factors.factors_of(finding))
+    if factors.curves_of(finding):
+        yield Drawing(f"Quality against {keys}", factors.draw_curve, finding, size=(5.6, 3))
+    for name, grid in factors.grids_of(finding).items():
+        size = charts.heat_map_size(*map(len, factors.grid_axes(grid)))
+        yield Drawing(f"Heat map of {name} by {keys}", factors.draw_grid, finding, name, size=size)
 
 
 def predictions(finding: Finding) -> list[Picture]:
@@ -102,84 +149,95 @@ def predictions(finding: Finding) -> list[Picture]:
     return pictures
 
 
-def illustrate(finding: Finding, detailed: bool) -> Gallery:
-    gallery, metric = Gallery(), finding.question.metric
+def illustrate(finding: Finding, detailed: bool, chosen_cost: str | None) -> Gallery:
+    """`chosen_cost` is the one that `plan.choose` minimises. Its front stands with the factors' figures."""
+    gallery = Gallery(finding.heading, detailed)
     if any(comparison.difference.n for comparison in finding.comparisons.values()):
         rows = len(finding.comparisons)
         lines = max(figures.wrap(label).count("\n") + 1 for label in finding.comparisons)
-        height = 0.7 + rows * (0.55 if rows <= 6 else 0.1 + 0.15 * lines)
-        gallery.differences = embed(
-            "Paired differences",
-            figures.render(figures.draw_differences, finding, size=(figures.WIDTH, height)),
-        )
+        size = figures.WIDTH, 0.7 + rows * (0.55 if rows <= 6 else 0.1 + 0.15 * lines)
+        gallery.differences = Drawing("Paired differences", figures.draw_differences, finding, size=size)
     if not detailed:
         return gallery
+    gallery.factors, gallery.inside = list(factor_pictures(finding)), list(look_inside(finding))
     for name in telling_curves(finding):
-        gallery.curves.append(
-            embed(figures.curve_title(finding, name), figures.render(figures.draw_curves, finding, name))
-        )
-    gallery.inside = list(look_inside(finding))
-    for cost in PLOTTED_COSTS:
-        if any(cost in run.costs and metric in run.metrics for run in finding.finished):
-            title = f"Quality against {wording.COSTS[cost].title}"
-            gallery.costs.append(
-                embed(title, figures.render(figures.draw_cost, finding, cost, size=(2.8, 2.5)))
-            )
-    kind, gallery.subsets = finding.glossary.breakdown(metric, finding.metrics)
+        gallery.curves.append(Drawing(figures.curve_title(finding, name), figures.draw_curves, finding, name))
+    for cost in distinct([*PLOTTED_COSTS, *filter(None, [chosen_cost])]):
+        if arms := factors.costed_arms(finding, cost):
+            title, size = f"Quality against {cost_of(cost).title}", charts.pareto_size(len(arms))
+            section = gallery.factors if cost == chosen_cost else gallery.costs
+            section.append(Drawing(title, factors.draw_front, finding, cost, size=size))
+    kind, gallery.subsets = finding.glossary.breakdown(finding.question.metric, finding.metrics)
     if gallery.subsets:
-        gallery.scores = embed(
-            f"Scores by {kind}", figures.render(figures.draw_scores, finding, kind, gallery.subsets)
-        )
+        gallery.scores = Drawing(f"Scores by {kind}", figures.draw_scores, finding, kind, gallery.subsets)
     for one in series.offered(finding):
-        plot = figures.render(series.draw_series, finding, one)
-        gallery.series.append((embed(printable(one.title), plot), printable(one.caption)))
+        gallery.series.append(
+            (Drawing(printable(one.title), series.draw_series, finding, one), printable(one.caption))
+        )
     classes, pooled = confusion.pooled_confusions(finding)
     if pooled:
         size = 1.6 + 2.1 * len(pooled), max(2.5, 0.6 + 0.12 * len(classes))
-        plot = figures.render(confusion.draw_confusions, classes, pooled, size=size, panels=len(pooled))
-        gallery.confusion = embed("Confusion matrices", plot)
+        gallery.confusion = Drawing(
+            "Confusion matrices", confusion.draw_confusions, classes, pooled, size=size, panels=len(pooled)
+        )
     gallery.predictions = predictions(finding)
     return gallery
 
 
 @dataclass
 class Illustrations:
-    overview: Picture | None
-    trends: list[Picture]
-    galleries: list[Gallery]  # one for each finding
+    galleries: dict[str, Gallery]  # by group
+    overview: Drawing | None = None
+    trends: list[Drawing] = field(default_factory=list)  # over groups that are numbers
+    ladders: dict[str, list[Drawing]] = field(default_factory=dict)  # by heading
+
+    def by_file_name(self) -> dict[str, Drawing]:
+        """Each plot, named after its group and its title."""
+        sections = [("", [*filter(None, [self.overview]), *self.trends]), *self.ladders.items()]
+        named, seen = {}, Counter[str]()
+        for heading, pictures in [*sections, *((one.heading, one.plots) for one in self.galleries.values())]:
+            for picture in pictures:
+                name = "-".join(re.findall(r"[a-z0-9]+", f"{heading[-80:]} {picture.title[:80]}".lower()))
+                seen[name] += 1
+                named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = picture
+        return named
 
 
-def illustrate_study(study: Study, findings: list[Finding]) -> Illustrations:
-    found = Illustrations(
-        None, [], [illustrate(one, index < MOST_DETAILED) for index, one in enumerate(findings)]
-    )
+def illustrate_study(analysis: Analysis) -> Illustrations:
+    study, findings = analysis.study, analysis.findings
+    # Of a ladder, the highest rung that has any result is shown in detail.
+    tops = [max(reversed(one.rungs), key=lambda rung: bool(rung.finished)) for one in analysis.ladders]
+    detailed = {finding.question for finding in (tops or findings)[:MOST_DETAILED]}
+    cost = (study.plan.cost or "flops") if study.plan.choose == "cheapest" else None
+    found = Illustrations({f.question.group: illustrate(f, f.question in detailed, cost) for f in findings})
+    searched = [f for f in findings if any(arm.tuning and arm.tuning.scores for arm in f.arms)]
+    for finding in searched[:MOST_SEARCHES]:
+        found.galleries[finding.question.group].search = Drawing("Tuning", tuning.draw_search, finding)
+    for ladder in analysis.ladders:
+        found.ladders[ladder.top.ladder_heading] = [
+            Drawing(
+                f"Quality against {cost_of(cost).title}", ladders.draw_ladder, ladder, cost, size=(4.8, 3.1)
+            )
+            for cost in ladders.UNITS
+            if ladders.scores_by_cost(ladder, cost)
+        ]
     runs = [run for finding in findings for run in finding.finished]
-    if runs and (axis := overview.numeric_axis(study, findings)):
+    if analysis.ladders or not runs:
+        return found
+    if axis := overview.numeric_axis(study, findings):
         costs = [cost for cost in PLOTTED_COSTS[1:] if any(run.costs.get(cost) for run in runs)]
         for cost in (None, *costs):
-            title = f"{wording.COSTS[cost].title if cost else 'Quality'} against {axis[0]}"
-            found.trends.append(embed(title, figures.render(overview.draw_trend, findings, *axis, cost)))
+            title = f"{cost_of(cost).title if cost else 'Quality'} against {axis[0]}"
+            found.trends.append(Drawing(title, overview.draw_trend, findings, *axis, cost))
     elif overview.fits(findings):
         size = 0.8 + 2.8 * len(findings), 1.1 + 0.42 * len(overview.arm_labels(findings))
-        found.overview = embed(
-            "Overview", figures.render(overview.draw_panels, findings, size=size, panels=len(findings))
-        )
+        found.overview = Drawing("Overview", overview.draw_panels, findings, size=size, panels=len(findings))
     return found
 
 
-def write_figures(folder: Path, findings: list[Finding], pictures: Illustrations) -> None:
-    """Each plot as a PDF and a PNG, named after its group and its title."""
-    titled = [("", one) for one in (pictures.overview, *pictures.trends)]
-    for finding, gallery in zip(findings, pictures.galleries, strict=True):
-        titled += [(finding.heading[-80:], one) for one in gallery.plots]
+def write_figures(folder: Path, pictures: Illustrations) -> None:
     folder.mkdir(exist_ok=True)
-    names: list[str] = []
-    for heading, picture in titled:
-        if picture and picture.plot:
-            names.append(
-                name := "-".join(re.findall(r"[a-z0-9]+", f"{heading} {picture.title[:80]}".lower()))
-            )
-            stem = name if names.count(name) == 1 else f"{name}_{names.count(name)}"
-            for kind in ("pdf", "png"):
-                with atomically(folder / f"{stem}.{kind}") as draft:
-                    draft.write_bytes(getattr(picture.plot, kind))
+    for name, picture in pictures.by_file_name().items():
+        for kind in ("pdf", "png"):
+            with atomically(folder / f"{name}.{kind}") as draft:
+                draft.write_bytes(getattr(picture.plot, kind))

@@ -1,13 +1,12 @@
 """A study of several groups in one picture: a panel for each, or a line where they are numbers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
-from ablations.reports.figures import INK, add_legend, wrap
+from ablations.reports.figures import INK, Entries, add_legend, wrap
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.wording import COSTS, digits_for
 from ablations.store.study import Study
@@ -57,7 +56,7 @@ def draw_panel(axes: Axes, finding: Finding, labels: list[str]) -> None:
     meaning = finding.glossary.groups.get(finding.heading)
     late = " (not prespecified)" if finding.prespecified is False else ""
     axes.set_title("\n".join(filter(None, [wrap(finding.heading, 28), meaning and f"({meaning})"])))
-    axes.set(xlabel=wrap(f"test {finding.measure_title}{late}", 30), ylim=(len(labels) - 0.45, -0.85))
+    axes.set(xlabel=wrap(f"{finding.axis_title}{late}", 30), ylim=(len(labels) - 0.45, -0.85))
     axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
     axes.tick_params(axis="y", length=0, labelsize=10)
 
@@ -83,7 +82,7 @@ def draw_trend(axes: Axes, findings: list[Finding], key: str, places: list[float
         runs = arm.finished.values()
         return [run.costs[cost] for run in runs if run.costs.get(cost)] if cost else arm.scores(metric)
 
-    entries: list[tuple[Any, str]] = []
+    entries: Entries = []
     for label in arm_labels(findings):
         arms = {
             x: arm for x, one in zip(places, findings, strict=True) for arm in one.arms if arm.label == label
@@ -93,7 +92,8 @@ def draw_trend(axes: Axes, findings: list[Finding], key: str, places: list[float
             low, middle, high = ([pick(own) for own in held.values()] for pick in (np.min, centre, np.max))
             axes.fill_between(list(held), low, high, color=colour, alpha=0.15, lw=0)
             (line,) = axes.plot(list(held), middle, "o-", color=colour, lw=1.5, ms=4)
-            entries.append((line, label))
+            unverified = cost and any(arm.is_unverified(cost) for arm in arms.values())
+            entries.append((line, f"{label} (unverified)" if unverified else label))
     axes.set_xscale("log")
     axes.set_xticks(places, [f"{place:g}" for place in places])
     if cost:
@@ -101,6 +101,6 @@ def draw_trend(axes: Axes, findings: list[Finding], key: str, places: list[float
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: COSTS[cost].show(value)))
     axes.minorticks_off()
-    axes.set(title=COSTS[cost].title if cost else f"Test {findings[0].measure_title}", xlabel=key)
+    axes.set(xlabel=key, ylabel=COSTS[cost].title if cost else findings[0].axis_title)
     axes.grid(axis="y")
     add_legend(axes, entries)

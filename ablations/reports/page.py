@@ -4,26 +4,26 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from ablations.reports import wording
-from ablations.reports.findings import Finding
+from ablations.reports.analysis import Analysis
 from ablations.reports.gallery import MOST_DETAILED, Illustrations
+from ablations.reports.ladders import ladder_tables
 from ablations.reports.tables import TEXT_COLUMNS, tabulate
-from ablations.store.study import Check, Study
+from ablations.reports.tuning import tuning_tables
 from ablations.studies.statistics import estimate
 
-
-def marked_headline(finding: Finding) -> Markup:
-    # Names hold no control characters, so two of them can mark where a name starts and ends.
-    sentence = escape(wording.headline(finding, "\x02{}\x03".format))
-    return sentence.replace("\x02", Markup("<em>")).replace("\x03", Markup("</em>"))
+MARK = (
+    "\x02{}\x03".format
+)  # names hold no control characters, so two of them can mark where one starts and ends
 
 
-def render_page(
-    study: Study,
-    findings: list[Finding],
-    verification: list[Check],
-    cautions: list[str],
-    pictures: Illustrations,
-) -> str:
+def emphasised(sentence: str) -> Markup:
+    return escape(sentence).replace("\x02", Markup("<em>")).replace("\x03", Markup("</em>"))
+
+
+def render_page(analysis: Analysis, pictures: Illustrations) -> str:
+    findings = analysis.findings
+    headlines = [] if analysis.ladders else [wording.headline(finding, MARK) for finding in findings]
+    openings = analysis.openings(MARK)
     environments: dict[str, dict[str, None]] = {}
     for run in (run for finding in findings for run in finding.finished):
         for name, text in run.environment.items():
@@ -37,16 +37,20 @@ def render_page(
         lstrip_blocks=True,
     )
     return templates.get_template("page.html.jinja").render(
-        study=study,
+        study=analysis.study,
+        ladders=analysis.ladders,
+        openings=list(map(emphasised, openings or headlines)),
+        headlines=list(map(emphasised, analysis.remarks(MARK) + headlines if openings else [])),
         findings=findings,
         pictures=pictures,
         most_detailed=MOST_DETAILED,
         runs=list(runs.values()),
-        verification=verification,
-        cautions=cautions,
+        verification=analysis.verification,
+        cautions=analysis.cautions,
         environments=environments,
         wording=wording,
-        headline=marked_headline,
+        ladder_tables=ladder_tables,
+        tuning_tables=tuning_tables(findings),
         tabulate=tabulate,
         estimate=estimate,
         text_columns=TEXT_COLUMNS,

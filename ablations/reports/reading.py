@@ -14,9 +14,9 @@ from ablations.config.schema import shipped_schemas
 from ablations.console import printable
 from ablations.errors import InputError
 from ablations.store.curves import read_curves
-from ablations.store.result import Result, Scores
-from ablations.store.state import RunState
-from ablations.store.study import PlannedRun, Study
+from ablations.store.result import Result, Scores, StageResult
+from ablations.store.state import RunState, read_state
+from ablations.store.study import PlannedRun, Search, Study, Trial
 from ablations.studies.pairing import read_runs
 
 CurveName = tuple[str, str]  # stage, metric
@@ -42,11 +42,17 @@ class ReportedRun:
 
     @cached_property
     def metrics(self) -> Scores:
-        return finite(self.result.metrics)
+        """On test, and at the last validation."""
+        validation = {key: value for key, value in self.result.validation.items() if key.startswith("val/")}
+        return finite(self.result.metrics | validation)
 
     @cached_property
     def costs(self) -> Scores:
-        return finite(self.result.costs)
+        costs, stages = finite(self.result.costs), self.result.stages
+        if "flops" in costs and len(stages) == 1:  # earlier releases recorded no total, but here it follows
+            samples = stages[0].steps * self.result.config.get(stages[0].name, {}).get("batch_size", 0)
+            return ({"train_flops": samples * costs["flops"]} if samples else {}) | costs
+        return costs
 
     @cached_property
     def environment(self) -> dict[str, str]:
@@ -63,6 +69,58 @@ class ReportedRun:
             "Versions": ", ".join(map(" ".join, self.result.provenance.versions.items())),
         }
         return {name: printable(text) for name, text in described.items() if text}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """One arm's search, with the pilots that have finished."""
+
+    key: str
+    search: Search
+    pilots: list[Result]
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Those that were trained."""
+        return [trial for trial in self.search.trials if trial.status in ("finished", "diverged")]
+
+    @property
+    def scores(self) -> dict[float, float]:
+        """By value, in rising order."""
+        return dict(sorted((one.value, one.score) for one in self.trials if one.score is not None))
+
+    @property
+    def references(self) -> Scores:
+        """The simple methods' scores on validation."""
+        scores, metric = defaultdict(list), self.search.metric
+        for name, metrics in (one for pilot in self.pilots for one in pilot.baselines.items()):
+            if metric in finite(metrics):
+                scores[printable(name)].append(metrics[metric])
+        return {name: float(np.mean(own)) for name, own in scores.items()}
+
+    @property
+    def stages(self) -> list[StageResult]:
+        """What the pilots trained. A stage that they share counts once."""
+        stages = (stage for pilot in self.pilots for stage in pilot.stages)
+        return list({stage.folder or index: stage for index, stage in enumerate(stages)}.values())
+
+    @property
+    def steps(self) -> int:
+        return sum(stage.steps for stage in self.stages)
+
+    @property
+    def seconds(self) -> float:
+        return sum(stage.seconds for stage in self.stages)
+
+
+def load_tunings(study: Study) -> dict[tuple[str, str], Tuning]:
+    """By group and label."""
+    tunings = {}
+    for search in study.searches:
+        states = (read_state(study.out / name) for trial in search.trials for name in trial.pilots)
+        pilots = [state.result for state in states if state.result and state.status == "finished"]
+        tunings[search.group, search.label] = Tuning(printable(study.plan.tune or ""), search, pilots)
+    return tunings
 
 
 def finite(numbers: Scores) -> Scores:

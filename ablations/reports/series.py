@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from math import isfinite
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from ablations.console import printable
-from ablations.reports.figures import INK, add_legend, wrap
+from ablations.reports.figures import INK, Entries, add_legend, wrap
 from ablations.reports.findings import Arm, Finding
 from ablations.store.result import Series
 from ablations.studies.statistics import estimate
@@ -37,7 +36,7 @@ def over_seeds(arm: Arm, title: str) -> np.ndarray:
 
 
 def draw_series(axes: Axes, finding: Finding, series: Series) -> None:
-    entries: list[tuple[Any, str]] = []
+    entries: Entries = []
     for arm in finding.arms:
         x, mean, deviation = over_seeds(arm, series.title)
         if len(x):

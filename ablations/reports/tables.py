@@ -3,12 +3,15 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ablations.reports.findings import Arm, Finding
 from ablations.reports.wording import (
     COSTS,
     MINUS,
+    Digits,
+    cost_of,
     digits_for,
     interval_level,
     method,
@@ -31,17 +34,16 @@ LATEX = str.maketrans(
         MINUS: "$-$",
     }
 )
-TEXT_COLUMNS = ("Arm", "Verdict")
+TEXT_COLUMNS = ("Arm", "Verdict", "Group", "Rung", "Trend", "Range")
 
 
 @dataclass(frozen=True)
 class Table:
-    """One finding as text. The arms' rows come first, then those of the simple reference methods."""
-
     header: list[str]
     rows: list[list[str]]
     caption: str
-    absences: list[str]  # the runs that the rows lack, with their causes
+    absences: Sequence[str] = ()  # the runs that the rows lack, with their causes
+    notes: Sequence[str] = ()  # what some cells mean
 
 
 def absences(arm: Arm, finding: Finding) -> list[str]:
@@ -68,10 +70,15 @@ def difference_of(arm: Arm, finding: Finding) -> Estimate:
 def cost_text(arm: Arm, name: str) -> str:
     if (cost := arm.cost(name)) is None:
         return ""
-    return COSTS[name].show(cost) + (f" ({arm.cost_mark(name)})" if name in arm.unverified_costs else "")
+    return cost_of(name).show(cost) + (f" ({arm.cost_mark(name)})" if arm.is_unverified(name) else "")
+
+
+def reference_text(scores: list[float], digits: Digits) -> str:
+    return digits.spread(estimate(scores)) if len(set(scores)) > 1 else digits.plain(scores[0])
 
 
 def tabulate(finding: Finding) -> Table:
+    """The arms' rows come first, then those of the simple reference methods."""
     metric, digits = finding.question.metric, digits_for(finding)
     costs = [name for name in COSTS if any(name in run.costs for run in finding.finished)]
     header = ["Arm", "Seeds", finding.measure_title, f"Difference [{interval_level(finding)} CI]", "Verdict"]
@@ -82,60 +89,80 @@ def tabulate(finding: Finding) -> Table:
         row += [digits.difference(difference_of(arm, finding)), role(arm, finding)]
         rows.append(row + [cost_text(arm, name) for name in costs])
     for name, scores in finding.references(metric).items():
-        shown = digits.spread(estimate(scores)) if len(set(scores)) > 1 else digits.plain(scores[0])
-        rows.append([name, "", shown, "", "reference", *[""] * len(costs)])
+        rows.append([name, "", reference_text(scores, digits), "", "reference", *[""] * len(costs)])
     lacking = [f"{arm.label}, {absence}" for arm in finding.arms for absence in absences(arm, finding)]
-    return Table(header + [COSTS[name].title for name in costs], rows, method(finding), lacking)
+    caption = f"{finding.heading}. {method(finding)}" if finding.heading else method(finding)
+    if costs:
+        caption += " Costs are medians over seeds; FLOPs count one sample's forward pass."
+    return Table(header + [COSTS[name].title for name in costs], rows, caption, lacking)
 
 
-def to_markdown(tables: list[Table], cautions: list[str]) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|$~&#@]|^[-+](?![\d.])", r"\\\g<0>", text)
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|$~&#@]|^[-+](?![\d.])", r"\\\g<0>", text)
 
-    def line(row: list[str]) -> str:
-        return f"| {' | '.join(map(escape, row))} |"
 
-    blocks = []
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    """The rows are Markdown already."""
+    rule = "|" + "".join(":--|" if name in TEXT_COLUMNS else "--:|" for name in header)
+    first, *others = (f"| {' | '.join(row)} |" for row in [list(map(markdown_text, header)), *rows])
+    return "\n".join([first, rule, *others])
+
+
+def to_markdown(openings: list[str], tables: list[Table], cautions: list[str]) -> str:
+    blocks = list(map(markdown_text, openings))
     for table in tables:
-        rule = "|" + "".join(":--|" if name in TEXT_COLUMNS else "--:|" for name in table.header)
-        blocks.append("\n".join([line(table.header), rule, *map(line, table.rows)]))
-        blocks.append(f"**Table.** {escape(table.caption)}")
-        blocks.append("\n".join(f"- Not counted: {escape(absence)}" for absence in table.absences))
-    blocks += [f"**Caution.** {escape(caution)}" for caution in cautions]
+        blocks.append(markdown_table(table.header, [list(map(markdown_text, row)) for row in table.rows]))
+        blocks.append(f"**Table.** {markdown_text(' '.join([table.caption, *table.notes]))}")
+        blocks.append("\n".join(f"- Not counted: {markdown_text(absence)}" for absence in table.absences))
+    blocks += [f"**Caution.** {markdown_text(caution)}" for caution in cautions]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def to_latex(tables: list[Table], cautions: list[str]) -> str:
-    def line(row: list[str]) -> str:
-        return "    " + " & ".join(text.translate(LATEX) for text in row) + r" \\"
+def latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(cell.translate(LATEX) for cell in cells) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% Caution: {caution}" for caution in cautions)]
+
+def latex_table(alignment: str, head: list[str], body: list[str], caption: str, label: str = "") -> list[str]:
+    """The lines of `head` and `body` are LaTeX already."""
+    return [
+        r"\begin{table}",
+        r"  \centering",
+        rf"  \caption{{{caption.translate(LATEX)}}}",
+        *([rf"  \label{{{label}}}"] if label else []),
+        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"  \begin{{tabular}}{{{alignment}}}",
+        *(f"    {line}" for line in [r"\toprule", *head, r"\midrule", *body, r"\bottomrule"]),
+        r"  \end{tabular}}",
+        r"\end{table}",
+    ]
+
+
+def latex_file(lines: list[str], cautions: list[str]) -> str:
+    comments = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% Caution: {one}" for one in cautions)]
+    return "\n".join([*comments, *lines]) + "\n"
+
+
+def to_latex(tables: list[Table], cautions: list[str]) -> str:
+    lines = []
     for table in tables:
-        columns = "".join("l" if name in TEXT_COLUMNS else "r" for name in table.header)
-        caption = " ".join([table.caption, *(f"Not counted: {absence}." for absence in table.absences)])
-        lines += [
-            r"\begin{table}",
-            r"  \centering",
-            rf"  \caption{{{caption.translate(LATEX)}}}",
-            r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"  \begin{{tabular}}{{{columns}}}",
-            r"    \toprule",
-            line(table.header),
-            r"    \midrule",
-            *map(line, table.rows),
-            r"    \bottomrule",
-            r"  \end{tabular}}",
-            r"\end{table}",
-        ]
-    return "\n".join(lines) + "\n"
+        alignment = "".join("l" if name in TEXT_COLUMNS else "r" for name in table.header)
+        caption = " ".join([table.caption, *table.notes, *(f"Not counted: {one}." for one in table.absences)])
+        lines += latex_table(alignment, [latex_row(table.header)], list(map(latex_row, table.rows)), caption)
+    return latex_file(lines, cautions)
+
+
+def to_sheet(rows: list[list[object]]) -> str:
+    def inert(value: object) -> object:
+        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if formula else value
+
+    sheet = io.StringIO()
+    csv.writer(sheet, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    return sheet.getvalue()
 
 
 def to_csv(findings: list[Finding]) -> str:
     """All findings in one sheet, with numbers unrounded."""
-
-    def inert(value: object) -> object:
-        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if formula else value
 
     def score_columns(finding: Finding, name: str, scores: list[float]) -> list[object]:
         score = estimate(scores)
@@ -155,9 +182,10 @@ def to_csv(findings: list[Finding]) -> str:
         "verdict",
     ]
     waited = any("data_wait_seconds" in run.costs for finding in findings for run in finding.finished)
-    costs = [
-        name for name in COSTS if waited or name != "data_wait_seconds"
-    ]  # release 0.1.0 had no such column
+    later = (
+        {"padded_flops"} if waited else {"padded_flops", "data_wait_seconds"}
+    )  # the sheet keeps its columns
+    costs = [name for name in COSTS if name not in later]
     rows: list[list[object]] = [[*header, *costs, "not_counted", "prespecified"]]
     for finding in findings:
         for arm in finding.arms:
@@ -179,6 +207,4 @@ def to_csv(findings: list[Finding]) -> str:
             rows.append(
                 [*score_columns(finding, name, scores), *[None] * 4, "reference", *[None] * (len(costs) + 2)]
             )
-    sheet = io.StringIO()
-    csv.writer(sheet, lineterminator="\n").writerows(map(inert, row) for row in rows)
-    return sheet.getvalue()
+    return to_sheet(rows)

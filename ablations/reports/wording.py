@@ -20,6 +20,7 @@ from ablations.studies.statistics import (
 )
 
 MINUS = "\N{MINUS SIGN}"
+MOST_EXPLAINED = 12  # arms whose verdicts are explained in the open
 CLAIMS = {
     "better": "{arms} {be} better than {baseline}",
     "worse": "{arms} {be} worse than {baseline}",
@@ -44,15 +45,27 @@ class Cost(NamedTuple):
     show: Callable[[float], str]
 
 
-COUNTS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
+COUNTS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18}
 COSTS = {
     "parameters": Cost("Parameters", lambda value: scaled(value, COUNTS)),
     "flops": Cost("FLOPs", lambda value: scaled(value, COUNTS)),
+    "padded_flops": Cost("Padded FLOPs", lambda value: scaled(value, COUNTS)),
     "tile_density": Cost("Tile density", lambda value: f"{100 * value:.3g}%"),
     "step_seconds": Cost("Step time", lambda value: scaled(value, {"ms": 1e-3, "s": 1})),
     "data_wait_seconds": Cost("Data wait", lambda value: scaled(value, {"ms": 1e-3, "s": 1})),
     "peak_memory_bytes": Cost("Peak memory", lambda value: scaled(value, {"MB": 1e6, "GB": 1e9})),
 }
+TRAINING_COSTS = {
+    "train_flops": Cost("Training FLOPs", lambda value: scaled(value, COUNTS)),
+    "train_seconds": Cost("Training time", lambda value: scaled(value, {"ms": 1e-3, "s": 1, "h": 3600})),
+}
+
+Mark = Callable[[str], str]  # sets off the arms' names, which are often plain words
+
+
+def cost_of(name: str) -> Cost:
+    """A task may record costs of its own."""
+    return (COSTS | TRAINING_COSTS).get(name) or Cost(printable(name), "{:.3g}".format)
 
 
 @dataclass(frozen=True)
@@ -110,13 +123,16 @@ def name_seeds(seeds: Iterable[int]) -> str:
     return f"seed{'' if len(ordered) == 1 else 's'} {listing(ordered, 10)}"
 
 
-def interval_level(finding: Finding) -> str:
-    level = max((comparison.confidence for comparison in finding.comparisons.values()), default=confidence(1))
+def percent(level: float) -> str:
     return f"{100 * level:.{3 if level < 0.999 else 5}g}%"
 
 
-def headline(finding: Finding, mark: Callable[[str], str] = str) -> str:
-    """The verdict in a sentence. `mark` sets off the arms' names, which are often plain words."""
+def interval_level(finding: Finding) -> str:
+    return percent(confidence(finding.family, finding.looks) if finding.comparisons else confidence(1))
+
+
+def headline(finding: Finding, mark: Mark = str) -> str:
+    """The verdict in a sentence."""
     lead = f"{finding.heading}: on" if finding.heading else "On"
     lead = f"{lead} {finding.metric_title},"
     if finding.plan_error:
@@ -190,7 +206,7 @@ def seed_settings(finding: Finding) -> list[str]:
 
 
 def method(finding: Finding) -> str:
-    """A caption that lets the table stand alone."""
+    """How the scores and the differences were found, so that a table can stand alone."""
     question = finding.question
     direction = "higher" if question.direction == "max" else "lower"
     text = f"Mean ± standard deviation of {finding.metric_title} over seeds; {direction} is better."
@@ -215,6 +231,6 @@ def method(finding: Finding) -> str:
         text += (
             f" Each seed has its own {listing(keys)}, shared by its arms, so the verdict speaks of {new} too."
         )
-    if any(run.costs for run in finding.finished):
-        text += " Costs are medians over seeds; FLOPs count one sample's forward pass."
-    return f"{finding.heading}. {text}" if finding.heading else text
+    if finding.arms and all(arm.tuning for arm in finding.arms):
+        text += " Each arm was tuned on validation, with other seeds."
+    return text

@@ -42,6 +42,7 @@ class Grid:
     planned_seeds: list[int]  # those of the study's file
     arms: Bundles  # of `plan.arms`
     rungs: Bundles  # of `plan.ladder`
+    axes: list[Axis]
 
     @property
     def name(self) -> str:
@@ -108,6 +109,7 @@ def expand(overrides: list[str], loader: ConfigLoader, master: DictConfig) -> Gr
         [int(seed) for axis in planned if axis.key == "seed" for seed in axis.values if seed.isdecimal()],
         arms,
         rungs,
+        axes,
     )
 
 

@@ -154,11 +154,14 @@ def group_values(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
 
 
 def factors(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
-    """Each label -> the overrides that make that arm."""
+    """Each label -> the overrides that make that arm. A key keeps its plus, so that it can be pasted."""
     varied, found = [key for key in grid.swept if key not in grouping_keys(grid)], {}
     for planned, point, _ in runs:
         keys = [*varied, *sorted(settings_of(grid.arms[point.name]))]
-        found[planned.label] = {key: point.overrides[key] for key in keys if key in point.overrides}
+        added = settings_of(axis for axis in grid.axes + grid.arms[point.name] if axis.key.startswith("+"))
+        found[planned.label] = {
+            "++" * (key in added) + key: point.overrides[key] for key in keys if key in point.overrides
+        }
     return found
 
 

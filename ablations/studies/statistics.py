@@ -17,6 +17,9 @@ FEWEST_SEEDS = 3
 MOST_SEEDS = 1000
 SIMULATED_STUDIES = 20_000  # that calibrate the level of several looks
 
+DECIDED = ("better", "worse", "equivalent")
+UNFINISHED = ("too few seeds", "incomplete")
+
 Looks = tuple[int, ...]  # the numbers of seeds after which a study is judged
 
 

@@ -7,7 +7,9 @@ import wandb
 
 from ablations.errors import InputError
 from ablations.reports.dashboard import dashboard_metrics, publish
+from ablations.store.curves import Point, write_curves
 from tests.reports.made_up import METRIC, edit, make_study, run_of
+from tests.reports.planted import arm, plant, with_searches
 
 SCORES = {"less": [0.4, 0.5], "full": [0.5, 0.6]}
 
@@ -93,6 +95,51 @@ def test_each_group_gets_a_view_that_selects_exactly_its_runs(tmp_path, server):
             "study": "abc-1a2b3c",
             "question": group,
         }
+
+
+def panels_of(spec):
+    return {
+        one["name"]: [panel["config"] for panel in one["panels"]]
+        for one in spec["panelBankConfig"]["sections"]
+    }
+
+
+def test_a_tuned_ladder_gets_a_view_across_its_rungs_and_views_of_its_pilots(tmp_path, server):
+    rungs = {name: {"less": arm([0.5], train_flops=1, train_seconds=1)} for name in ("a=1", "long")}
+    save(with_searches(plant(tmp_path, rungs, ladder=True), {"less": {0.1: 0.5}}))
+    across, _, _, pilots, _ = server.specs()
+    assert [one["value"] for one in across["runSets"][0]["filters"]["filters"]] == [
+        "planted-1a2b3c",
+        list(rungs),
+    ]
+    assert [
+        (one["xAxis"], one["yAxis"], one["xAxisLogScale"]) for one in panels_of(across)["Does it last"]
+    ] == [
+        (f"summary:cost/{cost}", "summary:test/accuracy", True) for cost in ("train_flops", "train_seconds")
+    ]
+    assert pilots["runSets"][0]["filters"]["filters"][0]["value"] == "planted-1a2b3c-pilots"
+    search = panels_of(pilots)["Tuning"][0]
+    assert (search["xAxis"], search["yAxis"]) == ("config:finetune.value.lr", "summary:finetune/val/accuracy")
+
+
+def test_a_view_has_its_factors_and_the_validation_score_that_every_release_logged(tmp_path, server):
+    arms = {
+        f"ltm topk={k} tile={tile}": arm([0.5], None, {"ltm.topk": k, "ltm.tile": tile})
+        for k in ("2", "32")
+        for tile in ("[1,2]", "[2,2]")
+    }
+    study = plant(tmp_path, {"": arms})
+    for run in study.runs:
+        write_curves(study.folder_of(run), [Point("finetune", 1, "val/accuracy", 0.5)])
+    save(study)
+    panels = panels_of(*server.specs())
+    assert [one["metrics"] for one in panels["Scores"]] == [["test/accuracy"], ["finetune/val/accuracy"]]
+    curve, grid = panels["Which value"]
+    assert (curve["xAxis"], curve["xAxisLogScale"]) == ("config:ltm.value.topk", True)
+    assert [one["accessor"] for one in grid["columns"]][1:] == [
+        "config:ltm.value.tile",
+        "summary:test/accuracy",
+    ]
 
 
 def test_saving_again_updates_the_view_or_replaces_a_deleted_one(tmp_path, server):

@@ -20,6 +20,7 @@ from tests.reports.made_up import METRIC, SCORES, edit, make_study, run_of
 pytestmark = pytest.mark.plots
 
 FILES = {"figures", "study.json", "report.html", "report.json", "table.csv", "table.md", "table.tex"}
+FILES |= {"paper.csv", "paper.md", "paper.tex"}
 AWKWARD = ["<script>a&b</script>", r"_$\frac$ 50% #1 {~^}", "=SUM(A1)|*x*", "[/red]:smile:漢字"]
 
 

@@ -7,7 +7,7 @@ import pytest
 import ablations
 from ablations import InputError
 from ablations.studies.budgets import match_budgets, parameters, training_flops
-from ablations.studies.planning import make_plan
+from ablations.studies.planning import factors, make_plan
 from ablations.training.hardware import local_hardware
 from tests.commands import QUICK, grid_of
 
@@ -47,6 +47,16 @@ def test_the_published_arms_land_within_one_percent(tmp_path, budget, size):
     assert others == pytest.approx([less, less], rel=0.01)
     assert [check.detail.split()[0] for check in checks] == ["full", "additive"]
     assert runs[0].run.folder == matched(tmp_path, "attn=less")[1][0].run.folder
+
+
+def test_an_arms_recorded_overrides_give_its_run_again(tmp_path):
+    mixer = ("attn=mixer", "attn.module=timm.layers.Attention")
+    grid = grid_of(tmp_path, "task=synthetic", *mixer, "+attn.options.proj_drop=0.1,0.2")
+    _, (_, second) = make_plan(grid, local_hardware)
+    words = [f"{key}={value}" for key, value in factors(grid, [second])[second.planned.label].items()]
+    assert words == ["++attn.options.proj_drop=0.2"]
+    _, (again,) = make_plan(grid_of(tmp_path, "task=synthetic", *mixer, *words), local_hardware)
+    assert again.run.folder == second.run.folder
 
 
 def test_a_label_keeps_what_else_is_swept(tmp_path):

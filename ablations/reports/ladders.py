@@ -1,0 +1,274 @@
+"""A ladder's findings taken together: each arm's trend and compute multipliers, in words and in a figure."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ablations.reports.audit import times_compare
+from ablations.reports.charts import cost_axis
+from ablations.reports.figures import (
+    MOST_BANDS,
+    add_legend,
+    band_entry,
+    draw_band,
+    draw_levels,
+    reference_levels,
+)
+from ablations.reports.findings import Comparison, Finding, all_known, distinct
+from ablations.reports.tables import Table, cost_text, tabulate
+from ablations.reports.wording import Mark, cost_of, digits_for, headline, listing, method, percent
+from ablations.studies.multipliers import Multiplier, compute_multiplier
+from ablations.studies.statistics import FEWEST_SEEDS, confidence
+from ablations.studies.trends import Trend, judge_trend
+
+UNITS = {"train_flops": "FLOPs", "train_seconds": "seconds"}
+RELATIONS = {
+    "better": "is better than",
+    "worse": "is worse than",
+    "equivalent": "is equivalent to",
+    "inconclusive": "cannot be told from",
+    "incomplete": "has no verdict against",
+    "too few seeds": "has no verdict against",
+}
+TRENDS = {
+    "flips": ", so the verdict flips",
+    "shrinks": ", and the gap shrinks",
+    "grows": ", and the gap grows",
+    "holds": ", so the verdict holds",
+    "unclear": ", with no clear trend",
+}
+
+
+@dataclass(frozen=True)
+class Ladder:
+    rungs: list[Finding]  # cheapest first
+    family: int  # how many trends the whole study has
+
+    @property
+    def top(self) -> Finding:
+        return self.rungs[-1]
+
+    @cached_property
+    def climbs(self) -> dict[str, list[Comparison]]:
+        """For each arm, its comparison on each rung."""
+        labels = [label for label in self.top.comparisons if all(label in f.comparisons for f in self.rungs)]
+        return {label: [finding.comparisons[label] for finding in self.rungs] for label in labels}
+
+    @cached_property
+    def trends(self) -> dict[str, Trend]:
+        def advantages(one: Comparison) -> dict[int, float]:
+            return {seed: one.question.sign * own for seed, own in one.by_seed(one.question.metric).items()}
+
+        return {
+            label: judge_trend(
+                [one.verdict for one in own], advantages(own[0]), advantages(own[-1]), self.family
+            )
+            for label, own in self.climbs.items()
+        }
+
+    @cached_property
+    def multipliers(self) -> dict[tuple[str, str], list[Multiplier]]:
+        """By label and cost, on each rung."""
+        return {
+            (label, cost): [multiplier_of(one, climb, cost) for one in climb]
+            for label, climb in self.climbs.items()
+            for cost in UNITS
+        }
+
+    def is_unsteady(self, label: str, rung: int, cost: str) -> bool:
+        climb = self.climbs[label]
+        return cost == "train_seconds" and not times_compare([climb[rung].arm, *(c.baseline for c in climb)])
+
+
+def ladders_of(findings: list[Finding]) -> list[Ladder]:
+    """One for each value of `plan.by`."""
+    groups = distinct(finding.question.by for finding in findings if finding.question.rung)
+    ladders = [[finding for finding in findings if finding.question.by == by] for by in groups]
+    family = sum(len(rungs[-1].comparisons) for rungs in ladders)
+    return [Ladder(rungs, family) for rungs in ladders]
+
+
+def multiplier_of(comparison: Comparison, climb: list[Comparison], cost: str) -> Multiplier:
+    question, arms = comparison.question, [*(one.baseline for one in climb), comparison.arm]
+    seeds = list(comparison.by_seed(question.metric))
+    if not all(arm.is_complete(question.metric) and list(arm.runs) == seeds for arm in arms):
+        return Multiplier(reason="not all of its runs have finished and count")
+    if len(seeds) < FEWEST_SEEDS:
+        return Multiplier(reason="there are too few seeds")
+    if any(arm.is_unverified(cost) for arm in arms):
+        return Multiplier(reason=f"the {UNITS[cost]} are unverified")
+    costs = np.array([[run.costs.get(cost, 0) for run in arm.runs.values()] for arm in arms])
+    if not (costs > 0).all():
+        return Multiplier(reason=f"some runs did not record their training {UNITS[cost]}")
+    return compute_multiplier(costs, question.sign * np.array([arm.scores(question.metric) for arm in arms]))
+
+
+def times(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.{3 if value >= 1 else 2}g}"
+
+
+def multiplier_text(multiplier: Multiplier) -> str:
+    if multiplier.value is None:
+        return "none"
+    if multiplier.low is None or multiplier.high is None:
+        return f"{multiplier.bound or 'about'} {times(multiplier.value)}"
+    return f"{times(multiplier.value)} [{times(multiplier.low)}, {times(multiplier.high)}]"
+
+
+def cost_clause(ladder: Ladder, label: str, mark: Mark) -> str:
+    """From the highest rung that has a number, or else a bound that says which of the two is cheaper."""
+
+    def telling(rung: int) -> tuple[bool, bool, bool, int]:
+        one = found[rung]
+        decisive = one.bound == ("over" if (one.value or 0) > 1 else "under")
+        return one.value is not None, not one.bound, decisive, rung
+
+    found = ladder.multipliers[label, "train_flops"]
+    rung = max(range(len(found)), key=telling)
+    if found[rung].value is None:
+        return f"there is no multiplier in FLOPs, since {found[rung].reason}"
+    return (
+        f"to match {mark(label)} on {ladder.rungs[rung].question.rung}, {mark(ladder.top.baseline)} needs "
+        f"{multiplier_text(found[rung])} times the FLOPs"
+    )
+
+
+def ladder_sentences(ladder: Ladder, mark: Mark = str) -> list[str]:
+    """One for each arm."""
+    if (
+        not ladder.climbs
+        or any(f.plan_error for f in ladder.rungs)
+        or not any(f.finished for f in ladder.rungs)
+    ):
+        return [headline(next((f for f in ladder.rungs if f.plan_error), ladder.top), mark)]
+    lead, sentences = ladder.top.ladder_heading and f"{ladder.top.ladder_heading}: ", []
+    for label, climb in ladder.climbs.items():
+        rungs: dict[str, list[str | None]] = {}
+        for one in climb:
+            rungs.setdefault(RELATIONS[one.verdict], []).append(one.question.rung)
+        claims = [
+            f"{relation} {'it' if index else mark(ladder.top.baseline)} "
+            f"on {listing(own, 6) if len(rungs) > 1 else 'every rung'}"
+            for index, (relation, own) in enumerate(rungs.items())
+        ]
+        late = " (not prespecified)" if all_known(one.prespecified for one in climb) is False else ""
+        sentences.append(
+            f"{lead}{mark(label)} {' but '.join(filter(None, [', '.join(claims[:-1]), claims[-1]]))}"
+            f"{TRENDS[ladder.trends[label].name]}; {cost_clause(ladder, label, mark)}{late}."
+        )
+    return sentences
+
+
+def tabulate_rungs(ladder: Ladder) -> Table:
+    """Each arm's rungs stand together."""
+    tables = [tabulate(finding) for finding in ladder.rungs]
+    rows: dict[tuple[bool, str], list[list[str]]] = {}
+    notes = []
+    for rung, (finding, table) in enumerate(zip(ladder.rungs, tables, strict=True)):
+        for index, (name, *scores) in enumerate(row[:5] for row in table.rows):
+            is_reference, cells = index >= len(finding.arms), ["", "", ""]
+            if not is_reference:
+                cells[0] = cost_text(finding.arms[index], "train_flops")
+            for place, cost in enumerate(UNITS if name in ladder.climbs and not is_reference else (), 1):
+                found = ladder.multipliers[name, cost][rung]
+                unsteady = found.value and ladder.is_unsteady(name, rung, cost)
+                cells[place] = multiplier_text(found) + (" (unsteady)" if unsteady else "")
+                if found.reason:
+                    lacks = "has no interval" if found.value else "is lacking"
+                    notes.append(f"A multiplier {lacks} where {found.reason}.")
+            rows.setdefault((is_reference, name), []).append([finding.question.rung or "", *scores, *cells])
+    lines = []
+    for (is_reference, name), own in sorted(rows.items(), key=lambda item: item[0][0]):
+        if is_reference and all(row[1:] == own[0][1:] for row in own):
+            own = [["", *own[0][1:]]]
+        lines += [["" if index else name, *row] for index, row in enumerate(own)]
+    top, header = ladder.top, tables[-1].header[1:5]
+    caption = (
+        f"{top.ladder_heading and f'{top.ladder_heading}. '}{method(top)} A multiplier is the training cost "
+        f"at which {top.baseline} reaches the arm's score, over the arm's own, with a 95% interval: above 1, "
+        "the arm is the cheaper way there. Training FLOPs count the forward passes of all steps."
+    )
+    return Table(
+        ["Arm", "Rung", *header, "Training FLOPs", *(f"Multiplier, {unit}" for unit in UNITS.values())],
+        lines,
+        caption,
+        [
+            f"{f.question.rung}, {one}"
+            for f, own in zip(ladder.rungs, tables, strict=True)
+            for one in own.absences
+        ],
+        distinct(notes),
+    )
+
+
+def tabulate_trends(ladder: Ladder) -> Table:
+    top, digits = ladder.top, digits_for(ladder.top)
+    return Table(
+        ["Arm", "Trend", f"Change in advantage [{percent(confidence(ladder.family))} CI]"],
+        [[label, trend.name, digits.difference(trend.change)] for label, trend in ladder.trends.items()],
+        f"{top.ladder_heading and f'{top.ladder_heading}. '}Each arm's advantage over {top.baseline} on "
+        f"{top.question.rung}, less that on {ladder.rungs[0].question.rung}, paired by seed. "
+        "The t intervals are Bonferroni-corrected over the trends.",
+    )
+
+
+def ladder_tables(ladder: Ladder) -> list[Table]:
+    return [tabulate_rungs(ladder), *([tabulate_trends(ladder)] if ladder.climbs else [])]
+
+
+def trend_entries(ladder: Ladder) -> list[dict[str, Any]]:
+    return [
+        {
+            "group": ladder.top.question.by,
+            "arm": ladder.climbs[label][0].arm.name,
+            "baseline": ladder.climbs[label][0].baseline.name,
+            "trend": trend.name,
+            **{key: getattr(trend.change, key) for key in ("mean", "low", "high")},
+        }
+        for label, trend in ladder.trends.items()
+    ]
+
+
+def multiplier_entries(ladder: Ladder) -> list[dict[str, Any]]:
+    return [
+        {
+            "group": ladder.top.question.by,
+            "rung": ladder.rungs[rung].question.rung,
+            "arm": ladder.climbs[label][rung].arm.name,
+            "cost": "flops" if cost == "train_flops" else cost,
+            **asdict(found),
+            "unsteady": ladder.is_unsteady(label, rung, cost),
+        }
+        for (label, cost), own in ladder.multipliers.items()
+        for rung, found in enumerate(own)
+    ]
+
+
+def scores_by_cost(ladder: Ladder, cost: str) -> dict[str, dict[float, list[float]]]:
+    """For each arm, its scores at the cost of each rung."""
+    found: dict[str, dict[float, list[float]]] = {}
+    for finding in ladder.rungs:
+        for arm in finding.arms:
+            if (own := arm.cost(cost)) and (scores := arm.scores(finding.question.metric)):
+                found.setdefault(arm.label, {})[own] = scores
+    return found
+
+
+def draw_ladder(axes: Axes, ladder: Ladder, cost: str) -> None:
+    top, lines = ladder.top, scores_by_cost(ladder, cost)
+    arms, entries = [arm for finding in ladder.rungs for arm in finding.arms], []
+    for label, scores in lines.items():
+        own = [arm for arm in arms if arm.label == label]
+        line = draw_band(axes, scores, own[0].colour, len(lines) <= MOST_BANDS)
+        if unverified := any(arm.is_unverified(cost) for arm in own):
+            line.set_markerfacecolor("white")
+        entries.append((line, f"{label} (unverified)" if unverified else label))
+    entries += draw_levels(axes, reference_levels(top), top.question.sign)
+    cost_axis(axes, [place for scores in lines.values() for place in scores], cost_of(cost).show, log=True)
+    doubt = " (unsteady)" if cost == "train_seconds" and not times_compare(arms) else ""
+    axes.set(title=top.ladder_heading, xlabel=cost_of(cost).title + doubt, ylabel=top.axis_title)
+    axes.grid(axis="y")
+    add_legend(axes, entries + [band_entry()] * (len(lines) <= MOST_BANDS))

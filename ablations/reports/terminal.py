@@ -1,0 +1,90 @@
+"""The report as the terminal shows it."""
+
+import re
+
+from rich.padding import Padding
+from rich.table import Column
+from rich.text import Text
+
+from ablations.console import console, plain_table
+from ablations.reports.analysis import Analysis
+from ablations.reports.findings import Finding
+from ablations.reports.ladders import ladder_tables
+from ablations.reports.tables import TEXT_COLUMNS, Table, tabulate
+from ablations.reports.tuning import tuning_tables
+from ablations.reports.wording import MOST_EXPLAINED, digits_for, explain, headline
+
+STYLES = {"better": "green", "worse": "red", "equivalent": "cyan", "baseline": "dim", "reference": "dim"}
+
+
+def print_columns(header: list[str], rows: list[list[str]]) -> None:
+    room = console.width - sum(
+        max(map(len, column)) + 2 for column in list(zip(header, *rows, strict=True))[1:]
+    )
+    if any(len(word) > room for row in rows for word in row[0].split()):  # or a number would be cut in two
+        rows = [[re.sub("=(?=.)", "\n=", name), *cells] for name, *cells in rows]
+    table = plain_table(
+        *(Column(name, justify="left" if name in TEXT_COLUMNS else "right") for name in header)
+    )
+    for column in table.columns[1:]:  # where there is room, names wrap and numbers do not
+        column.no_wrap = console.width >= 80 and column.header not in ("Arm", "Rung", "Range")
+    for row in rows:
+        styles = [
+            STYLES.get(text, "yellow") if name == "Verdict" else ""
+            for name, text in zip(header, row, strict=True)
+        ]
+        table.add_row(*map(Text, row, styles))
+    console.print()
+    console.print(table, soft_wrap=False)
+
+
+def print_table(table: Table) -> None:
+    """Scores and costs together are too wide for most terminals, so what follows the verdict stands apart."""
+    header = table.header
+    split, names = header.index("Verdict") + 1 if "Verdict" in header else len(header), 1 + ("Rung" in header)
+    print_columns(header[:split], [row[:split] for row in table.rows])
+    if header[split:]:
+        rows = [row for row in table.rows if row[split - 1] != "reference"]
+        header, *rows = ([*row[:names], *row[split:]] for row in [header, *rows])
+        print_columns(header, rows)
+    if table.absences or table.notes:
+        console.print()
+    for note in [*(f"Not counted: {absence}" for absence in table.absences), *table.notes]:
+        console.print(note, style="yellow")
+
+
+def print_heading(heading: str) -> None:
+    if heading:
+        console.print(f"\n{heading}", style="bold underline")
+
+
+def print_finding(finding: Finding) -> None:
+    print_heading(finding.heading)
+    print_table(tabulate(finding))
+    if finding.plan_error:
+        return
+    console.print(f"\n{headline(finding)}", style="bold", soft_wrap=False)
+    if finding.finished and len(finding.comparisons) <= MOST_EXPLAINED:
+        digits = digits_for(finding)
+        for label, comparison in finding.comparisons.items():
+            explanation = Padding(f"{label}: {explain(comparison, digits)}", (0, 0, 0, 2), expand=False)
+            console.print(explanation, soft_wrap=False)
+
+
+def print_report(analysis: Analysis) -> None:
+    for index, sentence in enumerate(analysis.openings()):
+        # A choice's line stays whole, so that its overrides can be copied.
+        console.print(f"\n{sentence}", style="bold", soft_wrap=index < len(analysis.final_choices))
+    for remark in analysis.remarks():
+        console.print(f"\n{remark}", soft_wrap=False)
+    for ladder in analysis.ladders:
+        print_heading(ladder.top.ladder_heading)
+        for table in ladder_tables(ladder):
+            print_table(table)
+    for finding in [] if analysis.ladders else analysis.findings:
+        print_finding(finding)
+    for table in tuning_tables(analysis.findings):
+        print_heading("Tuning")
+        print_table(table)
+    for caution in analysis.cautions:
+        console.print(f"\nCaution: {caution}", style="yellow", soft_wrap=False)

@@ -1,0 +1,162 @@
+"""How each arm was tuned: what `plan.tune` tried and chose, and what a reader must know of it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator
+
+from ablations.console import printable
+from ablations.reports.audit import arm_name
+from ablations.reports.figures import INK, Entries, add_legend, draw_levels, wrap
+from ablations.reports.findings import Arm, Finding, distinct
+from ablations.reports.reading import Tuning
+from ablations.reports.tables import Table
+from ablations.reports.wording import cost_of, counted, listing
+
+
+def tunings_of(findings: list[Finding]) -> list[tuple[Finding, Arm, Tuning]]:
+    return [(finding, arm, arm.tuning) for finding in findings for arm in finding.arms if arm.tuning]
+
+
+def tuning_entries(findings: list[Finding]) -> list[dict[str, Any]]:
+    return [
+        {
+            "group": finding.question.by,
+            "rung": finding.question.rung,
+            "arm": arm.name,
+            "key": tuning.key,
+            "tried": [trial.value for trial in tuning.trials],
+            "scores": [trial.score for trial in tuning.trials],
+            "chosen": tuning.search.chosen,
+            "at_edge": tuning.search.at_edge,
+            "steps": tuning.steps,
+            "seconds": tuning.seconds,
+        }
+        for finding, arm, tuning in tunings_of(findings)
+    ]
+
+
+def tuning_tables(findings: list[Finding]) -> list[Table]:
+    """One, if anything was searched."""
+    if not (tunings := tunings_of(findings)):
+        return []
+    rows = [["Group", "Rung", "Arm", tunings[0][2].key, "Trials", "Range", "Diverged", "Steps", "Time"]]
+    for finding, arm, tuning in tunings:
+        search, values, question = tuning.search, [trial.value for trial in tuning.trials], finding.question
+        rows.append(
+            [
+                *([question.by, question.rung or ""] if arm is first_tuned(finding) else ["", ""]),
+                arm.label,
+                "none" if search.chosen is None else f"{search.chosen:.3g}{' (edge)' * search.at_edge}",
+                str(len(values)),
+                f"{min(values):.3g} to {max(values):.3g}" if values else "",
+                str(len(values) - len(tuning.scores) or ""),
+                f"{tuning.steps:,}",
+                cost_of("train_seconds").show(tuning.seconds),
+            ]
+        )
+    filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    header, *rows = map(list, zip(*filled, strict=True))
+    metrics = listing(distinct(f.glossary.metric_title(tuning.search.metric) for f, _, tuning in tunings))
+    caption = f"Each arm's search, by {metrics}, on seeds that the verdict does not use."
+    return [Table(header, rows, f"{caption} Steps and time are those of the pilots that finished.")]
+
+
+def first_tuned(finding: Finding) -> Arm:
+    return next(arm for arm in finding.arms if arm.tuning)
+
+
+def search_troubles(finding: Finding, tuning: Tuning) -> Iterator[str]:
+    """Each is a sentence with a gap for the arms' names."""
+    search, scores = tuning.search, list(tuning.scores.values())
+    sign = 1 if search.direction == "max" else -1
+    if search.chosen is None:
+        if search.trials and all(trial.status in ("diverged", "invalid") for trial in search.trials):
+            yield "No trial finished for {arms}, so {key} has no value there. Start the search from another."
+        else:
+            yield "The search of {key} has not ended for {arms}. The same command goes on with it."
+        return
+    if search.at_edge:
+        yield "The search of {key} ended at an edge for {arms}: a better value may lie beyond it."
+    references = tuning.references.values()
+    if scores and references and max(sign * one for one in scores) <= max(sign * one for one in references):
+        yield "No trial of {key} beat the best simple reference on validation for {arms}."
+    glossary, question = finding.glossary, finding.question
+    measure = glossary.measure(search.metric)
+    margin = (
+        measure.margin if measure and measure is not glossary.measure(question.metric) else question.margin
+    )
+    if len(scores) > 1 and len(scores) == len(tuning.trials) and max(scores) - min(scores) <= margin:
+        yield (
+            "All trials of {key} scored within the margin of each other for {arms}. Either it hardly matters "
+            "there, or the search began too far off to find its way."
+        )
+
+
+def unequal_tuning(finding: Finding) -> Iterator[str]:
+    where = f" on {finding.heading}" if finding.heading else ""
+    tried: dict[str, dict[tuple[float, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for arm in finding.arms:
+        for stage in (stage for run in list(arm.finished.values())[:1] for stage in run.result.stages):
+            rates = tuple(candidate.lr for candidate in stage.candidates)
+            tried[stage.name][rates if len(rates) > 1 else ()].append(arm.label)
+    for stage_name, lists in tried.items():
+        if len(lists) > 1:
+            efforts = "; ".join(
+                f"{listing(labels)} tried {counted(len(rates) or 1, 'rate')}"
+                + (f" ({listing(f'{rate:g}' for rate in rates)})" if rates else "")
+                for rates, labels in lists.items()
+            )
+            yield (
+                f"The arms were tuned unequally in {printable(stage_name)}{where}: {efforts}. "
+                "That favours the wider search, and no cost counts it. plan.tune gives all arms the same."
+            )
+
+
+def tuning_cautions(findings: list[Finding]) -> Iterator[str]:
+    for finding in findings:
+        yield from unequal_tuning(finding)
+    if not (tunings := tunings_of(findings)):
+        return
+    troubles = defaultdict(list)
+    for finding, arm, tuning in tunings:
+        for trouble in search_troubles(finding, tuning):
+            troubles[trouble].append(arm_name(arm, finding.heading))
+    key = tunings[0][2].key
+    for trouble, names in troubles.items():
+        everyone = len(names) == len(tunings) > 2
+        yield trouble.format(key=key, arms="every arm" if everyone else listing(names))
+    if untuned := distinct(arm.label for finding in findings for arm in finding.arms if not arm.tuning):
+        yield f"The arms were tuned unequally: {key} does not apply to {listing(untuned)}."
+    yield f"The intervals are those of the chosen values of {key}: they leave out the luck of the search."
+
+
+def draw_search(axes: Axes, finding: Finding) -> None:
+    entries: Entries = []
+    tunings = tunings_of([finding])
+    for index, (_, arm, tuning) in enumerate(tunings):
+        scores, chosen = tuning.scores, tuning.search.chosen
+        (line,) = axes.plot(list(scores), list(scores.values()), "o-", color=arm.colour, lw=1.3, ms=3.5)
+        entries.append((line, arm.label))
+        if chosen in scores:
+            axes.plot(chosen, scores[chosen], "*", color=arm.colour, ms=12, mec="white", mew=0.5, zorder=3)
+        lost = [trial.value for trial in tuning.trials if trial.score is None]
+        height = 0.03 + 0.2 * index / len(tunings)  # along the edge of the worst scores
+        heights = [height if tuning.search.direction == "max" else 1 - height] * len(lost)
+        axes.plot(lost, heights, "x", color=arm.colour, transform=axes.get_xaxis_transform())
+    tuning = max((one for *_, one in tunings), key=lambda one: len(one.pilots))
+    entries += draw_levels(axes, tuning.references, 1 if tuning.search.direction == "max" else -1)
+    entries.append((Line2D([], [], ls="", marker="*", color=INK, ms=9), "chosen"))
+    if any(len(one.scores) < len(one.trials) for *_, one in tunings):
+        entries.append((Line2D([], [], ls="", marker="x", color=INK), "diverged"))
+    axes.set(xscale="log", title=wrap(finding.heading, 44), xlabel=tuning.key)
+    axes.set_ylabel(finding.glossary.axis_title(tuning.search.metric))
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.minorticks_off()
+    axes.grid(axis="y")
+    add_legend(axes, entries)

@@ -1,0 +1,189 @@
+"""Trends, compute multipliers and searches, from planted scores."""
+
+import csv
+import json
+import math
+
+import numpy as np
+import pytest
+
+import ablations
+from ablations.reports import write_report
+from ablations.studies.multipliers import compute_multiplier
+from tests.reports.made_up import edit
+from tests.reports.planted import arm, around, plant, record_of, with_searches
+
+RUNGS = {"short": 1, "medium": 4, "long": 16}  # their costs
+BASE = [0.5, 0.6, 0.7]  # a straight line in log cost
+
+
+def ladder(out, gaps, base=BASE, measure="accuracy", by=("",), price=1.0, spread=2.0):
+    """`full` lies `gaps` above `less`, at `price` times its FLOPs and half its seconds."""
+    groups = {
+        f"{group} {rung}".strip(): {
+            "less": arm(score, train_flops=cost, train_seconds=cost),
+            "full": arm(
+                around(score + gap, spread if rung == "long" else 1.5),
+                train_flops=price * cost,
+                train_seconds=cost / 2,
+            ),
+        }
+        for group in by
+        for (rung, cost), score, gap in zip(RUNGS.items(), base, gaps, strict=True)
+    }
+    return plant(out, groups, measure, ladder=True)
+
+
+def multipliers(report, cost="flops"):
+    return [one for one in report["multipliers"] if one["cost"] == cost]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("gaps", "spread", "trend", "words"),
+    [
+        ([0.05, 0.05, 0.05], 2, "holds", "is better than less on every rung, so the verdict holds"),
+        ([0, 0, 0], 2, "holds", "is equivalent to less on every rung"),
+        ([0.08, 0.05, 0.03], 2, "shrinks", "is better than less on every rung, and the gap shrinks"),
+        ([-0.08, -0.05, -0.03], 2, "shrinks", "is worse than less on every rung, and the gap shrinks"),
+        ([-0.03, -0.05, -0.08], 2, "grows", "the gap grows"),
+        (
+            [0, 0.03, 0.08],
+            2,
+            "grows",
+            "is equivalent to less on short but is better than it on medium and long",
+        ),
+        ([0.05, -0.05, 0.05], 2, "flips", "but is worse than it on medium, so the verdict flips"),
+        ([0.02, 0.02, 0.02], 40, "unclear", "cannot be told from it on long, with no clear trend"),
+    ],
+)
+def test_each_trend_in_either_direction(tmp_path, sign, gaps, spread, trend, words):
+    base = BASE if sign > 0 else BASE[::-1]
+    study = ladder(
+        tmp_path, [sign * gap for gap in gaps], base, "accuracy" if sign > 0 else "mse", spread=spread
+    )
+    report = record_of(study)
+    (found,), (sentence,) = report["trends"], report["openings"]
+    assert (found["arm"], found["baseline"], found["trend"]) == ("full", "less", trend)
+    assert found["low"] < found["mean"] == pytest.approx(gaps[-1] - gaps[0], abs=1e-9)
+    assert sentence.startswith("full ") and words in sentence
+
+
+def test_each_group_has_its_ladder_and_counts_in_the_correction(tmp_path):
+    one, two = (record_of(ladder(tmp_path / str(len(by)), [0.05] * 3, by=by)) for by in ([""], ["a", "b"]))
+    assert [(each["group"], each["rung"]) for each in two["comparisons"]] == [
+        (group, rung) for group in "ab" for rung in RUNGS
+    ]
+    assert [each["group"] for each in two["trends"]] == ["a", "b"]
+    assert two["trends"][0]["high"] > one["trends"][0]["high"]
+    assert two["comparisons"][0]["confidence"] == pytest.approx(1 - 0.05 / 6)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_multiplier_and_both_of_its_bounds(tmp_path, sign):
+    gaps, measure = [-0.05 * sign, 0.05 * sign, 0.05 * sign], "accuracy" if sign > 0 else "mse"
+    report = record_of(ladder(tmp_path, gaps, BASE[::sign], measure, price=4))
+    under, within, over = multipliers(report)
+    assert (under["bound"], under["value"], under["low"]) == ("under", pytest.approx(1 / 4), None)
+    assert (over["bound"], over["value"], over["high"]) == ("over", pytest.approx(1 / 4), None)
+    # Half a rung ahead is worth twice the cost, and the arm pays four times.
+    assert within["bound"] is None and within["low"] < within["value"] == pytest.approx(0.5)
+    assert within["value"] < within["high"] < 0.55
+    assert multipliers(report, "train_seconds")[1]["value"] == pytest.approx(4)
+    assert "to match full on medium, less needs 0.50 [" in report["openings"][0]
+
+
+@pytest.mark.parametrize(
+    ("base", "changes", "reason"),
+    [
+        ([0.5, 0.7, 0.6], {}, "the baseline does not improve"),
+        (BASE, {"unverified_costs": ["flops"]}, "the FLOPs are unverified"),
+        (BASE, {"costs": {}}, "did not record their training FLOPs"),
+        (BASE, {"status": "failed"}, "not all of its runs have finished"),
+    ],
+)
+def test_a_multiplier_that_cannot_be_had_gives_its_reason(tmp_path, base, changes, reason):
+    study = ladder(tmp_path, [0.05] * 3, base)
+    edit(study, "less", 2, **changes)
+    report = record_of(study)
+    assert all(one["value"] is None and reason in one["reason"] for one in multipliers(report))
+    assert reason in report["openings"][0]
+
+
+@pytest.mark.parametrize(("seeds", "factor"), [(5, 4), (10, 2)])
+def test_the_interval_covers_a_true_multiplier(seeds, factor):
+    """A power law, with luck that a seed shares among its runs, and more that each run has alone."""
+    random, truth, trials = np.random.default_rng(0), 1.5, 400
+    costs = np.array([1, factor, factor**2, factor])[:, None].repeat(seeds, 1)
+    means = -((costs * np.array([1, 1, 1, truth])[:, None]) ** -0.3)
+    found = [
+        compute_multiplier(costs, means + random.normal(0, 0.01, seeds) + random.normal(0, 0.01, costs.shape))
+        for _ in range(trials)
+    ]
+    coverage = np.mean([one.low <= truth <= one.high for one in found])
+    assert 0.9 <= coverage <= 0.98, coverage
+    assert abs(np.mean([math.log(one.value / truth) for one in found])) < 0.02
+
+
+def test_a_ladder_opens_every_form_of_the_report(tmp_path, capsys):
+    study = ladder(tmp_path, [0.08, 0.05, 0.03])
+    write_report(study)
+    (sentence,) = json.loads((study.folder / "report.json").read_text())["openings"]
+    assert " ".join(capsys.readouterr().out.split()).startswith(sentence)
+    assert (study.folder / "table.md").read_text().startswith("full is better than less on every rung")
+    assert "<em>full</em> is better than <em>less</em> on every" in (study.folder / "report.html").read_text()
+    assert (study.folder / "figures/quality-against-training-flops.pdf").exists()
+    rows = list(csv.DictReader((study.folder / "table.csv").read_text().splitlines()))
+    assert [row["group"] for row in rows[::2]] == list(RUNGS)
+
+
+SEARCH = {0.03: 0.6, 0.01: 0.5, 0.09: None}
+
+
+def test_a_search_is_reported_and_its_choice_is_a_column(tmp_path):
+    study = with_searches(ladder(tmp_path, [0.05] * 3), {"less": SEARCH, "full": SEARCH | {0.01: 0.7}})
+    report = record_of(study)
+    assert report["tuning"][0] == {
+        **{"group": "", "rung": "short", "arm": "less", "key": "finetune.lr", "tried": [0.03, 0.01, 0.09]},
+        **{"scores": [0.6, 0.5, None], "chosen": 0.03, "at_edge": False, "steps": 20, "seconds": 4},
+    }
+    assert ["luck of the search" in caution for caution in report["cautions"]] == [True]
+    for folder in (study.folder, tmp_path):
+        table = ablations.load_results(folder)
+        assert len(table) == 30 and table["val/accuracy"].notna().all()
+        chosen = table.groupby("arm")["chosen/finetune.lr"].unique()
+        assert chosen.map(list).to_dict() == {"less": [0.03], "full": [0.01]}
+    assert list(ablations.load_results(study.folder)["rung"].unique()) == list(RUNGS)
+
+
+@pytest.mark.parametrize(
+    ("full", "options", "caution"),
+    [
+        (SEARCH, {"at_edge": ["full"]}, "ended at an edge for full:"),
+        (
+            {0.03: 0.2, 0.01: 0.1},
+            {"reference": 0.3},
+            "beat the best simple reference on validation for full.",
+        ),
+        ({0.03: 0.501, 0.01: 0.5, 0.09: 0.5}, {}, "within the margin of each other for full."),
+        ({0.03: None}, {}, "No trial finished for full,"),
+        (None, {}, "tuned unequally: finetune.lr does not apply to full."),
+    ],
+)
+def test_a_doubtful_search_is_a_caution(tmp_path, full, options, caution):
+    study = plant(tmp_path, {"": {"less": arm(0.5), "full": arm(0.6)}})
+    study = with_searches(study, {"less": SEARCH} | ({"full": full} if full else {}), **options)
+    doubt, _ = record_of(study)["cautions"]
+    assert caution in doubt
+
+
+@pytest.mark.parametrize(("rates", "fair"), [([0.1, 0.01], True), ([0.1], False), ([0.3, 0.01], False)])
+def test_unequal_lists_of_rates_are_a_caution(tmp_path, rates, fair):
+    study = plant(tmp_path, {"": {"less": arm(0.5), "full": arm(0.6)}})
+    for run in study.runs:
+        candidates = [
+            {"lr": lr, "status": "finished"} for lr in (rates if run.label == "less" else [0.1, 0.01])
+        ]
+        edit(study, run.label, run.seed, stages=[{"name": "finetune", "lr": 0.1, "candidates": candidates}])
+    assert any("full tried 2 rates" in caution for caution in record_of(study)["cautions"]) != fair
+    assert list(ablations.load_results(study.folder)["chosen/finetune.lr"][5:]) == [0.1] * 5
