@@ -128,12 +128,13 @@ def add_legend(axes: Axes, entries: Entries) -> None:
 
 
 def draw_levels(axes: Axes, levels: Mapping[str, float], sign: int) -> Entries:
-    """The simple references as level lines. One that is far worse than all that is drawn is only named."""
+    """The simple references as level lines. One that lies far off the axis is only in the legend."""
     low, high = sorted(sign * limit for limit in axes.get_ylim())
     entries: Entries = []
     for index, (name, level) in enumerate(levels.items()):
         if sign * level < low - (high - low):
-            entries.append((Line2D([], [], ls=""), f"{name}: {level:.3g}, off the axis"))
+            arrow = Line2D([], [], ls="", marker="v" if sign > 0 else "^", color=INK, ms=4)
+            entries.append((arrow, f"{name}: {level:.3g}"))
         else:
             entries.append((axes.axhline(level, color=INK, lw=0.9, ls=(0, (1 + 2 * index, 2))), name))
     return entries

@@ -205,8 +205,7 @@ class Illustrations:
 
 def illustrate_study(analysis: Analysis) -> Illustrations:
     study, findings = analysis.study, analysis.findings
-    # Of a ladder, the highest rung that has any result is shown in detail.
-    tops = [max(reversed(one.rungs), key=lambda rung: bool(rung.finished)) for one in analysis.ladders]
+    tops = [ladder.reached for ladder in analysis.ladders]
     detailed = {finding.question for finding in (tops or findings)[:MOST_DETAILED]}
     cost = (study.plan.cost or "flops") if study.plan.choose == "cheapest" else None
     found = Illustrations({f.question.group: illustrate(f, f.question in detailed, cost) for f in findings})

@@ -17,7 +17,7 @@ from ablations.reports.figures import (
     draw_levels,
     reference_levels,
 )
-from ablations.reports.findings import Comparison, Finding, all_known, distinct
+from ablations.reports.findings import Comparison, Finding, distinct
 from ablations.reports.tables import Table, cost_text, tabulate
 from ablations.reports.wording import Mark, cost_of, digits_for, headline, listing, method, percent
 from ablations.studies.multipliers import Multiplier, compute_multiplier
@@ -50,6 +50,11 @@ class Ladder:
     @property
     def top(self) -> Finding:
         return self.rungs[-1]
+
+    @property
+    def reached(self) -> Finding:
+        """The highest rung that has any result."""
+        return max(reversed(self.rungs), key=lambda rung: bool(rung.finished))
 
     @cached_property
     def climbs(self) -> dict[str, list[Comparison]]:
@@ -95,7 +100,7 @@ def multiplier_of(comparison: Comparison, climb: list[Comparison], cost: str) ->
     question, arms = comparison.question, [*(one.baseline for one in climb), comparison.arm]
     seeds = list(comparison.by_seed(question.metric))
     if not all(arm.is_complete(question.metric) and list(arm.runs) == seeds for arm in arms):
-        return Multiplier(reason="not all of its runs have finished and count")
+        return Multiplier(reason="some runs are unfinished or do not count")
     if len(seeds) < FEWEST_SEEDS:
         return Multiplier(reason="there are too few seeds")
     if any(arm.is_unverified(cost) for arm in arms):
@@ -154,10 +159,12 @@ def ladder_sentences(ladder: Ladder, mark: Mark = str) -> list[str]:
             f"on {listing(own, 6) if len(rungs) > 1 else 'every rung'}"
             for index, (relation, own) in enumerate(rungs.items())
         ]
-        late = " (not prespecified)" if all_known(one.prespecified for one in climb) is False else ""
+        late = [one.question.rung for one in climb if one.prespecified is False]
+        where = f" on {listing(late, 6)}" if len(late) < len(climb) else ""
+        trend = TRENDS[ladder.trends[label].name] + (f" (not prespecified{where})" if late else "")
         sentences.append(
             f"{lead}{mark(label)} {' but '.join(filter(None, [', '.join(claims[:-1]), claims[-1]]))}"
-            f"{TRENDS[ladder.trends[label].name]}; {cost_clause(ladder, label, mark)}{late}."
+            f"{trend}; {cost_clause(ladder, label, mark)}."
         )
     return sentences
 
@@ -266,7 +273,7 @@ def draw_ladder(axes: Axes, ladder: Ladder, cost: str) -> None:
         if unverified := any(arm.is_unverified(cost) for arm in own):
             line.set_markerfacecolor("white")
         entries.append((line, f"{label} (unverified)" if unverified else label))
-    entries += draw_levels(axes, reference_levels(top), top.question.sign)
+    entries += draw_levels(axes, reference_levels(ladder.reached), top.question.sign)
     cost_axis(axes, [place for scores in lines.values() for place in scores], cost_of(cost).show, log=True)
     doubt = " (unsteady)" if cost == "train_seconds" and not times_compare(arms) else ""
     axes.set(title=top.ladder_heading, xlabel=cost_of(cost).title + doubt, ylabel=top.axis_title)

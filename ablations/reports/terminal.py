@@ -1,6 +1,7 @@
 """The report as the terminal shows it."""
 
 import re
+from textwrap import fill
 
 from rich.padding import Padding
 from rich.table import Column
@@ -18,16 +19,24 @@ STYLES = {"better": "green", "worse": "red", "equivalent": "cyan", "baseline": "
 
 
 def print_columns(header: list[str], rows: list[list[str]]) -> None:
-    room = console.width - sum(
-        max(map(len, column)) + 2 for column in list(zip(header, *rows, strict=True))[1:]
-    )
-    if any(len(word) > room for row in rows for word in row[0].split()):  # or a number would be cut in two
-        rows = [[re.sub("=(?=.)", "\n=", name), *cells] for name, *cells in rows]
+    """If they are too wide, titles wrap and names break before a value, so that no number is cut."""
+    titles, widths = header, [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if (
+        sum(max(width, len(title)) + 2 for width, title in zip(widths, header, strict=False)) - 2
+        > console.width
+    ):
+        titles = [fill(title, max(width, 10)) for width, title in zip(widths, header, strict=True)]
+        room = console.width - sum(width + 2 for width in widths[1:])
+        if any(len(word) > room for row in rows for word in row[0].split()):
+            rows = [[re.sub("=(?=.)", "\n=", name), *cells] for name, *cells in rows]
     table = plain_table(
-        *(Column(name, justify="left" if name in TEXT_COLUMNS else "right") for name in header)
+        *(
+            Column(title, justify="left" if name in TEXT_COLUMNS else "right")
+            for name, title in zip(header, titles, strict=True)
+        )
     )
-    for column in table.columns[1:]:  # where there is room, names wrap and numbers do not
-        column.no_wrap = console.width >= 80 and column.header not in ("Arm", "Rung", "Range")
+    for column in table.columns[1:]:
+        column.no_wrap = console.width >= 80 and column.header not in ("Arm", "Range")
     for row in rows:
         styles = [
             STYLES.get(text, "yellow") if name == "Verdict" else ""
@@ -40,13 +49,18 @@ def print_columns(header: list[str], rows: list[list[str]]) -> None:
 
 def print_table(table: Table) -> None:
     """Scores and costs together are too wide for most terminals, so what follows the verdict stands apart."""
+
+    def print_only(places: list[int], rows: list[list[str]]) -> None:
+        print_columns([header[place] for place in places], [[row[place] for place in places] for row in rows])
+
     header = table.header
-    split, names = header.index("Verdict") + 1 if "Verdict" in header else len(header), 1 + ("Rung" in header)
-    print_columns(header[:split], [row[:split] for row in table.rows])
-    if header[split:]:
-        rows = [row for row in table.rows if row[split - 1] != "reference"]
-        header, *rows = ([*row[:names], *row[split:]] for row in [header, *rows])
-        print_columns(header, rows)
+    split = header.index("Verdict") + 1 if "Verdict" in header else len(header)
+    names, later = [0], list(range(split, len(header)))
+    if later and "Rung" in header:  # its column takes the room of that of the seeds
+        names, later = [0, header.index("Rung")], [header.index("Seeds"), *later]
+    print_only([place for place in range(split) if place not in later], table.rows)
+    if later:
+        print_only(names + later, [row for row in table.rows if row[split - 1] != "reference"])
     if table.absences or table.notes:
         console.print()
     for note in [*(f"Not counted: {absence}" for absence in table.absences), *table.notes]:

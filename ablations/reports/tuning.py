@@ -15,6 +15,7 @@ from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.reading import Tuning
 from ablations.reports.tables import Table
 from ablations.reports.wording import cost_of, counted, listing
+from ablations.store.study import Search
 
 
 def tunings_of(findings: list[Finding]) -> list[tuple[Finding, Arm, Tuning]]:
@@ -39,6 +40,12 @@ def tuning_entries(findings: list[Finding]) -> list[dict[str, Any]]:
     ]
 
 
+def chosen_text(search: Search) -> str:
+    if search.chosen is None:
+        return "not yet" if any(trial.status == "pending" for trial in search.trials) else "none"
+    return f"{search.chosen:.3g}{' (edge)' * search.at_edge}"
+
+
 def tuning_tables(findings: list[Finding]) -> list[Table]:
     """One, if anything was searched."""
     if not (tunings := tunings_of(findings)):
@@ -50,12 +57,12 @@ def tuning_tables(findings: list[Finding]) -> list[Table]:
             [
                 *([question.by, question.rung or ""] if arm is first_tuned(finding) else ["", ""]),
                 arm.label,
-                "none" if search.chosen is None else f"{search.chosen:.3g}{' (edge)' * search.at_edge}",
-                str(len(values)),
+                chosen_text(search),
+                str(len(values) or ""),
                 f"{min(values):.3g} to {max(values):.3g}" if values else "",
                 str(len(values) - len(tuning.scores) or ""),
-                f"{tuning.steps:,}",
-                cost_of("train_seconds").show(tuning.seconds),
+                f"{tuning.steps:,}" if tuning.steps else "",
+                cost_of("train_seconds").show(tuning.seconds) if tuning.steps else "",
             ]
         )
     filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
@@ -74,16 +81,16 @@ def search_troubles(finding: Finding, tuning: Tuning) -> Iterator[str]:
     search, scores = tuning.search, list(tuning.scores.values())
     sign = 1 if search.direction == "max" else -1
     if search.chosen is None:
-        if search.trials and all(trial.status in ("diverged", "invalid") for trial in search.trials):
+        if chosen_text(search) == "none":
             yield "No trial finished for {arms}, so {key} has no value there. Start the search from another."
         else:
-            yield "The search of {key} has not ended for {arms}. The same command goes on with it."
+            yield "The search of {key} is still open for {arms}. The same command goes on with it."
         return
     if search.at_edge:
         yield "The search of {key} ended at an edge for {arms}: a better value may lie beyond it."
     references = tuning.references.values()
     if scores and references and max(sign * one for one in scores) <= max(sign * one for one in references):
-        yield "No trial of {key} beat the best simple reference on validation for {arms}."
+        yield "On validation, for {arms}, no trial of {key} beat the best simple reference."
     glossary, question = finding.glossary, finding.question
     measure = glossary.measure(search.metric)
     margin = (
@@ -116,19 +123,26 @@ def unequal_tuning(finding: Finding) -> Iterator[str]:
             )
 
 
+def named(arms: list[Arm], finding: Finding) -> list[str]:
+    if len(arms) == len(finding.arms) > 2:
+        return ["every arm" + (finding.heading and f" on {finding.heading}")]
+    return [arm_name(arm, finding.heading) for arm in arms]
+
+
 def tuning_cautions(findings: list[Finding]) -> Iterator[str]:
     for finding in findings:
         yield from unequal_tuning(finding)
     if not (tunings := tunings_of(findings)):
         return
-    troubles = defaultdict(list)
-    for finding, arm, tuning in tunings:
-        for trouble in search_troubles(finding, tuning):
-            troubles[trouble].append(arm_name(arm, finding.heading))
+    troubles: dict[str, dict[int, list[Arm]]] = defaultdict(lambda: defaultdict(list))  # by finding
+    for index, finding in enumerate(findings):
+        for _, arm, tuning in tunings_of([finding]):
+            for trouble in search_troubles(finding, tuning):
+                troubles[trouble][index].append(arm)
     key = tunings[0][2].key
-    for trouble, names in troubles.items():
-        everyone = len(names) == len(tunings) > 2
-        yield trouble.format(key=key, arms="every arm" if everyone else listing(names))
+    for trouble, places in troubles.items():
+        names = (name for index, arms in places.items() for name in named(arms, findings[index]))
+        yield trouble.format(key=key, arms=listing(names))
     if untuned := distinct(arm.label for finding in findings for arm in finding.arms if not arm.tuning):
         yield f"The arms were tuned unequally: {key} does not apply to {listing(untuned)}."
     yield f"The intervals are those of the chosen values of {key}: they leave out the luck of the search."

@@ -99,7 +99,7 @@ def test_the_multiplier_and_both_of_its_bounds(tmp_path, sign):
         ([0.5, 0.7, 0.6], {}, "the baseline does not improve"),
         (BASE, {"unverified_costs": ["flops"]}, "the FLOPs are unverified"),
         (BASE, {"costs": {}}, "did not record their training FLOPs"),
-        (BASE, {"status": "failed"}, "not all of its runs have finished"),
+        (BASE, {"status": "failed"}, "some runs are unfinished"),
     ],
 )
 def test_a_multiplier_that_cannot_be_had_gives_its_reason(tmp_path, base, changes, reason):
@@ -123,6 +123,22 @@ def test_the_interval_covers_a_true_multiplier(seeds, factor):
     coverage = np.mean([one.low <= truth <= one.high for one in found])
     assert 0.9 <= coverage <= 0.98, coverage
     assert abs(np.mean([math.log(one.value / truth) for one in found])) < 0.02
+
+
+def test_a_ladders_figure_has_a_line_for_each_arm_and_a_level_for_a_reference(tmp_path):
+    study = ladder(tmp_path, [0.05] * 3, price=2)
+    for run in study.runs[-10:]:  # the last rung has not begun
+        (study.folder_of(run) / "result.json").unlink()
+    for run in study.runs[10:15]:
+        path = study.folder_of(run) / "result.json"
+        path.write_text(
+            json.dumps(json.loads(path.read_text()) | {"baselines": {"chance": {"test/accuracy": 0.45}}})
+        )
+    (axes,) = ablations.load_figures(tmp_path)["quality-against-training-flops"].axes
+    less, full, chance = axes.lines
+    assert less.get_xydata() == pytest.approx(np.array([[1, 0.5], [4, 0.6]]))
+    assert full.get_xydata() == pytest.approx(np.array([[2, 0.55], [8, 0.65]]))
+    assert (chance.get_ydata()[0], axes.get_xscale()) == (pytest.approx(0.45), "log")
 
 
 def test_a_ladder_opens_every_form_of_the_report(tmp_path, capsys):
@@ -163,7 +179,7 @@ def test_a_search_is_reported_and_its_choice_is_a_column(tmp_path):
         (
             {0.03: 0.2, 0.01: 0.1},
             {"reference": 0.3},
-            "beat the best simple reference on validation for full.",
+            "for full, no trial of finetune.lr beat the best simple reference",
         ),
         ({0.03: 0.501, 0.01: 0.5, 0.09: 0.5}, {}, "within the margin of each other for full."),
         ({0.03: None}, {}, "No trial finished for full,"),

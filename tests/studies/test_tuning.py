@@ -72,7 +72,7 @@ def choices(out):
 
 
 def test_a_tuned_ladder_survives_any_stop_and_no_pilot_is_tested(tmp_path, planted, monkeypatch, capsys):
-    study = ("-m", *TINY, "attn=mean", "finetune.lr=0.02", TUNE, LADDER)
+    study = ("-m", *TINY, "attn=mean", "finetune.lr=0.02", TUNE, LADDER, "plan.choose=best")
     titles, stops, work = [], {2, 4, 6}, local.work
 
     def stopping(job):
@@ -107,6 +107,9 @@ def test_a_tuned_ladder_survives_any_stop_and_no_pilot_is_tested(tmp_path, plant
     assert planted == [0, 0] and choices(tmp_path) == {("short", "mean"): 0.06, ("long", "mean"): 0.02}
     trained = [result_of(folder)["config"]["finetune"] for folder in run_folders(tmp_path)]
     assert sorted((one["steps"], one["lr"]) for one in trained) == [(1, 0.06), (2, 0.02)]
+    report = json.loads((find_study(tmp_path).folder / "report.json").read_text())
+    assert [one["chosen"] for one in report["tuning"]] == [0.06, 0.02]
+    assert [one["overrides"] for one in report["choices"]] == ["finetune.lr=0.06", "finetune.lr=0.02"]
     pilot = result_of(next(tmp_path.glob("pilots/mean-*")))
     assert pilot["metrics"] == {} and set(pilot["baselines"]["chance"]) == {"val/accuracy", "val/loss"}
 
