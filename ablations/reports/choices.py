@@ -105,7 +105,11 @@ def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
         difference = comparisons[label].difference
         if difference.n and (room := question.margin + question.sign * (difference.mean or 0)) > 0:
             spread = difference.deviation
-            needed = seeds_needed(room, spread, validated.family) if spread else FEWEST_SEEDS
+            needed = (
+                seeds_needed(room, spread, validated.family)
+                if spread and difference.n >= FEWEST_SEEDS
+                else FEWEST_SEEDS
+            )
             undecided[label] = needed and max(needed, difference.n + 1)
     return replace(choice, arm=tested[cheapest.label], undecided=undecided)
 
@@ -166,7 +170,8 @@ def choice_remarks(choice: Choice, mark: Mark = str) -> str:
     if choice.close:
         remarks.append(f"Validation cannot tell it from {listing(mark(one.label) for one in choice.close)}.")
     if choice.undecided:
-        count = f"about {choice.seeds_needed:,}" if choice.seeds_needed else f"over {MOST_SEEDS:,}"
+        about = "about" if len(finding.arms[0].runs) >= FEWEST_SEEDS else "at least"  # no spread is known
+        count = f"{about} {choice.seeds_needed:,}" if choice.seeds_needed else f"over {MOST_SEEDS:,}"
         remarks.append(
             f"The seeds are too few to qualify {listing(map(mark, choice.undecided))}, at less cost: a new "
             f"study needs {count} seeds{' for the first of them to do so' * (len(choice.undecided) > 1)}."

@@ -13,7 +13,7 @@ from ablations.config.glossary import Glossary
 from ablations.config.schema import shipped_schemas
 from ablations.console import printable
 from ablations.errors import InputError
-from ablations.store.curves import read_curves
+from ablations.store.curves import rows_of
 from ablations.store.result import Result, Scores, StageResult
 from ablations.store.state import RunState, read_state
 from ablations.store.study import PlannedRun, Search, Study, Trial
@@ -129,14 +129,18 @@ def finite(numbers: Scores) -> Scores:
 
 def load_curves(folder: Path) -> tuple[dict[CurveName, np.ndarray], str]:
     """The run's curves, and what is wrong with their file."""
-    points = defaultdict(list)
+    if not (folder / "curves.csv").exists():
+        return {}, ""
+    # Steps and values in turn, since a large study has millions of points.
+    numbers: dict[CurveName, list[float]] = defaultdict(list)
     try:
-        for stage, step, metric, value in read_curves(folder) if (folder / "curves.csv").exists() else []:
-            if math.isfinite(value):
-                points[stage, metric].append((step, value))
+        with rows_of(folder) as rows:
+            for stage, step, metric, text in rows:
+                if math.isfinite(value := float(text)):
+                    numbers[stage, metric] += int(step), value
     except InputError as error:
         return {}, printable(str(error))
-    return {name: np.array(rows) for name, rows in points.items()}, ""
+    return {name: np.array(own, float).reshape(-1, 2) for name, own in numbers.items()}, ""
 
 
 def load_run(state: RunState) -> ReportedRun:

@@ -1,7 +1,8 @@
 """`curves.csv`."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,11 +25,19 @@ def write_curves(folder: Path, points: Iterable[Point]) -> None:
         csv.writer(file).writerows([Point._fields, *points])
 
 
-def read_curves(folder: Path) -> list[Point]:
+@contextmanager
+def rows_of(folder: Path) -> Iterator[Iterator[list[str]]]:
     path = folder / "curves.csv"
     try:
         with path.open(newline="", encoding="utf-8") as file:
-            _, *rows = csv.reader(file)
+            rows = csv.reader(file)
+            next(rows)
+            yield rows
+    except (OSError, ValueError, StopIteration, csv.Error) as error:
+        cause = getattr(error, "strerror", str(error) or "it is empty")
+        raise InputError(f"{path} is missing or damaged ({cause}).") from error
+
+
+def read_curves(folder: Path) -> list[Point]:
+    with rows_of(folder) as rows:
         return [Point(stage, int(step), metric, float(value)) for stage, step, metric, value in rows]
-    except (OSError, ValueError, csv.Error) as error:
-        raise InputError(f"{path} is missing or damaged ({getattr(error, 'strerror', error)}).") from error

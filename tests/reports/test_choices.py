@@ -92,6 +92,12 @@ def test_where_no_arm_qualifies_the_baseline_stays(tmp_path):
     )
 
 
+def test_one_seed_qualifies_no_arm(tmp_path):
+    found = {"dense": arm([0.5], flops=2), "ltm": arm([0.6], flops=1)}
+    choice, text = chosen(plant(tmp_path, {"": found}, choose="cheapest"))
+    assert choice["arm"] == "dense" and "too few to qualify ltm" in text and "needs at least 3 seeds" in text
+
+
 @pytest.mark.parametrize(("rule", "failed", "instead"), [("best", 16, 8), ("cheapest", 4, 8)])
 def test_an_arm_with_a_failed_run_is_not_chosen(tmp_path, rule, failed, instead):
     study = topk_study(tmp_path, rule, test={failed: [*around(0.9)[:4], None]})
