@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -80,14 +80,17 @@ def read_source(file: Path) -> Source:
         raise InputError(f"{file} is not UTF-8 text ({error}). Save it as that.") from error
 
 
-def imports_of(source: Source, package: str) -> Iterator[str]:
+@cache  # each import of a user's package walks all of it again
+def imports_of(source: Source, package: str) -> tuple[str, ...]:
     """Those inside functions too. Of `from a import b`, b may be a module or not."""
+    paths = []
     for node in ast.walk(ast.parse(source.text, source.file)):
         if isinstance(node, ast.Import):
-            yield from (name for alias in node.names for name in parents(alias.name))
+            paths += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.level <= len(parents(package)):
             module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (name for alias in node.names for name in parents(f"{module}.{alias.name}"))
+            paths += [f"{module}.{alias.name}" for alias in node.names]
+    return tuple(name for path in paths for name in parents(path))
 
 
 def parents(path: str) -> list[str]:
