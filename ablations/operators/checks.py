@@ -252,7 +252,7 @@ def position_check(specimen: Specimen, baseline: str, baseline_blind: list[str])
         detail = (
             f"it is blind to the order of {' and '.join(handicaps)}, which {baseline} sees. For the shipped "
             f"arms' rotary positions, {remedy}. model.positions=absolute is no neutral remedy: it takes "
-            "those from every arm, and lowers the accuracy of full on data=recall from 1.00 to 0.65."
+            "those from every arm, and lowers the accuracy of full on data=recall from 1.00 to 0.64."
         )
         return Check("Positions", "warning", detail)
     return Check("Positions", "passed", f"it sees every order that {baseline} sees.")

@@ -105,6 +105,9 @@ class Constructor:
             raise OperatorError(
                 f"{self} cannot be built: {error} ({line.filename}, line {line.lineno}). {fix}"
             ) from None
+        except AssertionError as error:  # many libraries refuse their arguments so
+            error.add_note(f"It was built as {self}. Give it other arguments as +attn.options.NAME=VALUE.")
+            raise
 
     def fix(self, missing: list[str]) -> str:
         """What to add, for these arguments to get a value."""

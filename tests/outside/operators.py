@@ -226,6 +226,12 @@ class Configured(PerToken):
         super().__init__(config.d_model)
 
 
+class Asserting(PerToken):
+    def __init__(self, dim, depth=None):
+        assert depth, "depth must be given"
+        super().__init__(dim)
+
+
 class Masked(PerToken):
     def forward(self, x, mask):
         return self.map(x) * mask

@@ -136,6 +136,11 @@ def test_a_mixer_of_one_length_is_told_the_number_of_tokens():
         ablations.check_arm(*mixer("FixedLength", "+attn.options.tokens=81"))
 
 
+def test_a_constructor_that_asserts_is_told_how_to_get_its_arguments():
+    with pytest.raises(AssertionError, match=r"(?s)depth must be given.*Asserting\(dim=32\).*\+attn.options"):
+        ablations.check_arm(*mixer("Asserting"))
+
+
 def test_a_subclass_without_a_formula_is_counted_and_told_what_to_write():
     (check,) = (one for one in ablations.check_arm(*subclass("WithinBands")) if one.name == "FLOPs")
     assert check.outcome == "passed" and "attended_pairs(self, bands, patches, patch_grid)" in check.detail

@@ -172,10 +172,13 @@ def test_two_classes_are_two_arms_and_unseen_flops_are_marked_in_every_table(tmp
     assert len(run_folders(tmp_path)) == 3
 
 
-def test_the_manual_shows_the_module_that_is_tested_and_its_subclass_works(mine):
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/adding-an-arm.md").read_text(), re.DOTALL)
-    assert blocks[0] == mine.read_text()
-    Path("tempered.py").write_text(blocks[1])
+def test_the_manual_shows_the_module_that_is_tested_and_its_other_operators_work(mine):
+    page = (ROOT / "docs/adding-an-arm.md").read_text()
+    gated, _, softmax, tempered, settings = re.findall(r"```(?:python|yaml)\n(.*?)```", page, re.DOTALL)
+    assert gated == mine.read_text()
+    Path("softmax.py").write_text(softmax)
+    Path("tempered.py").write_text(tempered)
     Path("mine/attn").mkdir(parents=True)
-    Path("mine/attn/tempered.yaml").write_text(blocks[2])
-    assert {check.outcome for check in ablations.check_arm("attn=tempered", config_dir="mine")} == {"passed"}
+    Path("mine/attn/tempered.yaml").write_text(settings)
+    for arm in ["attn=tempered"], ["attn=mixer", "attn.module=softmax.Softmax"]:
+        assert {check.outcome for check in ablations.check_arm(*arm, config_dir="mine")} == {"passed"}
