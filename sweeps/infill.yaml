@@ -1,0 +1,16 @@
+# Five arms, each at its own rate, fill in hidden cells of a real cube. Takes any `data`. Sized for 2 CPU cores.
+defaults:
+  - override /task: infill
+
+plan:
+  varies: [attn]
+  baseline: less
+  margin: 0.005
+  tune: finetune.lr
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      attn: less,full,additive,axial,mean
+      seed: 0,1,2,3,4
