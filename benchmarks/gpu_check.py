@@ -52,8 +52,9 @@ def checks(out: str) -> list[list[str]]:
     wide = ["model.dim=64", "decoder.dim=64", "data.window=8"]
     arms = ["-c", "from ablations.commands.arms import main; main()"]
     vit = ["benchmarks.probe.vit", "--inputs=benchmarks.probe.images"]
+    tested = [f"tests/{folder}" for folder in ("kernels", "models", "probing", "training")]
     return [
-        ["-m", "pytest", "-q", "-m", "gpu", "-n4", "tests/kernels", "tests/models", "tests/probing"],
+        ["-m", "pytest", "-q", "-m", "gpu", "-n4", *tested],
         [*arms, "probe", *vit, "--keep=0.25,1", "--backend=triton", f"--out={out}/probe"],
         *([*smoke, *wide, f"attn={arm}"] for arm in ("less", "full", "additive")),
         [*smoke, *wide, "attn=sparse", "ltm=spectral_h100", "ltm.backend=triton"],
@@ -68,6 +69,7 @@ def checks(out: str) -> list[list[str]]:
         ],
         [*smoke, *wide, "attn=mixer", "attn.module=timm.layers.Attention"],
         [*smoke, "sweep=abc", "seed=2,3", "trainer.workers=2", "trainer.accumulate=2"],
+        [*arms, "check", "--pilot", "task=infill", "attn=less,full", f"out={out}"],
     ]
 
 

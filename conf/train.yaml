@@ -51,6 +51,7 @@ plan:
   ladder: null # name: [overrides] for each rung, cheapest first
   choose: null # best or cheapest
   cost: null # what cheapest minimises; by default flops
+  max_gpu_hours: null # refuse a study whose estimate may exceed this
 
 hydra:
   # Runs choose their own folders, so Hydra writes none.

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import product
-from math import prod
+from math import ceil, prod
 from numbers import Integral, Real
 
 BACKENDS = ("auto", "reference", "torch", "triton", "vsa")
 SELECTORS = ("mean", "minmax", "recent", "oracle")
+TRITON_STEP = 64  # the keys that the forward kernel takes at a time
 
 
 def is_count(value: object) -> bool:
@@ -116,8 +117,8 @@ def topk_for(keep: float, grid: Sequence[int], tile: Sequence[int]) -> int:
 
 def _chunk_costs(
     grid: Sequence[int], tile: Sequence[int], topk: int, chunk: int | None, teacher_forcing: bool
-) -> Iterator[tuple[int, float]]:
-    """For each chunk, the pairs of tiles and the pairs of tokens that it attends."""
+) -> Iterator[tuple[int, int, float]]:
+    """For each chunk: its query tiles, the key tiles that each keeps, and the pairs of tokens attended."""
     check_settings(tile=tile, topk=topk, chunk=chunk, teacher_forcing=teacher_forcing)
     tiles: Counter[int] = Counter()
     tokens: Counter[int] = Counter()
@@ -132,7 +133,7 @@ def _chunk_costs(
         allowed_tiles += tiles[number]
         allowed_tokens += tokens[number]
         kept = min(topk, allowed_tiles)
-        yield copies * tiles[number] * kept, copies * tokens[number] * kept * allowed_tokens / allowed_tiles
+        yield copies * tiles[number], kept, copies * tokens[number] * kept * allowed_tokens / allowed_tiles
 
 
 def attended_pairs(
@@ -147,7 +148,7 @@ def attended_pairs(
 
     With partial tiles the count depends on the choice; this is its mean over all choices.
     """
-    return round(sum(pairs for _, pairs in _chunk_costs(grid, tile, topk, chunk, teacher_forcing)))
+    return round(sum(pairs for *_, pairs in _chunk_costs(grid, tile, topk, chunk, teacher_forcing)))
 
 
 def ranking_flops(
@@ -166,7 +167,7 @@ def ranking_flops(
     """
     if select == "oracle":
         layout = grid, tile, prod(grid), chunk, teacher_forcing
-        return 2 * width * round(sum(pairs for _, pairs in _chunk_costs(*layout)))
+        return 2 * width * round(sum(pairs for *_, pairs in _chunk_costs(*layout)))
     products = 1 if select == "mean" else 2 if select == "minmax" else 0
     return 2 * width * products * ((2 if teacher_forcing else 1) * len(tile_boxes(grid, tile))) ** 2
 
@@ -180,6 +181,37 @@ def tile_density(
     teacher_forcing: bool = False,
 ) -> float:
     """The share of the allowed (query tile, key tile) pairs that is attended: 1 is dense attention."""
-    kept = sum(pairs for pairs, _ in _chunk_costs(grid, tile, topk, chunk, teacher_forcing))
-    allowed = sum(pairs for pairs, _ in _chunk_costs(grid, tile, prod(grid), chunk, teacher_forcing))
+    kept, allowed = (
+        sum(tiles * listed for tiles, listed, _ in _chunk_costs(grid, tile, most, chunk, teacher_forcing))
+        for most in (topk, prod(grid))
+    )
     return kept / allowed
+
+
+def kernel_flops(
+    backend: str,
+    head_dim: int,
+    *,
+    grid: Sequence[int],
+    tile: Sequence[int],
+    topk: int,
+    chunk: int | None = None,
+    teacher_forcing: bool = False,
+    global_keys: int = 0,
+) -> int:
+    """Twice the multiplications that a back end really does for one head and sample, padding included."""
+    chunks, slots = list(_chunk_costs(grid, tile, topk, chunk, teacher_forcing)), prod(tile)
+    count, extra = sum(tiles for tiles, *_ in chunks), ceil(global_keys / slots)
+    if backend == "triton":
+        steps = sum(tiles * ceil((kept + extra) * slots / TRITON_STEP) for tiles, kept, _ in chunks)
+        return 4 * steps * TRITON_STEP * _power_of_two(slots) * _power_of_two(head_dim)
+    pairs = {
+        "reference": count * count,
+        "torch": count * min(topk, count),  # it multiplies the empty end of a list too
+        "vsa": sum(tiles * kept for tiles, kept, _ in chunks),
+    }
+    return 4 * (pairs[backend] + count * extra) * slots**2 * head_dim
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

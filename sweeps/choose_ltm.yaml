@@ -10,6 +10,7 @@ plan:
   baseline: dense
   margin: 0.5 # dB
   choose: cheapest
+  cost: padded_flops # with the ranking, and the kernel's padding
 
 hydra:
   mode: MULTIRUN

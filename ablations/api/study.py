@@ -38,12 +38,12 @@ def study(*overrides: str, config_dir: str | Path | None = None) -> StudyResult:
     return result
 
 
-def run_study(grid: Grid, check_only: bool = False) -> StudyResult | None:
+def run_study(grid: Grid, check_only: bool = False, pilot: bool = False) -> StudyResult | None:
     """Plan, check, launch in waves, and report (docs/architecture.md)."""
     launcher = launcher_for(grid.hydra)
     for point in grid.points:
         launcher.check(point)
-    if not check_only:
+    if pilot or not check_only:
         launcher.require_tools()
         check_writable(Path(grid.points[0].config.out))
 
@@ -58,7 +58,7 @@ def run_study(grid: Grid, check_only: bool = False) -> StudyResult | None:
 
     forget_files()
     plan, runs = make_plan(grid, launcher.hardware)
-    plan, runs, checks = checked(grid.name, with_tuning(plan, grid), runs, launcher.trains_here)
+    plan, runs, checks = checked(grid, with_tuning(plan, grid), runs, launcher, pilot)
     if check_only:
         return None
 

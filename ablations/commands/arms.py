@@ -25,8 +25,8 @@ INSPECT_ARGUMENTS = {
 def check(overrides: list[str]) -> None:
     from ablations.commands import train
 
-    sys.argv[1:] = ["--multirun", *overrides]
-    train.main(check_only=True)
+    sys.argv[1:] = ["--multirun", *(word for word in overrides if word != "--pilot")]
+    train.main(check_only=True, pilot="--pilot" in overrides)
 
 
 def status(arguments: argparse.Namespace) -> None:
@@ -79,8 +79,10 @@ def parser() -> argparse.ArgumentParser:
         prog="arms", description="Check, follow and report a study of attention arms."
     )
     commands = arms.add_subparsers(required=True, metavar="COMMAND")
-    about = "check that a comparison is fair, without training; takes the overrides of train.py"
-    commands.add_parser("check", help=about, description=about).add_argument("overrides", nargs="*")
+    about = "check that a comparison is fair, and estimate its cost; takes the overrides of train.py"
+    checks = commands.add_parser("check", help=about, description=about)
+    checks.add_argument("overrides", nargs="*")
+    checks.add_argument("--pilot", action="store_true", help="time a few steps of each arm, in short jobs")
 
     def on_study(action: object, name: str, about: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about, description=about)

@@ -16,10 +16,10 @@ from ablations.studies.grid import expand
 from ablations.training.signals import process_rank
 
 
-def main(check_only: bool = False) -> None:
+def main(check_only: bool = False, pilot: bool = False) -> None:
     with command_line("train") as line:
         if line.multirun and is_study(line.multirun):
-            study.run_study(expand(line.overrides, line.loader, line.multirun), check_only)
+            study.run_study(expand(line.overrides, line.loader, line.multirun), check_only, pilot)
         elif line.multirun and check_only:
             raise InputError(
                 "Only a study has checks, and another sweeper would train. Leave out hydra/sweeper."

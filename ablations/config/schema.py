@@ -97,6 +97,7 @@ COMMON_RULES: Values = {
         ),
         "choose": one_of("best", "cheapest") | NULL,
         "cost": TEXT | NULL,
+        "max_gpu_hours": POSITIVE | NULL,
     },
 }
 

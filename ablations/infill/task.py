@@ -65,6 +65,7 @@ class InfillTask(CellTask):
                 "Lower data.window or infill.bands to have it."
             )
         self.try_settings(lambda: [self.network()])
+        self.notice_padding(self.bands)
 
     @classmethod
     def architecture(cls, config: DictConfig) -> Architecture:

@@ -33,10 +33,12 @@ class Job:
     tested: bool = True  # a pilot is not, nor is a shared stage
     until: tuple[str, float] | None = None  # the shared stage, and its learning rate
     needs: tuple[str, ...] = ()  # the jobs that must have succeeded before it starts
+    held: Path | None = None  # a folder whose lock the launching process holds, for the job to confirm
 
 
 class Launcher(Protocol):
     trains_here: bool  # so that steps can be timed before launching
+    machine: object  # whatever of the allocation can change a step's time
 
     def check(self, settings: Settings) -> None:
         """Refuse a run that cannot be placed as it asks."""
@@ -45,6 +47,9 @@ class Launcher(Protocol):
         """Refuse to launch from this machine, if it lacks what that takes."""
 
     def hardware(self, trainer: DictConfig) -> "Hardware": ...
+
+    def briefly(self) -> "Launcher":
+        """The same for jobs of a few steps, which must not outlive the command."""
 
     def serving(self, study: Study, runs: Collection["Run"]) -> AbstractContextManager[None]:
         """Around all of a study's waves. Once inside, no job of an earlier launch is left."""

@@ -1,5 +1,6 @@
 """Launch on this machine: in the command's own process, or side by side in a pool."""
 
+import platform
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 class LocalLauncher:
     trains_here = True
+    machine: object = platform.node()
     pool: "Pool | None" = None
 
     def check(self, settings: Settings) -> None:
@@ -37,6 +39,9 @@ class LocalLauncher:
         from ablations.training.hardware import local_hardware
 
         return local_hardware(trainer)
+
+    def briefly(self) -> "LocalLauncher":
+        return LocalLauncher()
 
     @contextmanager
     def serving(self, study: Study, runs: Collection["Run"]) -> Iterator[None]:

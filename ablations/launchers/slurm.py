@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
@@ -46,12 +47,24 @@ if TYPE_CHECKING:
     from ablations.runs.run import Run
     from ablations.training.hardware import Hardware
 
+BRIEF_MINUTES = 28
+USUAL_ARRAY_SIZE = 1001
+MACHINE_KEYS = ("partition", "constraint", "gres", "gpus_per_node", "cpus_per_task")
+
 
 class SlurmLauncher:
     trains_here = False
 
-    def __init__(self, stated: DictConfig) -> None:
-        self.allocation = settle_allocation(stated)
+    def __init__(self, stated: DictConfig, brief: bool = False) -> None:
+        self.stated, self.brief, self.allocation = stated, brief, settle_allocation(stated)
+        self.machine: object = [plain(self.allocation[key]) for key in MACHINE_KEYS]
+        if brief:  # a short job finds a gap in the queue
+            least = BRIEF_MINUTES + self.allocation.signal_delay_s // 60
+            self.allocation.timeout_min = min(self.allocation.timeout_min, least)
+            self.allocation.max_num_timeout = 0
+
+    def briefly(self) -> "SlurmLauncher":
+        return SlurmLauncher(self.stated, brief=True)
 
     def check(self, settings: Settings) -> None:
         check_placement(settings.config, self.allocation)
@@ -83,13 +96,21 @@ class SlurmLauncher:
         own = (key for key in self.allocation if key not in ("_target_", "submitit_folder", "name"))
         self.options = {str(key): plain(self.allocation[key]) for key in own}
         self.executor = cache(partial(executor_for, self.options, study))
-        yield
+        try:
+            yield
+        finally:
+            if self.brief:
+                subprocess.run(shlex.split(cancel(study)), check=False)
 
     def launch(self, study: Study, jobs: list[Job]) -> None:
         slurm_folder(study).mkdir(exist_ok=True)
         write_shared_stages(study, jobs)
         submit(self.executor(), self.options, study, jobs)
-        follow(study)
+        if self.brief:
+            await_jobs(study)
+        else:
+            say("Waiting for them. Ctrl-C leaves the jobs running.")
+            follow(study)
         fail_lost_runs(study, jobs)
 
 
@@ -125,7 +146,7 @@ def executor_for(options: dict[str, Any], study: Study) -> AutoExecutor:
 
 
 def submit(executor: AutoExecutor, options: dict[str, Any], study: Study, jobs: list[Job]) -> None:
-    stages, runs = arrays_of(jobs)
+    stages, runs = arrays_of(jobs, longest_array())
     # SLURM limits each array by itself. So arrays take turns in lanes, which split the study's limit.
     limit = options["array_parallelism"]
     lanes = min(limit, len(runs))
@@ -141,7 +162,7 @@ def submit(executor: AutoExecutor, options: dict[str, Any], study: Study, jobs: 
             slurm_additional_parameters=with_dependencies(options["additional_parameters"], needed, ahead)
         )
         try:
-            with outside_any_job():
+            with fit_for_other_nodes():
                 new = [queued.job_id for queued in executor.map_array(Requeueable(), array)]
         except (FailedJobError, FailedSubmissionError) as error:
             raise refusal(error, len(ids)) from error
@@ -150,17 +171,24 @@ def submit(executor: AutoExecutor, options: dict[str, Any], study: Study, jobs: 
         submitted.append(new[0].partition("_")[0])
     noun = "job" if len(submitted) == 1 else "jobs"
     say(f"Submitted as {noun} {', '.join(submitted)}, with logs in {slurm_folder(study)}.")
-    say("Waiting for them. Ctrl-C leaves the jobs running.")
 
 
-def arrays_of(jobs: list[Job]) -> tuple[list[list[Job]], list[list[Job]]]:
+def longest_array() -> int:
+    """The most jobs that this cluster takes in one array. A single job is submitted as no array."""
+    config = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True).stdout
+    limits = re.findall(r"(?:MaxArraySize|max_array_tasks) *= *(\d+)", config)
+    return max(min(map(int, limits), default=USUAL_ARRAY_SIZE), 1)
+
+
+def arrays_of(jobs: list[Job], longest: int) -> tuple[list[list[Job]], list[list[Job]]]:
     """Each job that others need, alone; and the rest, by what they need, since an array waits as one."""
     needed = {name for job in jobs for name in job.needs}
     arrays = defaultdict(list)
     for job in jobs:
         if job.name not in needed:
             arrays[job.needs].append(job)
-    return [[job] for job in jobs if job.name in needed], list(arrays.values())
+    cut = [array[i : i + longest] for array in arrays.values() for i in range(0, len(array), longest)]
+    return [[job] for job in jobs if job.name in needed], cut
 
 
 def with_dependencies(parameters: dict[str, Any], needed: list[str], ahead: list[str]) -> dict[str, Any]:
@@ -184,10 +212,10 @@ def refusal(error: Exception, accepted: int) -> InputError:
 
 
 @contextmanager
-def outside_any_job() -> Iterator[None]:
-    """Launched from an interactive job, ours would inherit its tasks and its memory."""
-    names = filter(re.compile("SLURM_(?!CONF)|SLURMD_|SRUN_").match, list(os.environ))
-    hidden = {name: os.environ.pop(name) for name in names} if "SLURM_JOB_ID" in os.environ else {}
+def fit_for_other_nodes() -> Iterator[None]:
+    """Hide from sbatch the variables that hold only here: W&B's socket, and an interactive job's tasks."""
+    pattern = "WANDB_SERVICE$" + ("|SLURM_(?!CONF)|SLURMD_|SRUN_" if "SLURM_JOB_ID" in os.environ else "")
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if re.match(pattern, name)}
     try:
         yield
     finally:
@@ -195,20 +223,24 @@ def outside_any_job() -> Iterator[None]:
 
 
 def follow(study: Study) -> None:
-    shown, began = None, time.monotonic()
     try:
-        while (queue := read_queue(study)) != {}:
-            line = tally({name: own for name, own in run_states(study, queue).items() if own[1]})
-            if stages := stage_states(study, queue):
-                line = f"runs: {line}; shared stages: {tally(stages)}"
-            if queue is None:
-                line = "squeue does not answer. Still trying."
-            if line != shown:
-                say(f"{time.strftime('%H:%M:%S')}  {(shown := line)}")
-            time.sleep(min(30, 2 + (time.monotonic() - began) / 100))  # a long study asks less often
+        await_jobs(study)
     except (KeyboardInterrupt, Stopped):
         say(f"\nThe jobs go on, and the same command waits for them again. To end them: {cancel(study)}")
         sys.exit(128 + (Interruption.number or signal.SIGINT))
+
+
+def await_jobs(study: Study) -> None:
+    shown, began = None, time.monotonic()
+    while (queue := read_queue(study)) != {}:
+        line = tally({name: own for name, own in run_states(study, queue).items() if own[1]})
+        if stages := stage_states(study, queue):
+            line = f"runs: {line}; shared stages: {tally(stages)}"
+        if queue is None:
+            line = "squeue does not answer. Still trying."
+        if line != shown:
+            say(f"{time.strftime('%H:%M:%S')}  {(shown := line)}")
+        time.sleep(min(30, 2 + (time.monotonic() - began) / 100))  # a long study asks less often
 
 
 def tally(states: States) -> str:

@@ -5,6 +5,7 @@ A SLURM job imports this before submitit listens for signals, so it must import 
 
 import os
 import traceback
+from pathlib import Path
 
 from hydra.core.utils import env_override
 from omegaconf import DictConfig
@@ -15,7 +16,14 @@ from ablations.console import say
 from ablations.errors import InputError
 from ablations.launchers.job import Job
 from ablations.runs.unfinished import cause_of, save_failure
+from ablations.store.folders import is_held
 from ablations.training.signals import in_slurm_job, process_rank
+
+UNSEEN_LOCK = (
+    "A job does not see the lock that the launching process holds, so two jobs could train one stage. "
+    "Put `out` on a mount whose flock holds across nodes."
+)
+MOST_STALLS = 3
 
 
 def work(job: Job) -> None:
@@ -46,6 +54,10 @@ def perform(job: Job, config: DictConfig) -> None:
         raise InputError(
             "A file that the run reads has changed since the study was launched. Launch it again."
         )
+    if job.held and not is_held(job.held):
+        raise InputError(UNSEEN_LOCK)
+    if in_slurm_job():
+        refuse_stalled(job.folder, [stage.folder for stage in run.stages])
     result = execute(run, job.tags) if job.tested else execute_untested(run, job.folder, job.tags, job.until)
     if result.status == "finished" and process_rank(config.trainer) == 0:
         last = result.stages[-1]
@@ -53,3 +65,19 @@ def perform(job: Job, config: DictConfig) -> None:
             (run.objective.metric, result.metrics) if job.tested else (last.chosen_by, last.scores)
         )
         say(f"{metric} {scores[metric]:z.3f}")
+
+
+def refuse_stalled(folder: Path, stages: list[Path]) -> None:
+    """Fail a job that is requeued again and again and saves nothing. Each requeue leaves a dated mark."""
+    if not (restarts := int(os.environ.get("SLURM_RESTART_COUNT", 0))):
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    *earlier, own = (folder / f".requeued-{os.environ['SLURM_JOB_ID']}-{n + 1}" for n in range(restarts))
+    own.touch()
+    saves = (stage / name for stage in stages for name in ("resume.ckpt", "stage.json"))
+    saved = max((path.stat().st_mtime for path in saves if path.exists()), default=0)
+    if sum(mark.exists() and mark.stat().st_mtime > saved for mark in earlier) >= MOST_STALLS:
+        raise InputError(
+            f"The job was requeued {MOST_STALLS} times without progress. Starting, a step or the test "
+            "may outlast an attempt: raise hydra.launcher.timeout_min, or avoid preemption."
+        )

@@ -60,7 +60,9 @@ class CellTask(GridTask):
         network, grid = transformer_of(module), self.patch_grid(self.config)
         costs = {"flops": float(network.flops(self.bands, grid))}
         if isinstance(network.operator, SparseAttention):
-            costs["tile_density"] = network.operator.tile_density(self.bands, grid[0] * grid[1], grid)
+            sample = self.bands, grid[0] * grid[1], grid
+            costs["padded_flops"] = costs["flops"] + self.padding_flops(network, *sample)
+            costs["tile_density"] = network.operator.tile_density(*sample)
         return costs
 
 

@@ -1,5 +1,6 @@
 """A task whose model is a `GridTransformer`, with any arm of the group `attn`."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,13 +17,13 @@ from ablations.operators.corrections import corrections
 from ablations.operators.selector import selector_checks
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.operators.specimen import BANDS, Specimen
-from ablations.operators.tiles import own_selector
+from ablations.operators.tiles import fill_notices, own_selector
 from ablations.store.study import Check
 from ablations.task import Task
-from ablations.training.backend import verified_backend
+from ablations.training.backend import expected_backend, verified_backend
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
-from models.attention import flops_source
+from models.attention import SparseAttention, flops_source
 from models.attention.base import PatchGrid
 from models.spectral.transformer import Architecture, GridTransformer
 
@@ -81,6 +82,15 @@ class GridTask(Task):
                 f"Set model.rope_period={side}, or widen the heads."
             )
 
+    def notice_padding(self, bands: int) -> None:
+        if self.selects_tiles:
+            grid = bands, *self.patch_grid(self.config)
+            self.notices += fill_notices(grid, self.config.attn.tile, self.resized)
+
+    def resized(self, rows: int, columns: int) -> str:
+        """The override that gives a sample a multiple of so many patches along each side."""
+        return f"data.window={math.lcm(rows, columns) * self.config.model.patch_size}"
+
     @classmethod
     def specimen(cls, config: DictConfig, hardware: Hardware) -> Specimen:
         cls.refuse_bad_options(config)
@@ -114,6 +124,13 @@ class GridTask(Task):
             for stack in self.stacks()
         }
         return "+".join(sorted(names))
+
+    def padding_flops(self, stack: GridTransformer, bands: int, patches: int, grid: PatchGrid | None) -> int:
+        """What the sparse kernel does beyond the stack's FLOPs."""
+        spec, arm = stack.architecture, stack.operator
+        assert isinstance(arm, SparseAttention)
+        backend = expected_backend(self.config.attn, self.hardware, spec.dim // spec.num_heads)
+        return spec.depth * arm.padding_flops(bands, patches, grid, backend)
 
     def flops_source(self, module: StageModule) -> str:
         if own_selector(plain(self.config.attn)):

@@ -1,13 +1,16 @@
 """The settings of the group `ltm`, for any task whose arms select tiles. Nothing here imports torch."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection, Sequence
+from itertools import product
 
-from ablations.config.keys import is_under
+from ablations.config.keys import as_typed, is_under
 from ablations.config.rules import COUNT, TEXT, list_of
 from ablations.config.schema import Values
 from ablations.errors import InputError
 from kernels import SELECTORS, check_settings
 
+POORLY_FILLED = 0.75
 TILE_RULES = {
     "topk": COUNT,
     "tile": list_of(COUNT, "three positive integers in brackets, such as [1,8,8]", lambda t: len(t) == 3),
@@ -45,3 +48,19 @@ def own_selector(arm: Values) -> dict[str, str]:
         if "topk" in arm and isinstance(select, str) and select not in SELECTORS
         else {}
     )
+
+
+def fill_notices(grid: Sequence[int], tile: Sequence[int], resize: Callable[[int, int], str]) -> list[str]:
+    """Says if padding takes much of the tiles. `resize` gives the overrides for so many rows and columns."""
+    padded = [math.ceil(length / side) * side for length, side in zip(grid, tile, strict=True)]
+    if (fill := math.prod(grid) / math.prod(padded)) >= POORLY_FILLED:
+        return []
+    sides = [[side for side in range(1, length + 1) if length % side == 0] for length in grid]
+    sides[0] = [depth for depth in sides[0] if tile[0] % depth == 0]  # so that it suits the same chunks
+    fitting = min(product(*sides), key=lambda other: abs(math.log(math.prod(other) / math.prod(tile))))
+    larger = f", or {resize(*padded[1:])}" if padded[0] == grid[0] else ""
+    return [
+        f"A sample's {' x '.join(map(str, grid))} tokens fill only {fill:.0%} of the tiles of "
+        f"{as_typed(list(tile))}, and the kernel computes the padding too. "
+        f"To fill them, use ltm.tile={as_typed(list(fitting))}{larger}."
+    ]

@@ -16,7 +16,13 @@ from ablations.store.result import Progress, Scores
 from ablations.store.study import Check
 from ablations.task import Task
 
-STYLES = {"failed": "red", "varies by plan": "cyan", "passed": "green", "not applicable": "dim"}
+STYLES = {
+    "failed": "red",
+    "estimate": "blue",
+    "varies by plan": "cyan",
+    "passed": "green",
+    "not applicable": "dim",
+}
 
 
 class StageProgress:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from ablations.store.folders import lock_of
+from ablations.store.folders import lock_of, needing_locks
 from ablations.training.ranks import Ranks
 
 
@@ -17,7 +17,7 @@ def holding(folder: Path, ranks: Ranks) -> Iterator[None]:
     lock = lock_of(folder)
 
     def acquire() -> bool:
-        with suppress(Timeout):
+        with suppress(Timeout), needing_locks(folder):
             lock.acquire(timeout=1)
             folder.mkdir(parents=True, exist_ok=True)
             for draft in folder.glob(".*.draft*"):  # left by a process that was killed

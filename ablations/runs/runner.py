@@ -150,6 +150,7 @@ def finish(
             **run.task.costs(module),
             "step_seconds": last.step_seconds,
             **({} if last.data_wait_seconds is None else {"data_wait_seconds": last.data_wait_seconds}),
+            **({} if last.busy_seconds is None else {"busy_seconds": last.busy_seconds}),
             **training_flops(run, module, stages),
             "train_seconds": sum(stage.seconds for stage in stages),
             "peak_memory_bytes": last.peak_memory_bytes,

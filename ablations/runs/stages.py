@@ -15,6 +15,7 @@ from ablations.store.files import atomically
 from ablations.store.records import read_record, write_record
 from ablations.store.result import WEIGHTS, Candidate, StageResult
 from ablations.task import Task
+from ablations.training.backend import attention_backends
 from ablations.training.evaluation import Evaluator
 from ablations.training.hooks import build_callbacks
 from ablations.training.loop import Diverged, Loop
@@ -103,14 +104,17 @@ class Chain:
             result = replace(result, status="diverged", cause=str(error))
             ranks.say(f"{title}: {error}.", "yellow")
         else:
+            samples = module.batches.batch_size // (ranks.size * settings.accumulate)
             with ranks.fabric.autocast():
-                memory = peak_memory(module, module.batches.batch_size // (ranks.size * settings.accumulate))
+                memory, backends = peak_memory(module, samples), attention_backends(module, samples)
             result = replace(
                 result,
                 scores=scores,
                 seconds=history.seconds,
                 step_seconds=statistics.median(history.step_seconds),
                 data_wait_seconds=statistics.median(history.wait_seconds) if history.wait_seconds else None,
+                busy_seconds=statistics.median(history.busy_seconds) if history.busy_seconds else None,
+                attention_backends=backends,
                 peak_memory_bytes=memory,
                 initial_weights=module.initial_weights,
                 batches=module.batches.fingerprint(),

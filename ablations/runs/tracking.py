@@ -8,6 +8,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from lightning.pytorch.loggers import WandbLogger
+
 from ablations.config.keys import flatten, plain
 from ablations.console import say
 from ablations.runs.run import Run
@@ -36,7 +38,11 @@ class Trackers:
 
     def __enter__(self) -> "Trackers":
         if self.leads:
-            for logger in self.loggers:
+            for index, logger in enumerate(self.loggers):
+                if isinstance(logger, WandbLogger):  # it would take any open run, and never finish one
+                    own = {"id": fingerprint([self.wandb.id, index, logger._wandb_init["id"]])}
+                    mode = {"mode": "offline"} if logger._offline else {}
+                    logger._experiment = start_run(**logger._wandb_init | own | mode)
                 logger.log_hyperparams(self.result.config)
             self.wandb.open()
         return self
@@ -48,6 +54,8 @@ class Trackers:
         self.wandb.close(finished)
         for logger in self.loggers:
             logger.finalize("success" if finished else "failed")
+            if self.leads and isinstance(logger, WandbLogger):
+                logger.experiment.finish(exit_code=0 if finished else 1)
         if finished and self.loggers:
             self.receipt.touch()
 
@@ -66,6 +74,19 @@ class Trackers:
         self.wandb.summarise(final)
         for logger in self.loggers:
             logger.log_metrics(final, result.stages[-1].steps)
+
+
+def start_run(**options: Any) -> Any:
+    """A new W&B run with the given id, which W&B would ignore under a sweep's agent."""
+    import wandb
+
+    shared = wandb.setup().settings
+    agent = shared.sweep_id, shared.launch
+    shared.sweep_id, shared.launch = None, False
+    try:
+        return wandb.init(**options | {"reinit": "create_new"})
+    finally:
+        shared.sweep_id, shared.launch = agent
 
 
 class WandbRun:
@@ -90,7 +111,7 @@ class WandbRun:
             import wandb
 
             init = partial(
-                wandb.init,
+                start_run,
                 **self.settings,
                 id=self.id,
                 name=f"{self.config['label']} seed {self.seed}",
@@ -98,7 +119,6 @@ class WandbRun:
                 dir=self.folder,
                 config=self.config,
                 resume="allow" if self.settings.mode == "online" else None,
-                reinit="finish_previous",  # by default we would log into a run that was left behind
                 settings=wandb.Settings(
                     silent=True,
                     console="off",

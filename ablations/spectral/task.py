@@ -111,6 +111,8 @@ class SpectralTask(GridTask):
             )
         self.stored_digests = digests(self.stored) if self.stored else None
         self.try_settings(self.transformers, self.has_conv_head)
+        if self.selects_tiles:
+            self.notice_padding(sum(self.batches(self.stages[-1]).band_counts) // 2)
 
     def transformers(self) -> list[GridTransformer]:
         parts = [part for stage in self.stages for part in self.network(stage).children()]
@@ -256,16 +258,20 @@ class SpectralTask(GridTask):
         bands = sum(module.batches.band_counts) // 2
         side = self.imagery.window // self.config.model.patch_size
         network, arm = module.network, encoder_of(module).operator
+        whole = bands, side**2, (side, side)
         if isinstance(network, MaskedAutoencoder):
-            costs = {
-                "flops": float(network.flops(bands, (side, side), *module.batches.visible_counts(bands)))
-            }
+            visible = module.batches.visible_counts(bands)
+            windows, flops = 1, network.flops(bands, (side, side), *visible)
+            seen = (*visible, (side, side) if visible[1] == side**2 else None)
+            passes = [(network.encoder, seen), (network.decoder, whole)]
         else:
             assert isinstance(network, Segmenter | Classifier)
             windows = (module.batches.size // self.imagery.window) ** 2
-            costs = {"flops": windows * network.flops(bands, (side, side))}
+            flops, passes = network.flops(bands, (side, side)), [(network.encoder, whole)]
+        costs = {"flops": float(windows * flops)}
         if isinstance(arm, SparseAttention):
-            costs["tile_density"] = arm.tile_density(bands, side**2, (side, side))
+            padding = sum(self.padding_flops(stack, *sample) for stack, sample in passes)
+            costs |= {"padded_flops": windows * (flops + padding), "tile_density": arm.tile_density(*whole)}
         return costs
 
     def leaks(self) -> list[str]:

@@ -1,8 +1,11 @@
 """Who may write in a run's or a stage's folder."""
 
+import errno
+import fcntl
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,15 +17,30 @@ from ablations.errors import InputError
 def check_writable(out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
+        with tempfile.TemporaryFile(dir=out) as file, needing_locks(out):
+            fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
         raise InputError(f"Cannot write in out={out}: {error.strerror}. Name a writable folder.") from error
+
+
+@contextmanager
+def needing_locks(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise InputError(
+            f"The file system of {folder} has no flock ({error.strerror}), so two jobs could train "
+            "one run. Put `out` on another, or have it mounted with locks."
+        ) from error
 
 
 def lock_of(folder: Path) -> FileLock:
     """The lock that guards a run or a stage. The system frees it when its holder dies."""
     # Outside the folder, so that it stays put when the folder is set aside.
-    return FileLock(folder.parent / ".locks" / folder.name)
+    # A soft lock would outlive a killed holder on another host.
+    return FileLock(folder.parent / ".locks" / folder.name, fallback_to_soft=False)
 
 
 def is_held(folder: Path) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ablations.store.records import OTHER_KEYS, read_record, write_record
 
 WEIGHTS = "model.safetensors"
+LEAST_BUSY = 0.8  # of a step. Below it, the card waits for the host
 
 Scores = dict[str, float]
 
@@ -31,6 +32,8 @@ class StageResult:
     seconds: float = 0.0
     step_seconds: float = 0.0
     data_wait_seconds: float | None = None  # for each step. Release 0.1.0 counted it into the step
+    busy_seconds: float | None = None  # of a step, on a card
+    attention_backends: list[str] = field(default_factory=list)  # those of PyTorch's fused attention
     peak_memory_bytes: int = 0
     initial_weights: dict[str, str] = field(default_factory=dict, metadata={"key": "start"})
     batches: str = ""  # a digest of the first two
@@ -41,6 +44,10 @@ class StageResult:
     chosen_by: str = ""
     lr_at_edge: bool = False
     folder: str = ""
+
+    @property
+    def is_bound_by_host(self) -> bool:
+        return self.busy_seconds is not None and self.busy_seconds < LEAST_BUSY * self.step_seconds
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ PILOTS = "pilots/"  # under `out`
 UNTUNED = "untuned-"  # before the name of a run whose search has not chosen; no such folder exists
 
 # The gravest first.
-Outcome = Literal["failed", "warning", "unverified", "varies by plan", "passed", "not applicable"]
+Outcome = Literal["failed", "warning", "unverified", "varies by plan", "estimate", "passed", "not applicable"]
 
 
 @dataclass(frozen=True)

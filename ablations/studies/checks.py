@@ -8,16 +8,16 @@ from typing import get_args
 import torch
 from omegaconf import OmegaConf
 
-from ablations.config.keys import is_under
+from ablations.config.keys import is_under, plain
 from ablations.config.schema import Schema
 from ablations.console import printable, say, with_progress
 from ablations.errors import InputError
+from ablations.launchers.job import Launcher
 from ablations.runs.display import show_checks
 from ablations.store.study import Check, Outcome, Plan
 from ablations.studies.budgets import match_budgets
 from ablations.studies.costs import (
     Cost,
-    cost_check,
     ladder_checks,
     measure_cost,
     memory_checks,
@@ -25,11 +25,19 @@ from ablations.studies.costs import (
     with_accumulation,
 )
 from ablations.studies.effects import effect_checks
+from ablations.studies.estimate import cost_check
+from ablations.studies.grid import Grid
+from ablations.studies.pilot_jobs import run_pilot_jobs, with_stored_timings
 from ablations.studies.planning import GridRun, beside_baselines, differing_keys, grouped, refuse_overwritten
 from ablations.studies.tuning import describe_tuning
 from ablations.task import Task
 
 LOGIN_NODE_SAMPLES = 4
+TROUBLES = {
+    "Memory": "A step would not fit on the card",
+    "Cost": "The study may cost more than plan.max_gpu_hours",
+    **dict.fromkeys(["Jobs", "Locks"], "The pilot's jobs did not work"),
+}
 RUN_COSTS = ("train_flops", "parameters", "step_seconds", "train_seconds", "peak_memory_bytes")
 REMEDIES = {  # for a failure that no setting of the plan explains
     "Start": "Draw it in a reset_parameters() of its module, in the same way in all arms. "
@@ -52,11 +60,11 @@ class Probe:
 
 
 def checked(
-    name: str, plan: Plan, runs: list[GridRun], trains_here: bool
+    grid: Grid, plan: Plan, runs: list[GridRun], launcher: Launcher, pilot: bool = False
 ) -> tuple[Plan, list[GridRun], list[Check]]:
     """Settle what takes built models, show the checks, and refuse the study if one has failed."""
     count = f"{'at most ' if plan.looks else ''}{len({each.run.folder for each in runs})}"
-    say(f"Study {name}: {count} runs, against the baseline {plan.baseline}", "bold")
+    say(f"Study {grid.name}: {count} runs, against the baseline {plan.baseline}", "bold")
     for rung, words in (plan.ladder or {}).items():
         say(printable(f"Rung {rung}: {' '.join(words) or 'as configured'}"))
     if plan.tune:
@@ -68,13 +76,11 @@ def checked(
         show_checks(checks)
     else:
         plan, runs, budgets = match_budgets(plan, runs)
-        runs = with_accumulation(plan, runs, trains_here)
+        runs = with_accumulation(plan, runs, launcher.trains_here)
         refuse_overwritten(runs)
-        checks = run_checks(plan, runs, checks + budgets, trains_here)
+        checks = run_checks(grid, plan, runs, checks + budgets, launcher, pilot)
     if failed := [check.name for check in checks if check.outcome == "failed"]:
-        trouble = (
-            "A step would not fit on the card" if failed == ["Memory"] else "The comparison would not be fair"
-        )
+        trouble = TROUBLES.get(failed[0], "The comparison would not be fair")
         raise InputError(f"{trouble}, so nothing was trained. Failed: {', '.join(failed)}.")
     return plan, runs, checks
 
@@ -88,8 +94,10 @@ def own_arm_checks(plan: Plan, runs: list[GridRun]) -> list[Check]:
     )
 
 
-def run_checks(plan: Plan, runs: list[GridRun], earlier: list[Check], trains_here: bool) -> list[Check]:
-    differing = differing_keys(runs)
+def run_checks(
+    grid: Grid, plan: Plan, runs: list[GridRun], earlier: list[Check], launcher: Launcher, pilot: bool
+) -> list[Check]:
+    differing, trains_here = differing_keys(runs), launcher.trains_here
     arms = [each for each, _ in beside_baselines(plan, runs)]
     probes = [probe(each, trains_here) for each in with_progress("Checking the arms", arms)]
     known = dict.fromkeys(name for one in probes for name in one.cost_names)
@@ -117,9 +125,13 @@ def run_checks(plan: Plan, runs: list[GridRun], earlier: list[Check], trains_her
             leakage_check(runs),
             *([] if trains_here else memory_checks(runs, costs)),
             *ladder_checks(plan, runs, costs),
-            cost_check(plan, runs, costs),
         ]
     )
+    if pilot and all(check.outcome != "failed" for check in checks):
+        checks += gravest(run_pilot_jobs(plan, arms, launcher, plain(grid.hydra.job.env_set)))
+    if pilot or not trains_here:
+        costs = with_stored_timings(arms, launcher, costs)
+    checks.append(cost_check(plan, runs, costs, launcher))
     show_checks(checks)
     show_costs(costs)
     return checks

@@ -1,28 +1,26 @@
-"""What each arm will cost, and how long the study will take."""
+"""What one step of each arm will cost."""
 
 import math
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from rich import filesize
 
 from ablations.console import console, plain_table, say
-from ablations.launchers.slots import make_slots
 from ablations.runs.fitting import USABLE, card_bytes, estimate_of, fewest_pieces
 from ablations.runs.run import Run
-from ablations.store.state import read_state
-from ablations.store.study import UNTUNED, Check, Outcome, Plan
+from ablations.store.study import Check, Outcome, Plan
 from ablations.studies.planning import GridRun, beside_baselines
-from ablations.studies.tuning import Tuner
 from ablations.training.memory import peak_memory
 from ablations.training.module import StageModule
 from ablations.training.workers import count_workers
 
 TIMED_STEPS = 3
+SIZED_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,8 @@ class Cost:
     step_seconds: float | None = None
     peak_memory_bytes: int | None = None  # estimated, where the step is not timed
     wait_seconds: float = 0.0  # for a step's data
+    sample_bytes: float = 0.0
+    kernel_calls: int = 0  # of one forward and backward pass, where the step is not timed
 
 
 Costs = dict[tuple[str, str], dict[str, Cost]]  # (group, label) -> stage -> cost
@@ -41,30 +41,39 @@ def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
     """Steps are timed at the real batch size: no arm's batch is shrunk to make it fit."""
     sizes = sum(parameter.numel() for parameter in module.parameters()), run.task.costs(module).get("flops")
     trainer, stage, device = run.config.trainer, module.batches.stage, module.device
+    tensors = (
+        value for step in range(SIZED_SAMPLES) for value in module.batches.training(step, range(1)).values()
+    )
+    cost = Cost(*sizes, sample_bytes=sum(value.nbytes for value in tensors) / SIZED_SAMPLES)
     if not timed:
-        estimate = estimate_of(run, stage)
-        return Cost(*sizes, None, estimate.total(trainer.accumulate) if estimate else None)
+        if estimate := estimate_of(run, stage):
+            return replace(
+                cost, peak_memory_bytes=estimate.total(trainer.accumulate), kernel_calls=estimate.calls
+            )
+        return cost
     recipe = run.task.recipe(stage, run.lrs(stage)[0])
     module.prepare(recipe, activation_checkpointing=trainer.activation_checkpointing, compile=False)
     samples = module.batches.batch_size // (run.hardware.ranks * trainer.accumulate)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=run.hardware.precision == "bf16")
     seconds, loading = [], []
-    for step in range(1 + min(TIMED_STEPS, recipe.steps // 4 + 1)):  # the first warms up
+    for step in range(min(TIMED_STEPS, recipe.steps // 8 + 1)):
         asked = time.perf_counter()
         batch = module.on_device(module.batches.training(step, range(samples)))
-        began = time.perf_counter()
-        loading.append(began - asked)
-        with autocast:
-            loss = module.train().loss(batch)
-        loss.backward()
-        module.optimizer.step()
-        loss.item()  # waits for the device
+        loading.append(time.perf_counter() - asked)
+        for _ in range(2):  # the first warms up: a card's libraries plan anew for each shape
+            began = time.perf_counter()
+            with autocast:
+                loss = module.train().loss(batch)
+            loss.backward()
+            module.optimizer.step()
+            loss.item()  # waits for the device
         seconds.append(time.perf_counter() - began)
-    step_seconds, wait = (statistics.median(own[1:]) * trainer.accumulate for own in (seconds, loading))
+    step_seconds, wait = (statistics.median(own) * trainer.accumulate for own in (seconds, loading))
     if workers := count_workers(trainer, device.type == "cuda", recipe.steps):
         wait = max(wait / workers - step_seconds, 0)
     with autocast:
-        return Cost(*sizes, step_seconds, peak_memory(module, samples), wait)
+        memory = peak_memory(module, samples)
+    return replace(cost, step_seconds=step_seconds, peak_memory_bytes=memory, wait_seconds=wait)
 
 
 def with_accumulation(plan: Plan, runs: list[GridRun], trains_here: bool) -> list[GridRun]:
@@ -137,49 +146,9 @@ def ladder_checks(plan: Plan, runs: list[GridRun], costs: Costs) -> Iterator[Che
             yield Check("Ladder", "failed", f"{detail} List the rungs of plan.ladder cheapest first.")
 
 
-def cost_check(plan: Plan, runs: list[GridRun], costs: Costs) -> Check:
-    remaining: dict[tuple[str, bool], float] = {}
-    searches, judged, pilots = Tuner(plan, runs).standing()
-    for planned, _, run in judged + pilots:
-        untuned = planned.folder_name.startswith(UNTUNED)  # so whatever lies in its folders may not serve
-        earlier = None
-        for name, cost in costs[planned.group, planned.label].items():
-            if cost.step_seconds is None:
-                return Check(
-                    "Cost",
-                    "passed",
-                    "Time is left out, and memory is estimated: another kind of machine will train.",
-                )
-            candidates = run.candidates(name, earlier)
-            if untuned or read_state(run.out / planned.folder_name).status != "finished":
-                undone = [one for one in candidates if untuned or not (one.folder / "stage.json").exists()]
-                remaining |= {
-                    (stage.identity, untuned): stage.recipe.steps * (cost.step_seconds + cost.wait_seconds)
-                    for stage in undone
-                }
-            earlier = candidates[0]
-    first = runs[0].run.config
-    at_once = len(make_slots(first.parallel, [each.run for each in runs]))
-    minutes = sum(remaining.values()) / 60 / at_once
-    span = (
-        f"{minutes / 60:.1f} hours"
-        if minutes > 120
-        else f"{minutes:.0f} minutes"
-        if minutes > 1.5
-        else "a minute"
-    )
-    pace = "one run" if at_once == 1 else f"{at_once} runs"
-    detail = f"About {span} of training is left, {pace} at a time; validation and testing come on top."
-    if any(search.chosen is None for search in searches):
-        detail += " So do the pilots of searches that must step further."
-    if plan.looks:
-        detail += " plan.looks may end it sooner."
-    return Check("Cost", "passed", detail if remaining else "No training is left.")
-
-
 def show_costs(costs: Costs) -> None:
     table = plain_table("Arm", "Stage")
-    for heading in ("Parameters", "MFLOPs / sample", "Step", "Peak memory"):
+    for heading in ("Parameters", "MFLOPs", "Step", "Peak memory", "Data wait"):
         table.add_column(heading, justify="right")
     for (group, label), stages in costs.items():
         for index, (stage, cost) in enumerate(stages.items()):
@@ -190,5 +159,6 @@ def show_costs(costs: Costs) -> None:
                 "" if cost.flops is None else f"{cost.flops / 1e6:,.1f}",
                 "" if cost.step_seconds is None else f"{cost.step_seconds * 1000:,.0f} ms",
                 "" if cost.peak_memory_bytes is None else filesize.decimal(cost.peak_memory_bytes),
+                "" if cost.step_seconds is None else f"{cost.wait_seconds * 1000:,.0f} ms",
             )
     console.print("", table, "")

@@ -33,6 +33,10 @@ class SyntheticTask(CellTask):
             raise InputError("task=synthetic draws its own grids. Set data=recall, shift or parity.")
         self.bands = self.skill.bands
         self.try_settings(lambda: [self.network()])
+        self.notice_padding(self.bands)
+
+    def resized(self, rows: int, columns: int) -> str:
+        return f"data.patches={math.lcm(rows, columns) ** 2}"
 
     @classmethod
     def architecture(cls, config: DictConfig) -> Architecture:

@@ -1,12 +1,27 @@
-"""Which sparse kernel a run uses."""
+"""Which attention kernels a run uses."""
 
 import math
+from typing import Any
 
 import torch
 from omegaconf import DictConfig
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kernels
 from ablations.errors import InputError
+from ablations.training.hardware import Hardware
+from ablations.training.memory import buffers_restored
+from ablations.training.module import StageModule
+from kernels.backends.triton_support import shape_obstacle
+
+# What `scaled_dot_product_attention` turns into. Only its unfused form calls the last.
+SDPA_BACKENDS = {
+    "_scaled_dot_product_cudnn_attention": "cudnn",
+    "_scaled_dot_product_flash_attention": "flash",
+    "_scaled_dot_product_flash_attention_for_cpu": "flash",
+    "_scaled_dot_product_efficient_attention": "efficient",
+    "_safe_softmax": "math",
+}
 
 
 def verified_backend(
@@ -30,3 +45,35 @@ def verified_backend(
     if device.type == "cuda":
         kernels.verify_backend(name, device=device, dtype=dtype, head_dim=head_dim, tile_slots=slots)
     return name
+
+
+def expected_backend(arm: DictConfig, hardware: Hardware, head_dim: int) -> str:
+    """The back end that will train. A login node has no card to ask, and so assumes a sound one."""
+    if arm.backend != "auto":
+        return arm.backend
+    slots = math.prod(arm.tile)
+    if (hardware.accelerator, hardware.precision) != ("gpu", "bf16") or shape_obstacle(head_dim, slots):
+        return "torch"
+    if not torch.cuda.is_available():
+        return "triton"
+    return kernels.resolve_backend(
+        "auto", device="cuda", dtype=torch.bfloat16, head_dim=head_dim, tile_slots=slots
+    )
+
+
+def attention_backends(module: StageModule, samples: int) -> list[str]:
+    """Those that PyTorch's `scaled_dot_product_attention` picks in a training step on that many samples."""
+    batch = module.on_device(module.batches.training(0, range(samples)))
+    with buffers_restored(module), torch.compiler.set_stance("force_eager"), CalledOperators() as called:
+        module.train().loss(batch)
+    return sorted({SDPA_BACKENDS[name] for name in called.names & SDPA_BACKENDS.keys()})
+
+
+class CalledOperators(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))

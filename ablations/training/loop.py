@@ -22,7 +22,7 @@ from ablations.training.effective_rank import measuring_ranks
 from ablations.training.evaluation import Evaluator
 from ablations.training.module import StageModule
 from ablations.training.signals import Stopped
-from ablations.training.stopwatch import Stopwatch
+from ablations.training.stopwatch import BUSY_WINDOW_SECONDS, Stopwatch, busy_share
 from models.initialisation import digests
 
 Listener = Callable[[int, list[Point]], None]  # hears of each finished step, and of the points it added
@@ -40,6 +40,7 @@ class History:
     code: list[str] = field(default_factory=list)  # each version that has worked on the stage
     step_seconds: list[float] = field(default_factory=list)  # the mean of each logging interval
     wait_seconds: list[float] = field(default_factory=list)  # likewise: for data, and no part of a step
+    busy_seconds: list[float] = field(default_factory=list)  # likewise: while a card ran a kernel
     seconds: float = 0.0
     loss_sum: float = 0.0  # over the steps since the last point
     consumed: int | None = None  # a digest of all batches so far; None if release 0.1.0 began the stage
@@ -89,7 +90,9 @@ class Loop(Callback):
             "optimizer": self.module.optimizer.state_dict(),
             "history": {**asdict(self.history), "points": [tuple(point) for point in self.history.points]},
         }
-        state["later_history"] = {key: state["history"].pop(key) for key in ("consumed", "wait_seconds")}
+        state["later_history"] = {
+            key: state["history"].pop(key) for key in ("consumed", "wait_seconds", "busy_seconds")
+        }
         with atomically(self.checkpoint) as draft, draft.open("wb") as file:
             torch.save(state, file)  # given a path, it would not say why a write failed
         write_curves(self.folder, self.history.points)
@@ -123,7 +126,7 @@ class Loop(Callback):
                 "enable_progress_bar": any(isinstance(one, ProgressBar) for one in self.callbacks),
                 "enable_model_summary": False,
             }
-        Trainer(
+        trainer = Trainer(
             **self.ranks.lightning_arguments(),
             **features,
             default_root_dir=self.folder,
@@ -131,7 +134,10 @@ class Loop(Callback):
             accumulate_grad_batches=pieces,
             callbacks=[self, *self.callbacks],
             use_distributed_sampler=False,
-        ).fit(module.train(), loader(make, requests, settings, self.ranks.device))
+        )
+        # It would drain the card before each micro-batch. The ranks agree on stopping in `end_step`.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        trainer.fit(module.train(), loader(make, requests, settings, self.ranks.device))
         if self.callbacks and not self.stopped_by and self.final_weights != digests(module.network):
             deed = "replaced the weights of" if self.final_weights else f"stopped, at step {module.step},"
             raise InputError(
@@ -144,6 +150,7 @@ class Loop(Callback):
         self.losses: list[torch.Tensor] = []
         self.consumed = 0  # this rank's share of the digest, since the losses were collected
         self.clock, self.clock_step = time.perf_counter(), self.module.step
+        self.began = self.clock
         self.waiting = Stopwatch(self.ranks.device)
         self.waiting.start()
 
@@ -200,6 +207,8 @@ class Loop(Callback):
         steps, waited = self.module.step - self.clock_step, max(waits)  # all ranks wait for the slowest
         self.history.step_seconds.append((now - self.clock - waited) / steps)
         self.history.wait_seconds.append(waited / steps)
+        if now - self.began > BUSY_WINDOW_SECONDS and (share := busy_share(self.ranks.device)) is not None:
+            self.history.busy_seconds.append(share * (now - self.clock) / steps)
         self.losses, self.consumed, self.clock, self.clock_step = [], 0, now, self.module.step
 
     def validation_is_due(self) -> bool:

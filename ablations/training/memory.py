@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,20 +17,27 @@ def peak_memory(module: StageModule, samples: int) -> int:
     """Bytes for weights, optimiser and one step on that many samples, whatever else the device holds."""
     batch, device = module.on_device(module.batches.training(0, range(samples))), module.device
     module.train().zero_grad()
-    buffers = [buffer.clone() for buffer in module.buffers()]
-    if device.type == "cuda":
-        gc.collect()  # what is freed in mid-step would count against the step
-        before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        module.loss(batch).backward()
-        peak = torch.cuda.max_memory_allocated(device) - before
-    else:
-        with torch.compiler.set_stance("force_eager"), PeakMemory() as memory:
+    with buffers_restored(module):
+        if device.type == "cuda":
+            gc.collect()  # what is freed in mid-step would count against the step
+            before = torch.cuda.memory_allocated(device)
+            torch.cuda.reset_peak_memory_stats(device)
             module.loss(batch).backward()
-        peak = memory.peak
-    for buffer, saved in zip(module.buffers(), buffers, strict=True):
-        buffer.copy_(saved)  # this was no step of training, so BatchNorm must not learn from it
+            peak = torch.cuda.max_memory_allocated(device) - before
+        else:
+            with torch.compiler.set_stance("force_eager"), PeakMemory() as memory:
+                module.loss(batch).backward()
+            peak = memory.peak
     return peak + lasting_bytes(module)
+
+
+@contextmanager
+def buffers_restored(module: StageModule) -> Iterator[None]:
+    """Around a pass that is no step of training, so that BatchNorm does not learn from it."""
+    buffers = [buffer.clone() for buffer in module.buffers()]
+    yield
+    for buffer, saved in zip(module.buffers(), buffers, strict=True):
+        buffer.copy_(saved)
 
 
 def lasting_bytes(module: StageModule) -> int:
@@ -46,11 +55,13 @@ class PeakMemory(TorchDispatchMode):
         super().__init__()
         self.live: dict[int, int] = {}
         self.total = self.peak = 0
+        self.calls = 0  # of operators that compute
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.is_view:
             return result
+        self.calls += bool(storages(result))
         given = {id(storage) for storage in storages((args, kwargs))}
         for storage in storages(result):
             if id(storage) not in given and id(storage) not in self.live:

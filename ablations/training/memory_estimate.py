@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException, Unsuppo
 class MemoryEstimate(NamedTuple):
     lasting: int  # weights and optimiser
     step: int  # the peak on top of them, for a device's whole share of a batch
+    calls: int  # the kernels that the host must launch for it
 
     def total(self, pieces: int) -> int:
         # While pieces add up, the gradients last too. They take a third of what Adam's weights do.
@@ -54,6 +56,9 @@ class FusedKernels(TorchFunctionMode):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if self.on_card and func in (F.layer_norm, F.softmax, Tensor.softmax):  # CUDA's autocast widens these
             return func(args[0].float(), *args[1:], **kwargs)
+        if self.on_card and func is torch.addcmul:  # and gives all of these the widest type
+            widest = reduce(torch.promote_types, (x.dtype for x in args))
+            return func(*(x.to(widest) for x in args), **kwargs)
         return func(*args, **kwargs)
 
 
@@ -92,4 +97,4 @@ def estimate_memory(module: StageModule, hardware: Hardware, checkpointing: bool
     finally:
         cached_tiling.cache_clear()  # its new tables hold no data
     buckets = sum(parameter.nbytes for parameter in trained) if hardware.ranks > 1 else 0  # DDP's
-    return MemoryEstimate(lasting_bytes(module) + buckets, memory.peak)
+    return MemoryEstimate(lasting_bytes(module) + buckets, memory.peak, memory.calls)

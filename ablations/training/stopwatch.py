@@ -1,9 +1,20 @@
-"""How long the device has waited for data."""
+"""How long the device has waited for data, and how much of the time it was at work."""
 
 import time
 from typing import Any
 
 import torch
+from pynvml import NVMLError
+
+BUSY_WINDOW_SECONDS = 1.0  # the longest that a driver averages over
+
+
+def busy_share(device: torch.device) -> float | None:
+    """The share of the latest window in which the card ran a kernel. A profiler would slow the host."""
+    try:
+        return torch.cuda.utilization(device) / 100 if device.type == "cuda" else None
+    except NVMLError:  # a MIG slice does not tell
+        return None
 
 
 class Stopwatch:

@@ -19,7 +19,8 @@ def count_workers(trainer: DictConfig, on_card: bool, requests: int) -> int:
         return trainer.workers
     if not on_card:
         return 0
-    cores = int(os.environ.get("SLURM_CPUS_PER_TASK") or len(os.sched_getaffinity(0)) // trainer.devices)
+    allowed = len(os.sched_getaffinity(0))  # a worker of the pool has only a part of its job's
+    cores = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed // trainer.devices), allowed)
     return max(min(cores - 1, MOST_WORKERS, requests - 1), 0)
 
 

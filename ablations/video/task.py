@@ -14,11 +14,11 @@ from ablations.config.keys import as_typed, plain
 from ablations.config.schema import imported
 from ablations.errors import InputError
 from ablations.operators.selector import selector_checks
-from ablations.operators.tiles import own_selector
+from ablations.operators.tiles import fill_notices, own_selector
 from ablations.store.result import Scores, Series
 from ablations.store.study import Check
 from ablations.task import Task, build_data, shared
-from ablations.training.backend import verified_backend
+from ablations.training.backend import expected_backend, verified_backend
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
@@ -75,11 +75,19 @@ class VideoTask(Task):
                 f"ltm.tile={as_typed(memory.tile)} is larger than a sample's {as_typed(self.grid)} frames, "
                 "rows and columns of tokens, so padding would fill the memory. Use a tile that fits."
             )
+        self.notices += fill_notices(self.grid, memory.tile, self.resized)
         if memory.tile_density(self.grid, self.config.model.chunk) == 1:
             self.notices.append(
                 f"ltm.topk={memory.topk} covers every tile of a sample, so this memory is the dense one"
                 + (" in training." if self.footage.short else ".")
             )
+
+    def resized(self, rows: int, columns: int) -> str:
+        """The overrides that give a frame so many tokens, or a multiple."""
+        patch = self.config.model.patch_size
+        if "size" in self.config.data:
+            return f"data.size={math.lcm(rows, columns) * patch}"
+        return f"data.height={rows * patch} data.width={columns * patch}"
 
     def network_settings(self) -> tuple[dict[str, Any], dict[str, Any], int]:
         return plain(self.config.model), plain(self.config.memory), self.footage.controls
@@ -123,7 +131,11 @@ class VideoTask(Task):
         footage, memory = self.footage, module.network.memories[0]
         costs = {"flops": float(module.network.flops(footage.training_frames, footage.height, footage.width))}
         if isinstance(memory, TileMemory):
-            costs["tile_density"] = memory.tile_density(self.grid, self.config.model.chunk)
+            model, head_dim = self.config.model, self.config.model.dim // self.config.model.num_heads
+            backend = expected_backend(self.config.memory, self.hardware, head_dim)
+            padding = memory.padding_flops(self.grid, model.chunk, model.num_heads, head_dim, backend)
+            costs["padded_flops"] = costs["flops"] + model.depth * padding
+            costs["tile_density"] = memory.tile_density(self.grid, model.chunk)
         return costs
 
     def unverified_costs(self, module: StageModule) -> list[str]:

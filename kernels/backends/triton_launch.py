@@ -9,13 +9,14 @@ from torch.autograd.function import once_differentiable
 
 from kernels.backends import listed_sizes
 from kernels.backends import triton_kernels as kernels
+from kernels.settings import TRITON_STEP
 
 
 def launch_settings(kernel: Any, slots: int, width: int, hopper: bool) -> dict[str, Any]:
     """Block shapes that spill no registers on an H100, and fit a smaller card's 99 KB of shared memory."""
     rows, columns = triton.next_power_of_2(slots), triton.next_power_of_2(width)
     # backward_keys holds two accumulators, which leaves fewer registers for a step.
-    step = 32 if kernel is kernels.backward_keys and columns == 128 else 64
+    step = 32 if kernel is kernels.backward_keys and columns == 128 else TRITON_STEP
     return {
         "SCALE": width**-0.5,
         "SLOTS": slots,

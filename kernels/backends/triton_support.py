@@ -25,11 +25,14 @@ def obstacle(work: Workload) -> str | None:
         return f"takes bf16 or fp16, not {work.dtype}"
     elif missing := missing_build_tool():
         return f"needs {missing}, with which Triton builds its launcher at first use"
-    if not 32 <= work.head_dim <= 128:
-        return f"takes head widths of 32 to 128, not {work.head_dim}"
-    if not 16 <= work.tile_slots <= 128:
-        return f"takes tiles of 16 to 128 slots, not {work.tile_slots}"
-    return None if find_spec("triton") else "needs the triton package, which is not installed"
+    absent = None if find_spec("triton") else "needs the triton package, which is not installed"
+    return shape_obstacle(work.head_dim, work.tile_slots) or absent
+
+
+def shape_obstacle(head_dim: int, tile_slots: int) -> str | None:
+    if not 32 <= head_dim <= 128:
+        return f"takes head widths of 32 to 128, not {head_dim}"
+    return None if 16 <= tile_slots <= 128 else f"takes tiles of 16 to 128 slots, not {tile_slots}"
 
 
 @cache

@@ -67,6 +67,13 @@ class SparseAttention(FullAttention):
         ranking = kernels.ranking_flops(self.select, self.dim, **self.layout(bands, patches, patch_grid))
         return super().flops(bands, patches, patch_grid) + ranking
 
+    def padding_flops(self, bands: int, patches: int, patch_grid: PatchGrid | None, backend: str) -> int:
+        """What that back end does beyond `flops`."""
+        layout, cls_keys = self.layout(bands, patches, patch_grid), bands + patches + 1
+        done = kernels.kernel_flops(backend, self.dim // self.num_heads, **layout, global_keys=cls_keys)
+        counted = kernels.attended_pairs(**layout) + bands * patches * cls_keys
+        return self.num_heads * done - 4 * self.dim * counted
+
     def tile_density(self, bands: int, patches: int, patch_grid: PatchGrid | None = None) -> float:
         return kernels.tile_density(**self.layout(bands, patches, patch_grid))
 

@@ -110,6 +110,12 @@ class TileMemory(Memory):
         layout = self.layout(grid, chunk)
         return 4 * dim * kernels.attended_pairs(**layout) + kernels.ranking_flops(self.select, dim, **layout)
 
+    def padding_flops(self, grid: Grid, chunk: int, heads: int, head_dim: int, backend: str) -> int:
+        """What that back end does beyond `flops`."""
+        layout = self.layout(grid, chunk)
+        counted = 4 * head_dim * kernels.attended_pairs(**layout)
+        return heads * (kernels.kernel_flops(backend, head_dim, **layout) - counted)
+
     def tile_density(self, grid: Grid, chunk: int) -> float:
         return kernels.tile_density(**self.layout(grid, chunk))
 

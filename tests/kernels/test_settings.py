@@ -2,7 +2,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from omegaconf import OmegaConf
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import kernels
 from kernels import attended_pairs, check_settings, tile_density
@@ -52,3 +55,22 @@ def test_settings_are_checked_without_torch(pytestconfig):
 def test_every_exported_name_loads():
     assert all(hasattr(kernels, name) for name in kernels.__all__)
     assert not hasattr(kernels, "attend")
+
+
+@pytest.mark.parametrize("backend", ["torch", "reference"])
+@pytest.mark.parametrize("causal", [{}, {"chunk": 2, "teacher_forcing": True}])
+def test_kernel_flops_are_those_that_torch_counts(backend, causal):
+    layout = {"grid": (4, 3, 5), "tile": (2, 2, 2), "topk": 8, **causal}
+    q, cls = torch.randn(1, 1, 120 if causal else 60, 6), torch.randn(1, 1, 9, 6)
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        kernels.ltm_attention(q, q, q, **layout, backend=backend, select="recent", global_kv=(cls, cls))
+    assert counter.get_total_flops() == kernels.kernel_flops(backend, 6, **layout, global_keys=9)
+
+
+def test_triton_pads_heads_rows_and_steps():
+    def flops(head_dim, tile):
+        return kernels.kernel_flops("triton", head_dim, grid=(1, 24, 24), tile=tile, topk=2)
+
+    assert flops(64, (1, 8, 8)) == 4 * 64 * attended_pairs(grid=(1, 24, 24), tile=(1, 8, 8), topk=2)
+    assert flops(72, (1, 8, 8)) == flops(128, (1, 8, 8))
+    assert flops(64, (1, 6, 6)) == 4 * 64 * 16 * 64 * 128  # 16 tiles of 64 rows read 72 keys in two steps

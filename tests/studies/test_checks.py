@@ -19,15 +19,17 @@ def check(*overrides):
 
 def outcomes(capsys):
     found = re.findall(
-        r"^(\w+) +(passed|failed|warning|varies by plan|not applicable)", capsys.readouterr().out, re.M
+        r"^(\w+) +(passed|failed|warning|varies by plan|estimate|not applicable)",
+        capsys.readouterr().out,
+        re.M,
     )
     return dict(found)
 
 
 def test_the_four_arms_pass_and_nothing_is_written(tmp_path, capsys):
     arms("check", "sweep=abcd", "seed=0", *QUICK, f"out={tmp_path / 'out'}")
-    names = ("Settings", "Start", "Batches", "Scale", "Structure", "Leakage", "Cost")
-    assert outcomes(capsys) == dict.fromkeys(names, "passed")
+    names = ("Settings", "Start", "Batches", "Scale", "Structure", "Leakage")
+    assert outcomes(capsys) == dict.fromkeys(names, "passed") | {"Cost": "estimate"}
     assert not list(tmp_path.iterdir())
 
 

@@ -11,8 +11,9 @@ from tests.commands import QUICK, ROOT, grid_of
 # The SpectralEarth study runs among the data tests, on the files that they write.
 NAMES = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml") if path.stem != "abc_spectral_earth")
 DRAWN = ["abc", "memory_long"]
-SHORT = (*QUICK, "seed=0", "finetune.steps=1", "model.depth=1", "trainer.validations=1")
+SHORT = (*QUICK, "seed=0", "model.depth=1", "trainer.validations=1")
 NARROW = ["pretrain.steps=1", "finetune.band_share=[0.1,0.1]"]
+THIN = ["model.dim=48", "model.num_heads=3", "decoder.dim=32", "decoder.num_heads=2", "decoder.depth=1"]
 LESS_LONG = ["data.test_frames=24"]
 SHRUNK = {
     **dict.fromkeys(("abc", "abcd", "fusion_scale", "rank"), NARROW),
@@ -21,10 +22,12 @@ SHRUNK = {
     "synthetic_scaling": ["attn=less,axial", "data.patches=1,4"],
     "memory_long": ["memory=dense,ltm", *LESS_LONG],
     "ltm_select": ["ltm.select=mean,oracle", *LESS_LONG],
-    "abc_h100": [
-        *("model.dim=48", "model.num_heads=3", "decoder.dim=32", "decoder.num_heads=2", "decoder.depth=1"),
-        *("attn=less,full", "pretrain.lr=1e-4", "finetune.lr=[1e-4,3e-4]", *NARROW),
-    ],
+    "abc_h100": [*THIN, "attn=less,full", "pretrain.lr=1e-4", "finetune.lr=[1e-4,3e-4]", *NARROW],
+    "abc_ladder_h100": [*THIN[:2], "attn=less,full", "plan.tune=null", "pretrain.steps=0", NARROW[1]],
+    "infill": ["attn=less,mean"],
+    "infill_ladder": ["attn=less,mean", "plan.tune=null"],
+    "choose_fusion_scale": ["fusion_init_scale=auto,0", "plan.tune=null"],
+    "choose_ltm": ["ltm.topk=4,8", "ltm.tile=[1,2,2]"],
 }
 
 
@@ -39,7 +42,13 @@ def test_every_arm_of_a_study_has_five_seeds_or_those_of_its_last_look(name, tmp
 def studied(tmp_path_factory):
     """Each study runs once, and all in one folder, since they share many of their runs."""
     out = tmp_path_factory.mktemp("sweeps")
-    return cache(lambda name: ablations.study(f"sweep={name}", *SHORT, *SHRUNK.get(name, []), f"out={out}"))
+
+    @cache
+    def run(name):
+        steps = [] if "ladder" in name else ["finetune.steps=1"]  # a rung sets its own
+        return ablations.study(f"sweep={name}", *SHORT, *steps, *SHRUNK.get(name, []), f"out={out}")
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -57,7 +66,7 @@ def test_the_tile_study_varies_only_the_tile(studied):
     memories = [result.config["memory"] for result in study.results]
     assert len({tuple(memory["tile"]) for memory in memories}) == 3
     assert {(one["topk"] * math.prod(one["tile"]), one["backend"]) for one in memories} == {(16, "torch")}
-    assert "| FLOPs | Tile density |" in (study.folder / "table.md").read_text()
+    assert "| FLOPs | Padded FLOPs | Tile density |" in (study.folder / "table.md").read_text()
 
 
 @pytest.mark.plots

@@ -4,6 +4,7 @@ import shutil
 from unittest import mock
 
 import pytest
+import wandb
 
 from ablations.reports.dashboard import dashboard_metrics
 from ablations.store.curves import read_curves
@@ -78,3 +79,14 @@ def test_a_dry_run_prints_the_dashboard_without_an_account(study, tmp_path, monk
     output = capsys.readouterr().out
     assert all(key in output for key in dashboard_metrics(study))
     assert "nothing was saved" in output and not (study.folder / "dashboard.json").exists()
+
+
+def test_no_two_runs_share_an_id_under_an_agent_or_with_lightnings_logger(tmp_path, monkeypatch):
+    for key, value in {"sweep_id": "sweep", "run_id": "trial", "launch": True}.items():
+        monkeypatch.setattr(wandb.setup().settings, key, value)  # as an agent's variables set them
+    logger = "+logger.theirs={_target_:lightning.pytorch.loggers.WandbLogger,id:one,offline:true}"
+    with wandb.init(mode="offline", dir=tmp_path) as trial:
+        train_offline(tmp_path / "runs", "task=synthetic", "attn=mean,none", logger)
+        trial.log({"still open": 1})
+    ids = [file.stem for file in tmp_path.rglob("run-*.wandb")]
+    assert len(set(ids)) == len(ids) == 5 and wandb.setup().settings.sweep_id == "sweep"

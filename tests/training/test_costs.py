@@ -5,13 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch.loops import _TrainingEpochLoop
 from omegaconf import OmegaConf
+from torch.autograd.graph import saved_tensors_hooks
 
 import ablations
 from ablations.runs.fitting import USABLE, estimate_of, fewest_pieces
 from ablations.spectral.batches import SpectralBatches
+from ablations.studies.costs import measure_cost
 from ablations.training import loop, stopwatch
 from ablations.training.memory import peak_memory
+from ablations.training.memory_estimate import FusedKernels
 from ablations.training.workers import count_workers
 from tests.commands import QUICK, arms, refusal
 from tests.spectral.building import run_of
@@ -106,4 +110,91 @@ def test_a_study_that_cannot_fit_is_refused_before_submission_and_auto_mends_it(
 )
 def test_workers_follow_the_jobs_cores(monkeypatch, workers, on_card, cores, requests, expected):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", str(cores))
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64))
     assert count_workers(OmegaConf.create({"workers": workers, "devices": 4}), on_card, requests) == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "task=video data.size=12",
+        "task=infill attn=sparse",
+        "task=synthetic attn=sparse data.patches=9",
+        "attn=sparse data.window=6 finetune.band_share=[0.1,0.1] finetune.mosaic=null pretrain.mosaic=null",
+    ],
+)
+def test_poorly_filled_tiles_cost_padding_and_both_remedies_fill_them(settings):
+    def task_and_notices(*more):
+        task = run_of(*settings.split(), *more).task
+        return task, [notice for notice in task.notices if "fill only" in notice]
+
+    task, (notice,) = task_and_notices()
+    costs = task.costs(task.module("finetune"))
+    assert costs["padded_flops"] > costs["flops"]
+    for remedy in notice.partition(" use ")[2].removesuffix(".").split(", or "):
+        assert not task_and_notices(*remedy.split())[1]
+
+
+def test_a_worker_of_the_pool_loads_with_its_own_cores(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "32")
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(8))
+    assert count_workers(OmegaConf.create({"workers": "auto", "devices": 1}), True, 99) == 7
+
+
+def test_on_a_card_addcmul_keeps_wide_copies():
+    def kept(on_card):
+        narrow, saved = torch.ones(3, dtype=torch.bfloat16, requires_grad=True), []
+        with FusedKernels(on_card), saved_tensors_hooks(saved.append, lambda _: None):
+            torch.addcmul(torch.ones(3), narrow, torch.ones(3, requires_grad=True))
+        return {tensor.dtype for tensor in saved}
+
+    assert kept(on_card=True) == {torch.float32} < kept(on_card=False)
+
+
+def test_a_step_is_timed_only_once_its_shape_has_been_seen(monkeypatch):
+    run = run_of("model.depth=1", "finetune.batch_size=2", "finetune.band_share=[0.05,0.3]")
+    clock, seen = SimpleNamespace(now=0), set()
+    module = run.task.module("finetune")
+    run.task.initialise(module, None, torch.device("cpu"))
+
+    def plan_for_a_new_shape(part, inputs):
+        clock.now += 1 if inputs[0].shape in seen else 400
+        seen.add(inputs[0].shape)
+
+    module.network.encoder.blocks[0].register_forward_pre_hook(plan_for_a_new_shape)
+    monkeypatch.setattr("ablations.studies.costs.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    assert measure_cost(run, module, timed=True).step_seconds == 1 and len(seen) == 3
+
+
+@pytest.mark.parametrize(("drop", "backend", "busy"), [(0, "flash", 0.95), (0.1, "math", 0.3)])
+def test_a_stage_records_its_attention_and_its_cards_busy_time(tmp_path, monkeypatch, drop, backend, busy):
+    monkeypatch.setattr(loop, "BUSY_WINDOW_SECONDS", 0)
+    monkeypatch.setattr(loop, "busy_share", lambda device: busy)
+    result = ablations.train(
+        *QUICK, "task=synthetic", "attn=full", f"attn.attn_drop={drop}", f"out={tmp_path}"
+    )
+    (stage,) = result.stages
+    assert stage.attention_backends == [backend] and stage.is_bound_by_host == (busy < 0.8)
+    assert result.costs["busy_seconds"] == pytest.approx(
+        busy * (stage.step_seconds + stage.data_wait_seconds)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+def test_a_card_tells_its_busy_time(tmp_path):
+    settings = ("task=synthetic", "attn=full", "wandb.mode=disabled", "finetune.steps=600")
+    (stage,) = ablations.train(*settings, "trainer.accelerator=gpu", f"out={tmp_path}").stages
+    assert stage.busy_seconds > 0 and stage.is_bound_by_host and stage.attention_backends
+
+
+def test_lightning_does_not_poll_the_other_ranks_before_each_piece(tmp_path, monkeypatch):
+    polls, advance = [], _TrainingEpochLoop.advance
+
+    def as_among_ranks(self, *arguments):
+        self._broadcast_sigterm_tensor()
+        advance(self, *arguments)
+
+    monkeypatch.setattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor", polls.append)
+    monkeypatch.setattr(_TrainingEpochLoop, "advance", as_among_ranks)
+    assert ablations.train(*QUICK, "task=synthetic", "attn=none", f"out={tmp_path}").metrics and not polls
