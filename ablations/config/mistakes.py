@@ -71,9 +71,11 @@ def compose_study(loader: ConfigLoader, config_name: str, overrides: Sequence[st
 def explain(error: Exception, loader: ConfigLoader, overrides: Sequence[str], config_name: str) -> InputError:
     refuse_removals(overrides)
     if isinstance(error, OverrideParseException):
-        return InputError(
-            f"Cannot read the override {error.override}. Write key=value, or \"key='odd text'\"."
-        )
+        form = "key=value, or \"key='odd text'\""
+        if is_under(key := key_of(error.override), BUNDLES):
+            example = "{narrow:[],wide:['model.dim=48']}" if key in BUNDLES else "['model.dim=48']"
+            form = f'each override in quotes, as in "{key}={example}"'
+        return InputError(f"Cannot read the override {error.override}. Write {form}.")
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return InputError(f"There is no {group}={option}. Choose from {', '.join(error.options)}.")
