@@ -17,6 +17,6 @@ hydra:
   sweeper:
     params:
       memory: dense,ltm
-      ltm.topk: 2,4,8,16
+      ltm.topk: 2,4,8
       ltm.tile: "[1,1,2],[1,2,2],[1,2,4]"
       seed: 0,1,2,3,4

@@ -11,6 +11,7 @@ from ablations.reports.audit import arm_name
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.tuning import tuning_cautions
 from ablations.reports.wording import counted, digits_for, listing, name_seeds, seed_settings
+from ablations.store.result import LEAST_BUSY
 from ablations.store.study import Check, Study
 
 LONGEST_WAIT = 0.1  # for data, as a share of the time from one step to the next
@@ -112,6 +113,15 @@ def finding_cautions(finding: Finding) -> Iterator[str]:
         yield (
             f"Training waited for data for over {LONGEST_WAIT:.0%} of its time in {listing(starved)}. "
             "Step times leave that out. With cores to spare, more trainer.workers would shorten it."
+        )
+    if idle := [
+        arm_name(arm, group)
+        for arm in finding.arms
+        if any(stage.is_bound_by_host for run in arm.finished.values() for stage in run.result.stages)
+    ]:
+        yield (
+            f"In {listing(idle)}, the card waited for the host for over {1 - LEAST_BUSY:.0%} of a step, "
+            "so step times do not rank the operators. Compare busy times, or give each run fewer cards."
         )
     uncounted = [arm for arm in finding.arms if "flops" in arm.unverified_costs]
     for mark, words in ("unverified", "unverified"), ("stated", "as their code states them"):

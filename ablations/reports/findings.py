@@ -70,6 +70,8 @@ class Arm:
 
     def cost(self, name: str) -> float | None:
         values = [run.costs[name] for run in self.finished.values() if name in run.costs]
+        if not values and name == "padded_flops" and self.cost("tile_density") is None:
+            return self.cost("flops")  # only the sparse kernels pad
         return median(values) if values else None
 
 

@@ -63,6 +63,9 @@ class ReportedRun:
                 f"{v}" if key == "device" else f"{key}: {v}" for key, v in hardware.items()
             ),
             "Kernel back end": self.result.backend,
+            "Attention back end": ", ".join(
+                sorted({n for s in self.result.stages for n in s.attention_backends})
+            ),
             "Own operator": self.result.fingerprints.operator
             and f"{self.result.arm} {self.result.fingerprints.operator}",
             "Commit": git.commit and git.commit[:12] + edits,

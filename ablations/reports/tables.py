@@ -182,8 +182,8 @@ def to_csv(findings: list[Finding]) -> str:
         "verdict",
     ]
     waited = any("data_wait_seconds" in run.costs for finding in findings for run in finding.finished)
-    later = (
-        {"padded_flops"} if waited else {"padded_flops", "data_wait_seconds"}
+    later = {"padded_flops", "busy_seconds"} | (
+        set() if waited else {"data_wait_seconds"}
     )  # the sheet keeps its columns
     costs = [name for name in COSTS if name not in later]
     rows: list[list[object]] = [[*header, *costs, "not_counted", "prespecified"]]

@@ -52,6 +52,7 @@ COSTS = {
     "padded_flops": Cost("Padded FLOPs", lambda value: scaled(value, COUNTS)),
     "tile_density": Cost("Tile density", lambda value: f"{100 * value:.3g}%"),
     "step_seconds": Cost("Step time", lambda value: scaled(value, {"ms": 1e-3, "s": 1})),
+    "busy_seconds": Cost("Card busy", lambda value: scaled(value, {"ms": 1e-3, "s": 1})),
     "data_wait_seconds": Cost("Data wait", lambda value: scaled(value, {"ms": 1e-3, "s": 1})),
     "peak_memory_bytes": Cost("Peak memory", lambda value: scaled(value, {"MB": 1e6, "GB": 1e9})),
 }

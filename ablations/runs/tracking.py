@@ -83,8 +83,9 @@ def start_run(**options: Any) -> Any:
     shared = wandb.setup().settings
     agent = shared.sweep_id, shared.launch
     shared.sweep_id, shared.launch = None, False
+    options["reinit"] = "create_new"  # by default we would log into any run that is open
     try:
-        return wandb.init(**options | {"reinit": "create_new"})
+        return wandb.init(**options)
     finally:
         shared.sweep_id, shared.launch = agent
 

@@ -75,7 +75,9 @@ def trainings_left(plan: Plan, runs: list[GridRun], costs: Costs) -> list[Traini
         return {(one.stage.identity, untuned): one for one in stages_of(each, costs, certain)}
 
     found: dict[tuple[str, bool], Training] = {}
-    first_look = list(dict.fromkeys(each.planned.seed for each in judged))[: (plan.looks or [None])[0]]
+    first_look = list(dict.fromkeys(each.planned.seed for each in judged))[
+        : plan.looks[0] if plan.looks else None
+    ]
     work = [(each, each.planned.seed in first_look) for each in judged] + [(each, True) for each in pilots]
     for each, certain in sorted(work, key=lambda item: item[1]):  # what is certain overwrites
         if read_state(each.run.out / each.planned.folder_name).status not in ("finished", "diverged"):
@@ -142,7 +144,7 @@ def cost_check(plan: Plan, runs: list[GridRun], costs: Costs, launcher: Launcher
 
 
 def describe_pace(pace: Pace) -> str:
-    (best, worst), calls = pace.flops, span(*(seconds * 1e6 for seconds in pace.call_seconds), rounded)
+    (best, worst), calls = pace.flops, span(*pace.call_seconds, lambda seconds: rounded(seconds * 1e6))
     return (
         f"That assumes {span(worst / 1e12, best / 1e12, '{:g}'.format)} TFLOP/s of {pace.device}, {calls} µs "
         "for the host to launch a kernel, and no wait for data. `arms check --pilot` measures it"
