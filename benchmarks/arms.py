@@ -1,4 +1,4 @@
-"""Arms A and C beside their literal forms, and their kernel calls beside arm B's; arm B with dropout."""
+"""`less` and `additive` beside their literal forms, their kernel calls, and `full` with dropout."""
 
 from collections.abc import Callable
 from functools import partial
@@ -92,7 +92,7 @@ def against_literal(name: str, device: torch.device) -> list[Row]:
 
 
 def cost_of_dropout(device: torch.device) -> Row:
-    """A large ratio means that dropout has pushed arm B off its fused kernel."""
+    """A large ratio means that dropout has pushed `full` off its fused kernel."""
     works = {}
     for share in 0.0, 0.1:
         arm = small_arm("full", device, attn_drop=share)

@@ -1,4 +1,4 @@
-"""A pretraining step of arm A at size small, beside the model as its formulas read."""
+"""A pretraining step of `less` at size small, beside the model as its formulas read."""
 
 import copy
 from collections.abc import Callable

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import select
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -36,13 +37,24 @@ def plain_exits() -> Iterator[None]:
     try:
         with interruptible():
             yield
+            sys.stdout.flush()
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and reader_has_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the exit's own flush would fail
+            sys.exit(128 + signal.SIGPIPE)
         if (lack := shortage(error)) or isinstance(error, InputError):
             sys.exit(lack or str(error))
         raise
     except (Stopped, KeyboardInterrupt) as stop:
         print("Stopped. The same command continues from the last saved step.", file=sys.stderr)
         sys.exit(128 + (stop.number if isinstance(stop, Stopped) else signal.SIGINT))
+
+
+def reader_has_left() -> bool:
+    """Of the standard output, as `head` does."""
+    output = select.poll()
+    output.register(1, select.POLLERR)
+    return bool(output.poll(0))
 
 
 @dataclass(frozen=True)

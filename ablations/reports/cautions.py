@@ -132,7 +132,13 @@ def finding_cautions(finding: Finding) -> Iterator[str]:
     ]
     if any(len(own) > 1 for own in datasets) and not seed_settings(finding):
         yield f"The data differs among the seeds{group and f' on {group}'}, though its settings do not."
-    hooks = [flatten(run.result.config.get("callbacks") or {}) for run in finding.finished]
+    hooks = [  # a stage may have been begun, or trained, by another command
+        (
+            flatten(run.result.config.get("callbacks") or {}),
+            {n for s in run.result.stages for n in s.callbacks},
+        )
+        for run in finding.finished
+    ]
     if any(one != hooks[0] for one in hooks):
         yield "The runs had different callbacks. That matters only if one of them changes training."
     twins = [

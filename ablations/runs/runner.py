@@ -13,7 +13,7 @@ from ablations.runs.display import default_style
 from ablations.runs.locking import holding
 from ablations.runs.provenance import code_fingerprint, keep_sources, provenance
 from ablations.runs.run import Run
-from ablations.runs.stages import Chain, code_note
+from ablations.runs.stages import Chain, past_note
 from ablations.runs.tracking import Tags, Trackers
 from ablations.runs.unfinished import new_result, save_failure
 from ablations.store.curves import write_curves
@@ -58,7 +58,8 @@ def attempt(run: Run, tags: Tags, work: Callable[[Chain, Result], Result]) -> Re
 
 
 def reuse(run: Run, result: Result, tags: Tags) -> None:
-    say(f"{run.name} has already {result.status}.{code_note(run.task, result.fingerprints.code)}")
+    callbacks = [name for stage in result.stages for name in stage.callbacks]
+    say(f"{run.name} has already {result.status}.{past_note(run, result.fingerprints.code, callbacks)}")
     if any(run.config.get("callbacks", {})):
         say("Nothing is trained, so the callbacks are not called; fresh=true starts over.", "yellow")
     if result.status != "finished":

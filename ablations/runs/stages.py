@@ -14,7 +14,6 @@ from ablations.store.curves import Point, write_curves
 from ablations.store.files import atomically
 from ablations.store.records import read_record, write_record
 from ablations.store.result import WEIGHTS, Candidate, StageResult
-from ablations.task import Task
 from ablations.training.backend import attention_backends
 from ablations.training.evaluation import Evaluator
 from ablations.training.hooks import build_callbacks
@@ -68,7 +67,7 @@ class Chain:
                 return self.train_stage(stage, earlier, title, section)
         if result.identity not in ("", stage.identity):
             raise InputError(f"{stage.folder} holds another stage's record. Move it away, or add fresh=true.")
-        ranks.say(f"{title}: reusing {stage.folder}.{code_note(self.run.task, result.code)}")
+        ranks.say(f"{title}: reusing {stage.folder}.{past_note(self.run, result.code, result.callbacks)}")
         self.trackers.log(surviving_curves(stage.folder), section)
         return result
 
@@ -83,7 +82,8 @@ class Chain:
         loop.restore()
         history = loop.history
         if module.step:
-            ranks.say(f"{title}: resuming at step {module.step}.{code_note(task, history.code)}")
+            note = past_note(self.run, history.code, history.callbacks)
+            ranks.say(f"{title}: resuming at step {module.step}.{note}")
             self.trackers.log(history.points, section)
         history.code = sorted({*history.code, code_fingerprint(type(task))})
         progress = StageProgress(
@@ -110,6 +110,7 @@ class Chain:
             result = replace(
                 result,
                 scores=scores,
+                callbacks=history.callbacks,
                 seconds=history.seconds,
                 step_seconds=statistics.median(history.step_seconds),
                 data_wait_seconds=statistics.median(history.wait_seconds) if history.wait_seconds else None,
@@ -134,7 +135,13 @@ class Chain:
         return ranks.from_leader(commit)
 
 
-def code_note(task: Task, versions: list[str]) -> str:
-    if set(versions) <= {code_fingerprint(type(task))}:
-        return ""
-    return " The code has changed since that work was done; fresh=true starts over."
+def past_note(run: Run, versions: list[str], callbacks: list[str]) -> str:
+    """Says if earlier work had other code, or callbacks that the run has no more."""
+    notes = (
+        []
+        if set(versions) <= {code_fingerprint(type(run.task))}
+        else ["The code has changed since that work was done"]
+    )
+    if gone := set(callbacks) - {type(one).__name__ for one in build_callbacks(run.config)}:
+        notes.append(f"It trained under the callbacks {', '.join(sorted(gone))}, which may have changed it")
+    return f" {'. '.join(notes)}; fresh=true starts over." if notes else ""

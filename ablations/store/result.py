@@ -26,6 +26,7 @@ class StageResult:
     steps: int = 0
     identity: str = ""  # the hash in its folder's name, if its release recorded that
     code: list[str] = field(default_factory=list)  # each version that worked on it
+    callbacks: list[str] = field(default_factory=list)  # likewise, the class of each callback
     status: Literal["finished", "diverged"] = "finished"
     cause: str = ""
     scores: Scores = field(default_factory=dict)  # on validation

@@ -26,6 +26,7 @@ from ablations.training.stopwatch import BUSY_WINDOW_SECONDS, Stopwatch, busy_sh
 from models.initialisation import digests
 
 Listener = Callable[[int, list[Point]], None]  # hears of each finished step, and of the points it added
+LATER_HISTORY = ("consumed", "wait_seconds", "busy_seconds", "callbacks")  # under a key of their own
 
 
 class Diverged(Exception):
@@ -38,6 +39,7 @@ class History:
 
     points: list[Point] = field(default_factory=list)
     code: list[str] = field(default_factory=list)  # each version that has worked on the stage
+    callbacks: list[str] = field(default_factory=list)  # likewise, the class of each callback
     step_seconds: list[float] = field(default_factory=list)  # the mean of each logging interval
     wait_seconds: list[float] = field(default_factory=list)  # likewise: for data, and no part of a step
     busy_seconds: list[float] = field(default_factory=list)  # likewise: while a card ran a kernel
@@ -52,7 +54,7 @@ class Loop(Callback):
         self.ranks, self.settings = evaluator.ranks, evaluator.ranks.settings
         self.checkpoint = folder / "resume.ckpt"
         self.history = History(consumed=0)
-        self.stopped_by = 0
+        self.stopped_by, self.has_saved = 0, False
         self.effective_ranks: dict[str, float] = {}  # at the latest validation; only rank 0 has them
         self.final_weights: dict[str, str] = {}  # digests, to tell whether a callback has changed them
 
@@ -90,16 +92,16 @@ class Loop(Callback):
             "optimizer": self.module.optimizer.state_dict(),
             "history": {**asdict(self.history), "points": [tuple(point) for point in self.history.points]},
         }
-        state["later_history"] = {
-            key: state["history"].pop(key) for key in ("consumed", "wait_seconds", "busy_seconds")
-        }
+        state["later_history"] = {key: state["history"].pop(key) for key in LATER_HISTORY}
         with atomically(self.checkpoint) as draft, draft.open("wb") as file:
             torch.save(state, file)  # given a path, it would not say why a write failed
+        self.has_saved = True
         write_curves(self.folder, self.history.points)
 
     def run(self, listener: Listener, callbacks: list[Callback], loggers: list[Any]) -> dict[str, float]:
         """Train to the last step, and return the validation scores."""
         module, self.listener, self.callbacks = self.module, listener, callbacks
+        self.history.callbacks = sorted({*self.history.callbacks, *(type(one).__name__ for one in callbacks)})
         if self.validation_is_due():  # a stop cut it short
             module.to(self.ranks.device)
             listener(module.step, self.add_points(self.validate() | self.effective_ranks))
@@ -139,11 +141,18 @@ class Loop(Callback):
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         trainer.fit(module.train(), loader(make, requests, settings, self.ranks.device))
         if self.callbacks and not self.stopped_by and self.final_weights != digests(module.network):
-            deed = "replaced the weights of" if self.final_weights else f"stopped, at step {module.step},"
-            raise InputError(
-                f"A callback {deed} {module.batches.stage}. Callbacks are no part of a run's identity, "
-                "so they may watch a run but not change it. Leave that one out."
+            self.refuse_callback(
+                "replaced the weights of" if self.final_weights else f"stopped, at step {module.step},"
             )
+
+    def refuse_callback(self, deed: str) -> None:
+        """What was saved under it is kept, but never resumed."""
+        if self.has_saved:
+            self.checkpoint.replace(self.folder / "refused.ckpt")
+        raise InputError(
+            f"A callback {deed} {self.module.batches.stage}. Callbacks are no part of a run's identity, "
+            "so they may watch a run but not change it. Leave that one out."
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.ranks.stop.listen()  # Lightning has just installed a SIGTERM handler that exits without saving
@@ -158,6 +167,8 @@ class Loop(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self.waiting.stop()
+        if trainer.accumulate_grad_batches != self.settings.accumulate:
+            self.refuse_callback("changed the accumulation of gradients in")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

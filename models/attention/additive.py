@@ -1,4 +1,4 @@
-"""Arm C: additive fusion."""
+"""`additive`: attention along each axis, fused by a sum."""
 
 import math
 from typing import Any

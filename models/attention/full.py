@@ -1,4 +1,4 @@
-"""Arm B: one softmax over the whole grid."""
+"""`full`: one softmax over the whole grid."""
 
 import torch
 import torch.nn.functional as F

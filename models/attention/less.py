@@ -1,4 +1,4 @@
-"""Arm A: Kronecker fusion, as in LESSViT (Si et al., arXiv 2605.18541)."""
+"""`less`: Kronecker fusion, as in LESSViT (Si et al., arXiv 2605.18541)."""
 
 from typing import Any
 

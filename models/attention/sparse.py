@@ -1,4 +1,4 @@
-"""Arm D: arm B on a budget. Each tile of real tokens attends to its top-k tiles, and to the CLS tokens."""
+"""`sparse`: `full` on a budget. Each tile of real tokens attends to its top-k tiles and the CLS tokens."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Start arm C as loud as arm A, so that a comparison is about the fusion and not its scale.
+"""Start `additive` at the output scale of `less`, so that a comparison is about the fusion alone.
 
 Deviations depend on the input: measure them in the built model, on a real batch.
 """
@@ -43,7 +43,7 @@ def fused_deviations(model: nn.Module, forward: Forward) -> dict[str, float]:
 
 
 def kronecker_twin(model: nn.Module, seed: int) -> nn.Module:
-    """The same model with arm A in place of arm C, as that seed starts it."""
+    """The same model with `less` in place of `additive`, as that seed starts it."""
     twin = copy.deepcopy(model).cpu()
     for name, arm in additive_arms(twin).items():
         twin.set_submodule(name, LessAttention(arm.dim, arm.num_heads, **arm.branch_options))

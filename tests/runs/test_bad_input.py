@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from subprocess import PIPE
 
 import pytest
 
@@ -88,3 +89,9 @@ def test_help_and_mistakes_are_answered_without_torch(tmp_path, module, argument
     answer = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert answer.returncode == status and "Traceback" not in answer.stderr
     assert not any(line.endswith(" torch") for line in answer.stderr.splitlines())
+
+
+def test_help_ends_quietly_when_its_reader_has_left():
+    with subprocess.Popen([sys.executable, ROOT / "train.py", "--help"], stdout=PIPE, stderr=PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

@@ -25,8 +25,13 @@ class Watcher(Callback):
 
 
 class Impatient(Callback):
-    def on_train_batch_end(self, trainer, *rest):
-        trainer.should_stop = True
+    def on_train_batch_end(self, trainer, module, *rest):
+        trainer.should_stop = module.step == 3
+
+
+class Crasher(Callback):
+    def on_train_batch_end(self, trainer, module, *rest):
+        return 1 / (3 - module.step)
 
 
 class Averager(Callback):
@@ -74,11 +79,33 @@ def test_hooks_are_called_and_recorded_but_change_nothing(tmp_path, capsys):
     assert "the callbacks are not called" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "deed"), [("Impatient", "stopped, at step 1,"), ("Averager", "replaced")])
-def test_a_callback_that_changes_the_result_fails_the_run(tmp_path, name, deed):
+@pytest.mark.parametrize(
+    ("callback", "deed"),
+    [
+        (f"_target_:{__name__}.Impatient", "stopped, at step 3,"),
+        (f"_target_:{__name__}.Averager", "replaced"),
+        (
+            f"_target_:{LIGHTNING}.callbacks.GradientAccumulationScheduler,scheduling:{{0:2}}",
+            "changed the accum",
+        ),
+    ],
+)
+def test_a_callback_that_changes_the_result_fails_the_run_and_leaves_nothing_to_resume(
+    tmp_path, callback, deed
+):
     with pytest.raises(ablations.InputError, match=f"A callback {deed}"):
-        train(tmp_path, f"+callbacks._target_={__name__}.{name}")
-    assert result_of(only_run(tmp_path))["status"] == "failed" and not list(tmp_path.rglob("stage.json"))
+        train(tmp_path, f"+callbacks.mine={{{callback}}}")
+    assert result_of(only_run(tmp_path))["status"] == "failed"
+    assert not [*tmp_path.rglob("stage.json"), *tmp_path.rglob("resume.ckpt")]
+
+
+def test_work_done_under_a_callback_says_so_when_it_is_resumed_or_reused(tmp_path, capsys):
+    run = (*QUICK, "task=synthetic", "attn=none", f"out={tmp_path}")
+    with pytest.raises(ZeroDivisionError):
+        ablations.train(*run, f"+callbacks._target_={__name__}.Crasher")
+    for doing in ("resuming at step 2", "has already finished"):
+        assert ablations.train(*run).stages[0].callbacks == ["Crasher"]
+        assert f"{doing}. It trained under the callbacks Crasher" in " ".join(capsys.readouterr().out.split())
 
 
 def test_an_experiment_overrides_groups_and_keys_and_yields_to_the_command_line(tmp_path):
