@@ -1,9 +1,12 @@
-"""What the harness asks of a task. Runs, studies and reports know no more (docs/adding-a-task.md)."""
+"""What the harness asks of a task. Runs, studies and reports know no more (docs/adding-a-task.md).
+
+A user's task imports all that it needs from here.
+"""
 
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +16,9 @@ from weakref import WeakValueDictionary
 import torch
 from omegaconf import DictConfig
 
+from ablations.config import rules
 from ablations.config.constructors import construct
+from ablations.config.glossary import Glossary, Measure, Subset
 from ablations.config.keys import flatten, plain
 from ablations.config.own_code import load_own_code
 from ablations.config.schema import Schema, Values, imported
@@ -21,13 +26,34 @@ from ablations.errors import InputError
 from ablations.store.identity import as_released, fingerprint
 from ablations.store.result import Result, Scores, Series
 from ablations.store.study import Check
-from ablations.training.batches import Batches
+from ablations.training.batches import Batch, Batches, stream
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
 from ablations.training.optimisers import Recipe
-from models.initialisation import initialise
+from ablations.training.own_start import built_from_seed, names_in_order
+from models.initialisation import digests, initialise
 from models.weights import read_weights
+
+__all__ = [
+    "Batch",
+    "Batches",
+    "Check",
+    "Evaluation",
+    "Evaluator",
+    "Glossary",
+    "Hardware",
+    "InputError",
+    "Measure",
+    "Schema",
+    "Series",
+    "StageModule",
+    "Subset",
+    "Task",
+    "build_data",
+    "rules",
+    "stream",
+]
 
 IN_USE: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
 
@@ -53,8 +79,10 @@ class Evaluation:
 
 
 class Task(ABC):
-    schema: ClassVar[Schema]
+    schema: Schema  # of the class. A task may extend its own with what only its settings tell
     evaluation: ClassVar[type[Evaluation]] = Evaluation
+    # True keeps the model's own. False replaces it with the harness's, and so does None, with a notice.
+    keeps_initialisation: ClassVar[bool | None] = None
 
     def __init__(self, config: DictConfig, hardware: Hardware) -> None:
         """Must raise InputError for any setting that would fail later."""
@@ -63,6 +91,20 @@ class Task(ABC):
         self.metrics = [f"test/{name}" for name in self.schema.glossary.measures]  # the first is the default
         self.notices: list[str] = []
         self.corrections: dict[str, str] = {}  # a name -> how an earlier release trained this run otherwise
+        if (
+            self.keeps_initialisation is None
+            and self.has_users_model()
+            and type(self).initialise is Task.initialise
+        ):
+            self.notices.append(
+                "The harness replaces the model's own initialisation: nn.Linear gets Xavier's, and other "
+                "layers their reset_parameters(). To keep yours, set keeps_initialisation = True in "
+                f"{type(self).__name__}; False ends this notice."
+            )
+
+    @classmethod
+    def has_users_model(cls) -> bool:
+        return not any(base.__module__.startswith("ablations.") for base in cls.__mro__ if base is not Task)
 
     @abstractmethod
     def batches(self, stage: str) -> Batches: ...
@@ -81,9 +123,16 @@ class Task(ABC):
 
     def initialise(self, module: StageModule, earlier: Path | None, device: torch.device) -> None:
         """Move the module to the device with its initial weights, given the file of the stage before."""
-        module.initial_weights = initialise(module.network, self.config.seed)
+        seed, network = self.config.seed, module.network
+        if self.keeps_initialisation or self.has_users_model():  # then also a bare parameter follows the seed
+
+            def build() -> torch.nn.Module:
+                return self.module(module.batches.stage).network
+
+            network.load_state_dict(built_from_seed(build, names_in_order(build), seed).state_dict())
+        module.initial_weights = digests(network) if self.keeps_initialisation else initialise(network, seed)
         if earlier is not None:
-            module.network.load_state_dict(load_weights(earlier))
+            network.load_state_dict(load_weights(earlier))
         module.to(device)
 
     def most_pieces(self, stage: str) -> int:
@@ -96,6 +145,14 @@ class Task(ABC):
 
     def checks(self, module: StageModule) -> list[Check]:
         """The task's own, of any name, on the first stage's module with its initial weights."""
+        return []
+
+    def model_checks(self) -> list[Check]:
+        """Of a model that is a user's as a whole. They precede all others, and a single run too."""
+        return []
+
+    def group_checks(self, arms: Mapping[str, "Task"]) -> list[Check]:
+        """Of the arms that a study compares, by label. The first of them is asked."""
         return []
 
     @classmethod

@@ -14,7 +14,9 @@ def derive_seed(*path: int | str) -> int:
 
 
 def digest(tensor: Tensor) -> str:
-    return hashlib.sha256(tensor.detach().cpu().contiguous().numpy().tobytes()).hexdigest()[:16]
+    values = tensor.detach().cpu().contiguous()
+    values = values.view(torch.int16) if values.dtype == torch.bfloat16 else values  # which NumPy lacks
+    return hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
 
 
 def digests(model: nn.Module) -> dict[str, str]:

@@ -122,8 +122,6 @@ def verify_hardware(findings: list[Finding]) -> Check:
 
 
 def verify(study: Study, findings: list[Finding]) -> list[Check]:
-    expected = {check.name for check in study.checks if check.outcome == "varies by plan"} & {
-        "Start",
-        "Batches",
-    }
+    excused = ("varies by plan", "warning")  # a warning before the study is a caution already
+    expected = {check.name for check in study.checks if check.outcome in excused} & {"Start", "Batches"}
     return [*(verify_pairs(name, findings, name in expected) for name in TESTS), verify_hardware(findings)]

@@ -75,12 +75,12 @@ def default_style() -> AbstractContextManager:
 def show_scores(task: Task, models: Mapping[str, Scores]) -> None:
     """The task's metrics, for the run's arm and then for any simple methods."""
     measures, (arm, *_) = task.schema.glossary.measures, models
-    columns = [name for name in measures if any(key.endswith(f"/{name}") for key in task.metrics)]
+    scored = [key.rpartition("/")[2] for key in task.metrics]
+    columns = [name for name in dict.fromkeys([*measures, *scored]) if name in scored]
     table = plain_table("", "test set")
-    for measure in map(measures.__getitem__, columns):
-        table.add_column(
-            f"{measure.title} ({measure.unit})" if measure.unit else measure.title, justify="right"
-        )
+    for name in columns:
+        unit = f" ({measures[name].unit})" if name in measures and measures[name].unit else ""
+        table.add_column(task.schema.glossary.measure_title(name) + unit, justify="right")
     for model, scores in models.items():
         subsets = dict.fromkeys(key.rpartition("/")[0] for key in task.metrics if key in scores)
         for index, prefix in enumerate(subsets):

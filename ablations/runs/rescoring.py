@@ -20,6 +20,7 @@ from ablations.store.result import Result, Scores
 from ablations.task import task_class
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import local_hardware
+from ablations.training.randomness import importing
 from ablations.training.ranks import Ranks
 from ablations.training.signals import StopFlag
 
@@ -35,7 +36,8 @@ class StoredScores:
 
 def rescore(result: Result, config: DictConfig, options: Values, other_data: bool, out: Path) -> None:
     run, kind, hardware = result.folder, task_class(config), local_hardware(config.trainer)
-    now = own_fingerprints(config)
+    with importing():
+        now = own_fingerprints(config)
     evaluation = kind.evaluation(kind, as_trained(config, result), hardware, result, options)
     task, changes = evaluation.task, evaluation.changes
     if evaluation.data_fingerprint != result.fingerprints.data and not other_data:

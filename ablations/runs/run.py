@@ -25,6 +25,7 @@ from ablations.task import task_class
 from ablations.training.hardware import Hardware
 from ablations.training.hooks import build_callbacks, build_loggers
 from ablations.training.optimisers import Recipe
+from ablations.training.randomness import importing
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,10 @@ class Run:
     """A chain of stages. Where `lr` is a list, a stage has one candidate for each of its values."""
 
     def __init__(self, config: DictConfig, hardware: Hardware, group: str = "") -> None:
-        self.config, self.hardware, self.group, self.own_arm = config, hardware, group, find_own_arm(config)
-        self.own_code, self.schema = find_own_code(config), find_schema(config.task)
+        self.config, self.hardware, self.group = config, hardware, group
+        with importing():
+            self.own_arm, self.own_code = find_own_arm(config), find_own_code(config)
+        self.schema = find_schema(config.task)
         self.task = task_class(config)(config, hardware)
         self.out, self.name = Path(config.out), f"{readable(config.arm)}-seed{config.seed}"
         metric = self.planned_metric(group)
@@ -135,9 +138,9 @@ class Run:
         return replace(own_fingerprints(self.config), data=data, corrections=corrections)
 
     def arm_checks(self, baseline: "Run | None" = None) -> list[Check]:
-        """Nothing for a shipped operator, which the project's tests cover."""
+        """Of a user's operator or model. The project's tests cover the shipped ones."""
         if not self.has_own_operator:
-            return []
+            return self.task.model_checks()
         comparable = baseline and baseline is not self and baseline.config.task == self.config.task
         theirs = baseline.task.config if baseline and comparable else None
         checks = self.task.check_arm(self.task.config, self.hardware, theirs)

@@ -87,10 +87,19 @@ def checked(
 
 def own_arm_checks(plan: Plan, runs: list[GridRun]) -> list[Check]:
     """These come first: the others build on a sound operator."""
-    return gravest(
-        replace(check, detail=f"{each.planned.label}: {check.detail}")
+    found = [
+        (each.planned.label, each.run.arm_checks(baseline and baseline.run))
         for each, baseline in beside_baselines(plan, runs)
-        for check in each.run.arm_checks(baseline and baseline.run)
+    ]
+
+    def whose(label: str, check: Check) -> str:
+        common = all(check in checks for _, checks in found) and any(other != label for other, _ in found)
+        return "Every arm" if common else label
+
+    return gravest(
+        replace(check, detail=f"{whose(label, check)}: {check.detail}")
+        for label, checks in found
+        for check in checks
     )
 
 
@@ -122,7 +131,8 @@ def run_checks(
             *effect_checks(arms, [one.initial_weights for one in probes], trains_here),
             *(Check(name, "not applicable", untested) for schema in schemas for name in schema.checks),
             *(as_planned(check, one.task, plan) for one in probes for check in one.checks),
-            leakage_check(runs),
+            *(check for group in groups for check in group_checks(group)),
+            *leakage_checks(runs, probes),
             *([] if trains_here else memory_checks(runs, costs)),
             *ladder_checks(plan, runs, costs),
         ]
@@ -182,6 +192,14 @@ def start_check(groups: list[list[Probe]]) -> Check:
             for name, digest in one.initial_weights.items():
                 digests[name].append(digest)
         if unequal := [name for name, found in digests.items() if len(set(found)) > 1]:
+            if all(one.task.keeps_initialisation for one in group):
+                common = sum(len(found) > 1 for found in digests.values())
+                detail = (
+                    f"{len(unequal)} of {common} shared parameters will not start equal, such as "
+                    f"{unequal[0]}, since each arm draws in its own way. That adds noise to each pair, and "
+                    "makes the start a part of what is compared."
+                )
+                return Check("Start", "warning", detail)
             several = f"{len(unequal)} shared parameters start unequal, such as {unequal[0]}."
             one_only = f"The shared parameter {unequal[0]} starts unequal."
             return Check("Start", "failed", several if unequal[1:] else one_only)
@@ -189,6 +207,10 @@ def start_check(groups: list[list[Probe]]) -> Check:
     if not shared:
         return Check("Start", "not applicable", "No two arms share a parameter.")
     return Check("Start", "passed", f"All {len(shared)} parameters that two or more arms share start equal.")
+
+
+def group_checks(group: list[Probe]) -> list[Check]:
+    return group[0].task.group_checks({one.label: one.task for one in group})
 
 
 def batches_check(groups: list[list[Probe]]) -> Check:
@@ -222,6 +244,15 @@ def gravest(checks: Iterable[Check]) -> list[Check]:
         details[check.name][check.outcome][check.detail] = None
     outcomes = {name: min(found, key=get_args(Outcome).index) for name, found in details.items()}
     return [Check(name, outcome, " ".join(details[name][outcome])) for name, outcome in outcomes.items()]
+
+
+def leakage_checks(runs: list[GridRun], probes: list[Probe]) -> list[Check]:
+    """A task that does not list its leaks may have a check of that name instead."""
+    check = leakage_check(runs)
+    replaced = check.outcome == "unverified" and all(
+        any(own.name == check.name for own in one.checks) for one in probes
+    )
+    return [] if replaced else [check]
 
 
 def leakage_check(runs: list[GridRun]) -> Check:

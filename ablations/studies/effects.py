@@ -10,6 +10,7 @@ from torch import Tensor
 from ablations.config.keys import is_under
 from ablations.store.study import Check
 from ablations.studies.planning import GridRun, differing_keys
+from ablations.training.randomness import seeded
 from models.initialisation import scramble
 
 SAMPLES = 4
@@ -26,7 +27,9 @@ def effect_checks(arms: list[GridRun], starts: list[dict[str, str]], trains_here
     idle: set[str] = set()
     for (i, first), (j, second) in combinations(enumerate(arms), 2):
         alike = first.planned.group == second.planned.group and first.run.config.arm == second.run.config.arm
-        if not (alike and starts[i] == starts[j] and (trains_here or first.run.own_arm)):
+        if not (
+            alike and starts[i] == starts[j] and (trains_here or first.run.own_arm or first.run.own_code)
+        ):
             continue
         others = [*NOT_OF_THE_MODEL, *first.run.config.task.stages]
         keys = [key for key in differing_keys([first, second]) if not is_under(key, others)]
@@ -56,12 +59,11 @@ def losses_and_gradients(arm: GridRun, trains_here: bool) -> tuple[list[float], 
         task.initialise(module, None, device)
         scramble(module.network)
         with (
-            torch.random.fork_rng(devices=[device] if on_gpu else []),
+            seeded(0, device),
             torch.autocast(
                 device.type, torch.bfloat16, enabled=on_gpu and arm.run.hardware.precision == "bf16"
             ),
         ):
-            torch.manual_seed(0)
             loss = module.train().loss(module.on_device(module.batches.first()))
         loss.backward()
         losses.append(loss.item())

@@ -27,7 +27,7 @@ def new_study(grid: Grid, plan: Plan, runs: list[GridRun], checks: list[Check]) 
         runs=planned,
         checks=checks,
         wandb={key: config.wandb[key] for key in ("project", "entity")},
-        glossary=reduce(or_, (point.schema.glossary for point in grid.points)),
+        glossary=reduce(or_, (each.run.task.schema.glossary | each.run.schema.glossary for each in runs)),
         groups=group_values(grid, runs),
         factors=factors(grid, runs),
         cautions=list(dict.fromkeys(cautions)),

@@ -117,7 +117,7 @@ class Tuner:
         value = round(value) if self.counts_whole(arm.settings) else float(f"{value:.12g}")
         try:
             own = [self.at(arm, value, seed) for seed in self.plan.tune_seeds or ()]
-        except InputError:
+        except (ValueError, AssertionError):  # an InputError, or how a user's model refuses a value
             if value == OmegaConf.select(arm.settings.config, self.key):
                 raise
             return Trial(value, [], "invalid")

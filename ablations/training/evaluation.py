@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 
 from ablations.data.imagery import evenly
 from ablations.training.batches import Batch, loader, received
+from ablations.training.randomness import seed_device
 from ablations.training.ranks import Ranks
 from models.initialisation import derive_seed
 
@@ -49,9 +50,3 @@ class Evaluator:
         ranks.raise_if_stopped()
         by_rank = ranks.gather(results)
         return [by_rank[index % ranks.size][index // ranks.size] for index in range(len(batches))]
-
-
-def seed_device(device: torch.device, seed: int) -> None:
-    # torch.manual_seed is too slow to call for every block of every step.
-    cuda = device.type == "cuda"
-    (torch.cuda.default_generators[device.index] if cuda else torch.default_generator).manual_seed(seed)

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ablations.config.keys import is_under
 from ablations.training.batches import DIGEST, Batch, Batches, received
-from ablations.training.evaluation import Evaluator, seed_device
+from ablations.training.evaluation import Evaluator
 from ablations.training.optimisers import Recipe
+from ablations.training.randomness import seed_device, seeded
 from models.decay import marked_matrices
 from models.initialisation import derive_seed
 
@@ -46,13 +47,17 @@ class StageModule(LightningModule, ABC):
         self.recipe = recipe
         self.trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         self.optimizer = recipe.optimizer_for(self.trained, marked_matrices(self.network).values())
+        self.prepare_network(compile=compile)
+        self.set_activation_checkpointing(activation_checkpointing)
+
+    def prepare_network(self, *, compile: bool) -> None:
+        """Each block gets a random stream of its own, so that arms drop the same units where they can."""
         if compile:
             compile_blocks(self.network)
         blocks = blocks_of(self.network)
         for name, module in self.network.named_modules():
             if name in blocks or isinstance(module, DropPath):
                 module.register_forward_pre_hook(partial(self.seed_dropout, name))
-        self.set_activation_checkpointing(activation_checkpointing)
 
     def set_activation_checkpointing(self, enabled: bool) -> None:
         module: Any
@@ -62,15 +67,21 @@ class StageModule(LightningModule, ABC):
 
     def seed_dropout(self, name: str, module: nn.Module, inputs: tuple) -> None:
         if module.training:
-            path = (self.batches.stage, "dropout", self.step, self.global_rank, self.micro_batch, name)
-            seed_device(self.device, derive_seed(self.batches.seed, *path))
+            seed_device(self.device, self.seed_of("dropout", name))
+
+    def seed_of(self, purpose: str, *name: str) -> int:
+        """For this rank's present piece of this step's batch."""
+        place = self.step, self.global_rank, self.micro_batch
+        return derive_seed(self.batches.seed, self.batches.stage, purpose, *place, *name)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer
 
     def training_step(self, batch: Batch | str, batch_idx: int) -> Tensor:
         self.micro_batch = batch_idx % self.trainer.accumulate_grad_batches
-        return self.loss({name: value for name, value in received(batch).items() if name != DIGEST})
+        seed_device(self.device, self.seed_of("backward"))  # `seeded` puts this back for the backward pass
+        with seeded(self.seed_of("forward"), self.device):
+            return self.loss({name: value for name, value in received(batch).items() if name != DIGEST})
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.gradient_norm = nn.utils.clip_grad_norm_(self.trained, self.recipe.clip, foreach=True)

@@ -6,13 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ablations.config.glossary import Glossary, Measure
-from ablations.config.rules import one_of, whole
-from ablations.config.schema import Schema
-from ablations.store.study import Check
-from ablations.task import Task
-from ablations.training.batches import Batches, stream
-from ablations.training.module import StageModule
+from ablations.task import Batches, Check, Glossary, Measure, Schema, StageModule, Task, rules, stream
 
 
 class Numbers(Batches):
@@ -52,9 +46,10 @@ class Regression(StageModule):
 
 
 class Largest(Task):
+    keeps_initialisation = True
     schema = Schema(
         arm_key="pooling",
-        rules={"pooling": one_of("mean", "max"), "data": {"length": whole(2)}},
+        rules={"pooling": rules.one_of("mean", "max"), "data": {"length": rules.whole(2)}},
         glossary=Glossary({"mae": Measure("absolute error", "min", margin=0.005)}),
         baseline="mean",
     )

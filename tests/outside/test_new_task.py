@@ -7,6 +7,8 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import ablations
 from tests.commands import ROOT, arms, call, evaluate, refusal, train_command
@@ -62,6 +64,28 @@ def edit(old, new):
     text = Path("largest.py").read_text()
     assert old in text
     Path("largest.py").write_text(text.replace(old, new))
+
+
+def test_its_dropout_and_bare_parameters_follow_the_seed_whatever_their_names():
+    edit("    keeps_initialisation = True\n", "")
+    edit(
+        "self.pool = {",
+        "self.h, self.bare = nn.Dropout(), nn.Parameter(torch.randn(16))\n        self.pool = {",
+    )
+    edit("self.embed(numbers[..., None])", "self.h(self.embed(numbers[..., None]) + self.bare)")
+    first = train()
+    torch.rand(1)
+    assert train("out=again").metrics == first.metrics != train("seed=1").metrics
+
+
+@pytest.mark.parametrize(("keeps", "deviation", "notices"), [(True, 5, 0), (False, 0.34, 0), (None, 0.34, 1)])
+def test_it_keeps_its_initialisation_or_is_told_once_how_to(capsys, keeps, deviation, notices):
+    edit("keeps_initialisation = True", f"keeps_initialisation = {keeps}")
+    edit("self.pool = {", "nn.init.normal_(self.embed.weight, std=5)\n        self.pool = {")
+    found = ablations.study(*TASK, "debug=smoke", "pooling=max,mean", "fit.lr=1e-9", config_dir="mine")
+    start = load_file(found.results[0].folder / "model.safetensors")["embed.weight"]
+    assert start.std().item() == pytest.approx(deviation, rel=0.5)
+    assert capsys.readouterr().out.count("set keeps_initialisation = True in Largest") == notices
 
 
 def test_its_own_check_stops_a_study():

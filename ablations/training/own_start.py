@@ -1,0 +1,105 @@
+"""Build a model with its own initialisation, from one random stream for each parameter's name.
+
+The model's code decides what is drawn and how. Only the source of the numbers changes, so a layer that one
+arm adds does not shift the draws of the layers that all arms share.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ablations.training.randomness import seeded
+from models.initialisation import derive_seed
+
+Build = Callable[[], nn.Module]
+
+
+@contextmanager
+def on_registration(notice: Callable[[nn.Module, str, Tensor], None]) -> Iterator[None]:
+    """Call `notice` whenever a module is given a parameter or a buffer."""
+
+    def hook(module: nn.Module, name: str, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            notice(module, name, tensor)
+
+    with (
+        hooks.register_module_parameter_registration_hook(hook),
+        hooks.register_module_buffer_registration_hook(hook),
+    ):
+        yield
+
+
+def names_in_order(build: Build) -> list[str]:
+    """The full name of each tensor that building registers. Names are known only afterwards, so this builds.
+
+    A module that is dropped, or that serves only to be copied, goes by its class.
+    """
+    registered: list[tuple[nn.Module, str]] = []
+    with (
+        seeded(derive_seed("names")),
+        on_registration(lambda owner, name, _: registered.append((owner, name))),
+    ):
+        paths = {id(module): path for path, module in build().named_modules()}
+    return [f"{paths.get(id(owner), type(owner).__name__)}.{name}" for owner, name in registered]
+
+
+def built_from_seed(build: Build, names: list[str], seed: int) -> nn.Module:
+    """`names` are those of `names_in_order`."""
+    streams = NamedStreams(names, seed)
+    with seeded(derive_seed(seed, "start")), on_registration(streams.register), streams:
+        return build()
+
+
+class NamedStreams(TorchDispatchMode):
+    """Gives each random operator the stream of the parameter that it draws for.
+
+    That is the parameter which it fills or whose likeness it makes, or else the next to be registered.
+    """
+
+    def __init__(self, names: list[str], seed: int) -> None:
+        super().__init__()
+        self.waiting, self.seed = names[::-1], seed
+        self.owners = WeakIdKeyDictionary()  # storage -> name
+        self.states: dict[str, Tensor] = {}
+
+    def register(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        if self.waiting:
+            self.assign(tensor, self.waiting.pop())
+
+    def assign(self, tensor: object, name: str) -> None:
+        if (storage := storage_of(tensor)) is not None:
+            self.owners[storage] = name
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        storage = storage_of(args[0]) if args else None
+        owner = None if storage is None else self.owners.get(storage)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            with self.stream(owner or (self.waiting[-1] if self.waiting else "")):
+                result = func(*args, **(kwargs or {}))
+        else:
+            result = func(*args, **(kwargs or {}))
+        if owner:
+            self.assign(result, owner)
+        return result
+
+    @contextmanager
+    def stream(self, name: str) -> Iterator[None]:
+        """A stream goes on where it stopped, so no two draws are the same."""
+        if name in self.states:
+            torch.set_rng_state(self.states[name])
+        else:
+            torch.default_generator.manual_seed(derive_seed(self.seed, "start", name))
+        yield
+        self.states[name] = torch.get_rng_state()
+
+
+def storage_of(value: object) -> torch.UntypedStorage | None:
+    if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.layout == torch.strided:
+        return value.untyped_storage()
+    return None
