@@ -9,6 +9,7 @@ launchers  jobs, on this machine and on SLURM
 runs       one run: its chain of stages, and its trackers
 spectral   a task. The layers above and below name none
 infill     another
+own        another, made of a user's plain functions
 synthetic  another
 video      another
 operators  what the tasks that take `attn` share, and the checks of a user's own operator

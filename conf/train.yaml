@@ -68,6 +68,7 @@ hydra:
         python train.py -m attn=less,full seed=0,1,2
         python train.py -m sweep=synthetic        a study; add hydra/launcher=slurm_h100 for a cluster
         python train.py -m sweep=synthetic attn=less,mixer attn.module=mine.Gated   your own operator
+        python train.py -m task=own own.module=lm +own.options.attention=softmax,gated   your own model
         python train.py task=video memory=ltm
         python train.py -cd DIR +experiment=NAME  your own DIR/experiment/NAME.yaml
 

@@ -16,7 +16,15 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from ablations.config.sources import OwnCode, Source, find, follow_imports, in_site_packages, parents
+from ablations.config.sources import (
+    OwnCode,
+    Source,
+    find,
+    follow_imports,
+    in_site_packages,
+    name_clash,
+    parents,
+)
 from ablations.console import say
 from ablations.errors import InputError
 
@@ -36,6 +44,10 @@ class PinnedLoader(SourceFileLoader):
         self.loading.append(self.name)
         try:
             super().exec_module(module)
+        except ImportError as error:
+            if (clash := name_clash(error.name or "")) and len(self.loading) == 1:
+                error.add_note(clash)
+            raise
         finally:
             self.loading.pop()
 

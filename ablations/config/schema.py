@@ -25,6 +25,7 @@ from ablations.config.rules import (
     one_of,
     whole,
 )
+from ablations.config.sources import name_clash
 from ablations.errors import InputError
 
 Values = dict[str, Any]
@@ -186,9 +187,8 @@ def imported(key: str, path: str) -> Any:
     try:
         return resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot import {key}={path}: {error}. It must be installed, or in the current folder."
-        ) from error
+        fix = name_clash(path) or "It must be installed, or in the current folder."
+        raise InputError(f"Cannot import {key}={path}: {error}. {fix}") from error
 
 
 def find_schema(task: Mapping[str, Any]) -> Schema:

@@ -45,6 +45,14 @@ def is_shipped(name: str) -> bool:
     return top == "ablations" or (top in PACKAGES and name in shipped_modules())
 
 
+def name_clash(path: str) -> str | None:
+    """Why this import has failed, if the reason is that a package of ours hides the user's."""
+    top = path.partition(".")[0]
+    if top in PACKAGES and Path.cwd() != ROOT and (Path(top).is_dir() or Path(f"{top}.py").is_file()):
+        return f"attn-arms has a package called {top}, which hides yours. Rename yours."
+    return None
+
+
 @cache
 def shipped_modules() -> frozenset[str]:
     harness = b"".join(file.read_bytes() for file in (ROOT / "ablations").rglob("*.py")).decode()

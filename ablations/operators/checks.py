@@ -1,6 +1,7 @@
 """Is it a sound operator, does the seed fix its start, are its FLOPs true, and does it see positions?"""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -94,11 +95,16 @@ def sample_check(specimen: Specimen) -> Check:
     def apart(training: bool) -> bool:
         return all(unmoved_by(specimen, others, training) for others in (slice(1, None), slice(None, -1)))
 
+    return judge_samples(apart, "output", "they need batch_first=True, since inputs are [batch, tokens, dim]")
+
+
+def judge_samples(apart: Callable[..., bool], watched: str, advice: str) -> Check:
+    """`apart(training)` says whether what is `watched` of a sample ignores the rest of its batch."""
     if not apart(training=False):
         detail = (
-            "a sample's output depends on the other samples of its batch. If it takes a maximum, mean or "
+            f"a sample's {watched} depends on the other samples of its batch. If it takes a maximum, mean or "
             "norm over the whole batch, take one for each sample. If it has PyTorch's attention or recurrent "
-            "layers, they need batch_first=True, since inputs are [batch, tokens, dim]."
+            f"layers, {advice}."
         )
         return Check("Samples", "failed", detail)
     if not apart(training=True):

@@ -9,11 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    UnsupportedOperatorException,
-)
 from torch.overrides import TorchFunctionMode
 
 from ablations.training.batches import Batch, Batches
@@ -24,7 +19,6 @@ from kernels.block_sparse import attend
 from kernels.tiling import cached_tiling
 
 STEPS_SEARCHED = 40  # for the largest batch, where steps differ in shape
-NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
 
 
 class MemoryEstimate(NamedTuple):
@@ -92,7 +86,7 @@ def estimate_memory(module: StageModule, hardware: Hardware, checkpointing: bool
                     loss = module.loss(batch)
                 with kernels:
                     torch.autograd.grad(loss, trained, allow_unused=True)
-    except NEEDS_DATA:
+    except RuntimeError:  # how fake tensors refuse whatever needs their values, `.numpy()` included
         return None
     finally:
         cached_tiling.cache_clear()  # its new tables hold no data

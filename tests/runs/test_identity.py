@@ -103,7 +103,7 @@ def other_values(value, rule):
     else:
         near = [value * 2, value + 1, value / 2, value // 2] if isinstance(value, int | float) else []
     named = re.findall(r"\w+", rule.wording) if rule else []
-    options = [*near, *named, "minmax", 4, 0.5, 32, True]
+    options = [*near, *named, "minmax", 4, 0.5, 32, True, "tests.own:toy"]
     return [one for one in options if one != value and (rule is None or rule.accepts(one))]
 
 
@@ -123,6 +123,7 @@ def effects(overrides, only=""):
 @pytest.mark.parametrize("task", shipped_schemas())
 def test_every_setting_of_a_shipped_task_is_in_the_identity_unless_it_is_exempt(task):
     schema, words = shipped_schemas()[task], (f"task={task}", "debug=smoke")
+    words += ("own.module=tests.own.toy", "+own.options.dim=8") if task == "own" else ()
     values = plain(compose_run(*words).config)
     exempt = set.intersection(*(set(schema.exemptions(values, stage)) for stage in values["task"]["stages"]))
     exempt |= {f"{stage}.epochs" for stage in values["task"]["stages"]}

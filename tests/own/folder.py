@@ -1,0 +1,46 @@
+"""A researcher's folder with `toy.py` in it, and the commands that they would run there."""
+
+from pathlib import Path
+
+import ablations
+from ablations.api.train import compose_run
+from ablations.config.own_code import pinning
+from ablations.runs.run import Run
+from ablations.task import forget_files
+from ablations.training.hardware import local_hardware
+from tests.commands import QUICK, arms
+
+TOY = (Path(__file__).parent / "toy.py").read_text()
+OWN = ("task=own", "own.module=toy", *QUICK)
+
+
+def options(**values):
+    return [f"+own.options.{name}={value}" for name, value in values.items()]
+
+
+def write(added=""):
+    """Functions that are added take the place of the toy's own."""
+    Path("toy.py").write_text(f"{TOY}\n{added}\n")
+
+
+def train(*overrides, **values):
+    return ablations.train(*OWN, *overrides, *options(**values))
+
+
+def study(*overrides, **values):
+    return ablations.study(*OWN, *overrides, *options(**values))
+
+
+def check(*overrides, **values):
+    arms("check", *OWN, *overrides, *options(**values))
+
+
+def task_of(*overrides, **values):
+    with pinning():
+        settings = compose_run(*OWN, *overrides, *options(**values))
+        forget_files()
+        return Run.checked(settings, local_hardware(settings.config.trainer)).task
+
+
+def said(capsys):
+    return " ".join(capsys.readouterr().out.split())

@@ -1,0 +1,22 @@
+"""A user's own model, from their own folder."""
+
+from pathlib import Path
+
+import pytest
+
+from ablations.launchers import slurm
+from tests.own.folder import study, write
+from tests.slurm.cluster import ON_SLURM
+
+pytestmark = pytest.mark.slurm
+
+
+def test_jobs_train_the_model_as_it_was_at_the_launch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write()
+    arms = {"mixer": "mean,gated", "drop": 0.3, "augment": True}
+    here, follow = study("out=here", **arms), slurm.follow
+    monkeypatch.setattr(slurm, "follow", lambda launched: (Path("toy.py").unlink(), follow(launched)))
+    there = study("trainer.accelerator=cpu", ON_SLURM, **arms)
+    assert [bool(result.provenance.slurm_job) for result in there.results] == [True, True]
+    assert [result.metrics for result in there.results] == [result.metrics for result in here.results]
