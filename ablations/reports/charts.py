@@ -179,6 +179,6 @@ def name_dots(axes: Axes, dots: Sequence[Dot], front: Sequence[Dot]) -> None:
             ha="center",
             va="center",
             fontsize=NAME_SIZE,
-            weight="bold" if dot in front else "normal",
+            color="black" if dot in front else "#5a6472",
             in_layout=False,
         )

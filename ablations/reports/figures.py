@@ -31,8 +31,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlelocation": "left",
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
+    "axes.titlesize": 10.5,  # and not bold: embedding a second font in the PDF takes a fifth of a plot's time
     "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
     "font.size": 9,
     "grid.color": FAINT,

@@ -1,6 +1,8 @@
 """`arms report`: print the verdict, and write the report's files into the study's folder."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -31,6 +33,16 @@ def analysis_of(
     return Analysis(study, findings)
 
 
+@contextmanager
+def sparing_the_collector() -> Iterator[None]:
+    """Each figure leaves garbage. Collecting it need not visit the runs and the modules again and again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def write_report(
     study: Study,
     metric: str | None = None,
@@ -51,8 +63,10 @@ def write_report(
     pictures, record = illustrate_study(analysis), analysis.record()
     tables = [table for ladder in analysis.ladders for table in ladder_tables(ladder)]
     tables = (tables or list(map(tabulate, findings))) + tuning_tables(findings)
+    with sparing_the_collector():
+        page = render_page(analysis, pictures)
     texts = paper | {
-        "report.html": render_page(analysis, pictures),
+        "report.html": page,
         "table.csv": to_csv(findings),
         "table.md": to_markdown(record["openings"], tables, cautions),
         "table.tex": to_latex(tables, cautions),
