@@ -21,7 +21,7 @@ from ablations.reports.findings import Comparison, Finding, distinct
 from ablations.reports.tables import Table, cost_text, tabulate
 from ablations.reports.wording import Mark, cost_of, digits_for, headline, listing, method, percent
 from ablations.studies.multipliers import Multiplier, compute_multiplier
-from ablations.studies.statistics import FEWEST_SEEDS, confidence
+from ablations.studies.statistics import DECIDED, FEWEST_SEEDS, confidence
 from ablations.studies.trends import Trend, judge_trend
 
 UNITS = {"train_flops": "FLOPs", "train_seconds": "seconds"}
@@ -154,9 +154,10 @@ def ladder_sentences(ladder: Ladder, mark: Mark = str) -> list[str]:
         rungs: dict[str, list[str | None]] = {}
         for one in climb:
             rungs.setdefault(RELATIONS[one.verdict], []).append(one.question.rung)
+        every = "every rung" if climb[0].verdict in DECIDED else "any rung"
         claims = [
             f"{relation} {'it' if index else mark(ladder.top.baseline)} "
-            f"on {listing(own, 6) if len(rungs) > 1 else 'every rung'}"
+            f"on {listing(own, 6) if len(rungs) > 1 else every}"
             for index, (relation, own) in enumerate(rungs.items())
         ]
         late = [one.question.rung for one in climb if one.prespecified is False]
@@ -173,7 +174,8 @@ def tabulate_rungs(ladder: Ladder) -> Table:
     """Each arm's rungs stand together."""
     tables = [tabulate(finding) for finding in ladder.rungs]
     rows: dict[tuple[bool, str], list[list[str]]] = {}
-    notes = []
+    straight = "With two rungs the baseline's curve is a straight line, which can bias a multiplier."
+    notes = [straight] if len(ladder.rungs) == 2 and ladder.climbs else []
     for rung, (finding, table) in enumerate(zip(ladder.rungs, tables, strict=True)):
         for index, (name, *scores) in enumerate(row[:5] for row in table.rows):
             is_reference, cells = index >= len(finding.arms), ["", "", ""]
@@ -182,7 +184,8 @@ def tabulate_rungs(ladder: Ladder) -> Table:
             for place, cost in enumerate(UNITS if name in ladder.climbs and not is_reference else (), 1):
                 found = ladder.multipliers[name, cost][rung]
                 unsteady = found.value and ladder.is_unsteady(name, rung, cost)
-                cells[place] = multiplier_text(found) + (" (unsteady)" if unsteady else "")
+                cells[place] = multiplier_text(found) + ("*" if unsteady else "")
+                notes += ["* Unsteady: the times behind it do not compare."] if unsteady else []
                 if found.reason:
                     lacks = "has no interval" if found.value else "is lacking"
                     notes.append(f"A multiplier {lacks} where {found.reason}.")

@@ -69,6 +69,17 @@ def test_each_trend_in_either_direction(tmp_path, sign, gaps, spread, trend, wor
     assert sentence.startswith("full ") and words in sentence
 
 
+def test_two_rungs_without_a_verdict_say_so_and_doubt_their_straight_line(tmp_path):
+    rungs = {
+        name: {"less": arm(score, train_flops=cost), "full": arm(around(score, 40), train_flops=cost)}
+        for name, score, cost in [("short", 0.5, 1), ("long", 0.7, 4)]
+    }
+    study = plant(tmp_path, rungs, ladder=True)
+    write_report(study)
+    text = (study.folder / "table.md").read_text()
+    assert text.startswith("full cannot be told from less on any rung") and "a straight line" in text
+
+
 def test_each_group_has_its_ladder_and_counts_in_the_correction(tmp_path):
     one, two = (record_of(ladder(tmp_path / str(len(by)), [0.05] * 3, by=by)) for by in ([""], ["a", "b"]))
     assert [(each["group"], each["rung"]) for each in two["comparisons"]] == [
