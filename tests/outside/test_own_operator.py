@@ -104,9 +104,9 @@ def test_the_identity_holds_the_path_every_option_and_each_imported_module(mine)
         edit(Path(file), old, new)
         folders.append(folder_of(*arm))
     assert len(set(folders)) == len(folders)
-    assert run_of(*arm).task.module("finetune").network.encoder.operator.mixers["grid"].mix.kernel_size == (
-        5,
-    )
+    with pinning():
+        operator = run_of(*arm).task.module("finetune").network.encoder.operator
+    assert operator.mixers["grid"].mix.kernel_size == (5,)
 
     edit(Path("lab/unrelated.py"), "one", "two")
     mine.write_bytes(mine.read_bytes().replace(b"\n", b"\r\n"))
