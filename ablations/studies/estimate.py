@@ -127,9 +127,10 @@ def cost_check(plan: Plan, runs: list[GridRun], costs: Costs, launcher: Launcher
         if launcher.trains_here:
             at_once = len(make_slots(first.config.parallel, [each.run for each in runs]))
             sentences.append(f"About {duration(low / at_once, high / at_once)}, {at_once} at a time")
-        if on_cards or not launcher.trains_here or first.config.plan.max_gpu_hours:
-            unit = "GPU-hours" if on_cards else "hours of a rank on CPUs"
-            sentences.append(f"About {span(low, high, rounded)} {unit}")
+        if on_cards:
+            sentences.append(f"About {span(low, high, rounded)} GPU-hours")
+        elif not launcher.trains_here or first.config.plan.max_gpu_hours:
+            sentences.append(f"About {duration(low, high)} on CPUs, summed over all runs and ranks")
         if assumed := next((one.pace for one in most if one.cost.step_seconds is None), None):
             sentences.append(describe_pace(assumed))
         if on_cards:
