@@ -39,8 +39,8 @@ def single_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) ->
     if process_rank(settings.config.trainer) == 0:
         say(f"Score again:   {command('arms-eval', f'run={folder}')}")
         kept = [word for word in hydra.overrides.task if is_under(key_of(word), ["data", "out", "debug"])]
-        if sweep := settings.schema.sweep:
-            schema = settings.schema
+        schema, other_data = settings.schema, any(is_under(key_of(word), ["data"]) for word in kept)
+        if sweep := schema.sweep if other_data else schema.first_sweep or schema.sweep:
             if (
                 schema.baseline
                 and schema.arm_key in settings.choices

@@ -157,6 +157,7 @@ class Schema:
 
     baseline: str | None = None  # the arm that a study compares with, unless its plan says
     sweep: str | None = None  # the study that a single run suggests
+    first_sweep: str | None = None  # a quicker one, which a run on the default data suggests instead
     checks: tuple[str, ...] = ()  # those that are listed even if no arm has what they test
     batch_keys: tuple[str, ...] = ()  # besides `data` and batch sizes, what changes the batches
     weight_keys: tuple[str, ...] = ()  # what changes the initial weights

@@ -208,6 +208,7 @@ SCHEMA = Schema(
     mlp_keys=("model.mlp_ratio", "model.dim"),
     baseline="less",
     sweep="abc",
+    first_sweep="infill",
     checks=("Scale", "Structure"),
     check_keys={"Scale": FUSION_KEYS},
     batch_keys=(
