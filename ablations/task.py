@@ -148,11 +148,11 @@ class Task(ABC):
         return []
 
     def model_checks(self) -> list[Check]:
-        """Of a model that is a user's as a whole. They precede all others, and a single run too."""
+        """The checks of a model that is wholly a user's. They precede all others, and a single run too."""
         return []
 
     def group_checks(self, arms: Mapping[str, "Task"]) -> list[Check]:
-        """Of the arms that a study compares, by label. The first of them is asked."""
+        """Checks across the arms that a study compares, given by label. It is called on the first of them."""
         return []
 
     @classmethod
@@ -169,15 +169,15 @@ class Task(ABC):
         return None
 
     def costs(self, module: StageModule) -> dict[str, float]:
-        """Such as `flops`, of one training sample's forward pass."""
+        """The costs of one training sample's forward pass, such as `flops`."""
         return {}
 
     def unverified_costs(self, module: StageModule) -> list[str]:
-        """Those of `costs` that could not be measured."""
+        """The names of the `costs` that could not be measured."""
         return []
 
     def stated_costs(self, module: StageModule) -> list[str]:
-        """Those of `unverified_costs` that a formula of the user's gives in full."""
+        """The names of the `unverified_costs` that a formula of the user's gives in full."""
         return []
 
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
@@ -219,7 +219,7 @@ def task_class(config: DictConfig) -> type[Task]:
 
 
 def forget_files() -> None:
-    """Data may have changed since an earlier call."""
+    """Drop the cached data sets, since their files may have changed since an earlier call."""
     shared.cache_clear()
     IN_USE.clear()
 
@@ -231,7 +231,10 @@ def build_data(data: DictConfig | Values) -> Any:
 
 @lru_cache(maxsize=8)
 def shared(read: Callable[[Any], Any], source: Hashable) -> Any:
-    """One `read(source)` for all runs. The latest few outlast their runs, and the rest last as long."""
+    """Call `read(source)` once for all runs.
+
+    The latest few results are cached, and the rest live while a run holds them.
+    """
     if (found := IN_USE.get((read, source))) is None:
         found = read(source)
         with suppress(TypeError):  # a task's data may be a tuple or a dict, which has no weak references
@@ -245,7 +248,10 @@ def read_data(settings: str) -> Any:
 
 
 def load_weights(path: Path, owner: Path | None = None) -> dict[str, torch.Tensor]:
-    """`owner` is the folder of the run or stage that made them; by default, the one that holds them."""
+    """Read weights.
+
+    `owner` is the folder of the run or stage that made them; by default, the one that holds them.
+    """
     try:
         return read_weights(path)
     except PermissionError as error:

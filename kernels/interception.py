@@ -54,7 +54,7 @@ class AttentionCall(NamedTuple):
 
 
 class Interception(TorchFunctionMode):
-    """Inside it, plain attention among `prefix` tokens and then a grid goes to `reroute`."""
+    """A mode that sends plain attention among `prefix` tokens and then a grid to `reroute`."""
 
     def __init__(self, grid: Sequence[int], prefix: int) -> None:
         check_layout(grid, prefix)

@@ -63,7 +63,10 @@ def best_tiles(
     causality: Causality | None,
     device: torch.device,
 ) -> Tensor:
-    """`score` gives some rows of all scores, which have this shape."""
+    """List each query tile's best allowed key tiles.
+
+    `score` gives some rows of all scores, which have `shape`.
+    """
     batch, heads, query_tiles, key_tiles = shape
     lists = torch.empty(*shape[:3], min(topk, key_tiles), dtype=torch.int64, device=device)
     for rows in blocks(slice(0, query_tiles), batch * heads * key_tiles, device):

@@ -90,7 +90,7 @@ class LtmSwitch(Interception):
         return twin
 
     def _check_start_of_pass(self) -> None:
-        """A list may start again for another pass of the model, but not for its later layers."""
+        """Refuse a list of values that starts again in a later layer, and not with another pass."""
         if not self.rerouted:
             self._first_module = calling_module()
         elif calling_module() is not self._first_module:

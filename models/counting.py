@@ -77,7 +77,10 @@ def count_flops(forward: Callable[[], object], activation_size: int = 0) -> Coun
 
 @contextmanager
 def switched_off(backend: Any) -> Iterator[None]:
-    """Its own `flags` would also reset every flag that is not named."""
+    """Disable a back end of torch for a block.
+
+    Its own `flags` would also reset every flag that is not named.
+    """
     enabled, backend.enabled = backend.enabled, False
     try:
         yield

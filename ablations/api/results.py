@@ -49,7 +49,7 @@ def load_results(folder: str | Path = "runs") -> "DataFrame":
 
 
 def searched_values(study: Study) -> dict[str, dict[str, float]]:
-    """For the folder of each judged run, the column of what `plan.tune` chose."""
+    """The column `chosen/<key>` of each judged run, by its folder: the value that `plan.tune` chose."""
     chosen = {(search.group, search.label): search.chosen for search in study.searches}
     return {
         run.folder_name: {f"chosen/{study.plan.tune}": value}

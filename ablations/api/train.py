@@ -48,7 +48,10 @@ def compose_run(*overrides: str, config_dir: str | Path | None = None) -> Settin
 
 
 def check_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> Settings:
-    """`hydra` is Hydra's own section of the config."""
+    """Resolve a single run's settings, and refuse any override that does nothing.
+
+    `hydra` is Hydra's own section of the config.
+    """
     overrides = list(hydra.overrides.task)
     settings = resolve(Composed.of(composed, hydra))
     refuse_additions(overrides, {*settings.rules, *settings.choices}, loader)
@@ -65,7 +68,10 @@ def check_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> 
 
 
 def train_run(settings: Settings, sweeper_direction: str | None = None) -> Trained:
-    """`sweeper_direction` is max or min, if a sweeper will optimise the validation score."""
+    """Check, train and test one run, and print its scores.
+
+    `sweeper_direction` is max or min, if a sweeper will optimise the validation score.
+    """
     config = settings.config
     check_writable(Path(config.out))
     from ablations.runs.display import require_sound, show_scores

@@ -51,7 +51,7 @@ def plain_exits() -> Iterator[None]:
 
 
 def reader_has_left() -> bool:
-    """Of the standard output, as `head` does."""
+    """Whether the reader of standard output has closed it, as `head` does."""
     output = select.poll()
     output.register(1, select.POLLERR)
     return bool(output.poll(0))
@@ -71,14 +71,17 @@ class CommandLine:
 
     @cached_property
     def multirun(self) -> DictConfig | None:
-        """Its config, if the command is one and does not merely ask a question."""
+        """The composed config if this command is a multirun. None if it is a single run, or only prints."""
         if self.others or self.flags.cfg:
             return None
         config = compose_study(self.loader, self.config_name, self.overrides)
         return config if self.flags.multirun or config.hydra.mode == RunMode.MULTIRUN else None
 
     def hand_to_hydra(self, action: Action) -> None:
-        """As `hydra.main` would, which composes once more and so is slow to answer a mistake."""
+        """Let Hydra run `action`.
+
+        `hydra.main` would compose once more, and so be slow to answer a mistake.
+        """
 
         def task_function(config: DictConfig) -> Any:
             # Exits here, since Hydra would put a line of its own above an exception.
@@ -100,7 +103,7 @@ class CommandLine:
 
 @contextmanager
 def command_line(config_name: str) -> Iterator[CommandLine]:
-    """Around a whole command that takes Hydra's overrides and flags."""
+    """Parse Hydra's flags and overrides, and keep Hydra set up for the length of the command."""
     sys.argv[1:] = map(for_hydra, sys.argv[1:])
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-cd", "--config-dir")
@@ -121,7 +124,7 @@ def command_line(config_name: str) -> Iterator[CommandLine]:
 
 
 def show_help(loader: ConfigLoader, config: DictConfig) -> None:
-    """Hydra's own takes over a second to list the groups."""
+    """Print the help. Hydra's own takes over a second to list the groups."""
     groups = [f"{name}: {', '.join(sorted(options))}\n" for name, options in config_groups(loader).items()]
     values = {
         "APP_CONFIG_GROUPS": "".join(sorted(groups)),

@@ -55,7 +55,10 @@ def evaluate(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> N
 def requested_data(
     result: Result, schema: Schema, given: Values, typed: dict[str, str], loader: ConfigLoader
 ) -> Values:
-    """`data=...` names other data. Paths alone say where the run's own has moved."""
+    """The data settings to score on.
+
+    `data=...` names other data, and paths alone say where the run's has moved.
+    """
     own = result.config.get("data", {})
     named = {key.removeprefix("data.") for key in typed if key.startswith("data.")}
     if "_target_" not in given:

@@ -22,7 +22,7 @@ MAX_IMAGES = 32
 
 
 def shape(text: str) -> tuple[int, ...]:
-    """Two numbers are the rows and columns of one frame."""
+    """Parse `frames,rows,columns`, or `rows,columns` for one frame."""
     sides = re.split("[,x\N{MULTIPLICATION SIGN}]", re.sub(r"[][()\s]", "", text))
     if len(sides) not in (2, 3) or not all(side.isdecimal() and int(side) for side in sides):
         raise argparse.ArgumentTypeError(f"{text} is not frames, rows and columns, such as 1,8,8")
@@ -63,7 +63,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def find_function(path: str) -> Callable[..., Any]:
-    """An error inside the user's module keeps its traceback."""
+    """Import a user's function. An error inside their module keeps its traceback."""
     try:
         check_selector(path)  # which takes any import path
     except ValueError as error:

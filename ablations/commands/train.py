@@ -29,7 +29,7 @@ def main(check_only: bool = False, pilot: bool = False) -> None:
 
 
 def single_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> float:
-    """Returns the validation score, for a sweeper to optimise."""
+    """Train one run, and return its validation score for a sweeper to optimise."""
     settings = check_run(composed, hydra, loader)
     if hydra.mode == RunMode.MULTIRUN:
         direction = hydra.sweeper.get("direction")  # Optuna's: minimize or maximize, perhaps as an enum

@@ -20,7 +20,10 @@ NUMBER = re.compile(r"[-+]?[\d_.]+(e[-+]?\d+)?")
 
 
 def for_hydra(override: str) -> str:
-    """Hydra's grammar refuses a path with accents or brackets, and splits one at its commas."""
+    """Rewrite an override so that Hydra reads it as it was meant.
+
+    Its grammar refuses a path with accents or brackets, and splits one at its commas.
+    """
     key, _, value = override.partition("=")
     if key.removeprefix("+") in OPTIONAL_GROUPS and not value.startswith("{"):
         return override.removeprefix("+")
@@ -37,7 +40,7 @@ def for_hydra(override: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """A `${` that is part of a file's or a folder's name is no interpolation."""
+    """Quote a value for Hydra. A `${` that is part of a file's or a folder's name is no interpolation."""
     return QuotedString(literal(text) if has_braces_on_disk(text) else text, Quote.single).with_quotes()
 
 
@@ -61,7 +64,10 @@ def key_of(override: str) -> str:
 
 
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
-    """A dict also counts by each key in it: `finetune={lr:0.1}` sets `finetune.lr`."""
+    """Each override's value, by its key.
+
+    A dict also counts by each key in it: `finetune={lr:0.1}` sets `finetune.lr`.
+    """
     found = {}
     for override in overrides:
         found[key_of(override)] = text = override.partition("=")[2]

@@ -25,7 +25,10 @@ from ablations.errors import InputError
 def own_hydra(
     overrides: Iterable[str] = (), config_dir: str | Path | None = None, config_path: str | None = None
 ) -> Iterator[Any]:
-    """Hydra without its command line, also inside a user's own Hydra program. The folders are -cd and -cp."""
+    """Set up Hydra without its command line, also inside a user's own Hydra program.
+
+    The folders are those of -cd and -cp.
+    """
     for folder in filter(None, (config_dir, config_path)):
         if not Path(folder).is_dir():
             raise InputError(f"The config directory {folder} is not a folder. Check its path.")
@@ -47,19 +50,22 @@ def own_hydra(
 
 
 def is_study(config: DictConfig) -> bool:
-    """Any other sweeper, such as Optuna's, calls single runs."""
+    """Whether a multirun is a study.
+
+    With any other sweeper, such as Optuna's, it is a series of single runs.
+    """
     return "_target_" not in config.hydra.sweeper
 
 
 def written_values(composed: DictConfig) -> Values:
-    """Without Hydra's own section, and with interpolations as they were written."""
+    """The config as a dict, without Hydra's own section and with interpolations unresolved."""
     values: Any = OmegaConf.to_container(composed)
     values.pop("hydra", None)
     return values
 
 
 def config_groups(loader: ConfigLoader, parent: str = "") -> dict[str, dict[str, ConfigSource]]:
-    """Each group but Hydra's own -> each of its options -> where that lies."""
+    """The source of each option of each config group, except Hydra's own groups."""
     groups: dict[str, dict[str, ConfigSource]] = {}
     for source in loader.get_sources():
         names = source.list(parent, ObjectType.GROUP) if source.is_group(parent) else []

@@ -12,7 +12,7 @@ from ablations.errors import InputError, ModelError
 
 
 def accepted_arguments(constructor: Callable[..., Any]) -> set[str]:
-    """With those of its bases, to which a class may pass its `**options` on."""
+    """The names of a constructor's arguments, and of its bases', to which it may pass `**options` on."""
     names: set[str] = set()
     for function in constructor.__mro__[:-1] if isinstance(constructor, type) else [constructor]:
         parameters = inspect.signature(function).parameters.values()
@@ -34,7 +34,7 @@ def construct(section: str, constructor: Callable[..., Any], /, *arguments: Any,
 
 @contextmanager
 def building(*sections: str) -> Iterator[None]:
-    """Inside, a model's ValueError is the user's mistake in one of these sections."""
+    """Report a ValueError from building a model as the user's mistake in one of these sections."""
     try:
         yield
     except InputError:

@@ -33,7 +33,7 @@ def resolved(raw: Any, node: Any) -> Any:
 
 
 def read_only(values: dict[str, Any]) -> DictConfig:
-    """`values` are resolved: a `${` in one of them, as in a path, is only text."""
+    """A read-only config of resolved values. A `${` in one of them, as in a path, stays text."""
     config = OmegaConf.create(literal(values))
     OmegaConf.set_readonly(config, True)
     OmegaConf.set_struct(config, True)
@@ -41,7 +41,7 @@ def read_only(values: dict[str, Any]) -> DictConfig:
 
 
 def literal(value: Any) -> Any:
-    """Escaped so that OmegaConf gives it back as it is."""
+    """Escape a value, so that OmegaConf gives it back unchanged."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -48,7 +48,10 @@ def compose_leniently(
     config_name: str,
     overrides: Sequence[str],
 ) -> DictConfig:
-    """Without the overrides that have no place in this config. Other points of its study may take them."""
+    """Compose without the overrides that this config has no key for.
+
+    Other points of its study may take them.
+    """
     try:
         # Hydra would merge a typed ladder into that of the study's file.
         reset = ["plan.ladder=null"] * any(word.startswith("plan.ladder={") for word in overrides)
@@ -168,7 +171,7 @@ def refuse_removals(overrides: Iterable[str]) -> None:
 
 
 def refuse_additions(overrides: Collection[str], known: Collection[str], loader: ConfigLoader) -> None:
-    """`+sed=1` would be accepted and do nothing; `~key` would leave a hole."""
+    """Refuse `+key` for an unknown key, which would do nothing, and `~key`, which would leave a hole."""
     refuse_removals(overrides)
     for key in (key_of(override) for override in overrides if override.startswith("+")):
         if key not in known and not is_under(key, [*HOOKS, *BUNDLES]) and ".options." not in f"{key}.":

@@ -23,7 +23,7 @@ class OwnArm:
 
     @property
     def only_renamed(self) -> bool:
-        """A shipped operator, in a YAML file of the user's."""
+        """Whether this is a shipped operator under another name, in a YAML file of the user's."""
         return not self.code.identity()
 
     def identity(self) -> list[Any]:
@@ -51,7 +51,10 @@ def arm_paths(section: Any, schema: Schema) -> dict[str, str]:
 
 
 def find_own_arm(config: DictConfig) -> OwnArm | None:
-    """Call this before the arm is built, so that the code which runs is the code which is hashed."""
+    """The user's own arm, if the config names one.
+
+    Call this before the arm is built, so that the hashed code is what runs.
+    """
     schema = find_schema(config.task)
     paths = arm_paths(section := plain(config.get(schema.arm_key)), schema)
     if list(paths.values()) in ([], [schema.shipped_arms.get(config.arm)]):
@@ -63,7 +66,7 @@ def find_own_arm(config: DictConfig) -> OwnArm | None:
 
 
 def find_own_code(config: DictConfig) -> dict[str, tuple[str, OwnCode]]:
-    """Each setting that names a user's code, of the arm or not -> its import path, and that code."""
+    """The import path and the code of each setting that names a user's code, by the setting's key."""
     schema, values = find_schema(config.task), plain(config)
     flat = flatten(values)
     paths = dict(targets({name: section for name, section in values.items() if name not in HOOKS}))

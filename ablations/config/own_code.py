@@ -53,7 +53,10 @@ class PinnedLoader(SourceFileLoader):
 
 
 class CurrentFolder:
-    """Finds a user's modules, as a last resort. On `sys.path`, their `models` could hide ours."""
+    """An import hook for modules in the working folder, asked last.
+
+    On `sys.path`, a user's `models` could hide ours.
+    """
 
     def __init__(self) -> None:
         self.found: set[str] = set()
@@ -117,7 +120,7 @@ class Pins:
         return self.plain_import(name, package, level)
 
     def notice(self, name: str) -> None:
-        """A user's module may compute the name of another, or first add its folder to `sys.path`."""
+        """Record an import that the source does not show: by a computed name, or by a new `sys.path`."""
         if not (importer := self.importer()) or not (code := follow_imports([name], self.sources)).sources:
             return
         if self.loading:
@@ -164,9 +167,10 @@ DEPTH = 0  # of `pinning` blocks
 
 @contextmanager
 def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
-    """Wraps one command, or one job with the `sources` that it was sent, and leaves imports as it found them.
+    """Pin the user's code for one command or job, and restore Python's imports afterwards.
 
-    A block inside another changes nothing. Jobs that follow each other share the modules that they agree on.
+    A job passes the `sources` that it was sent. A block inside another changes nothing. Jobs that follow each
+    other share the modules that they agree on.
     """
     global PINS, DEPTH
     if not DEPTH:
@@ -199,7 +203,10 @@ def pinned_files() -> set[str]:
 
 
 def take_modules(packages: Collection[str]) -> dict[str, ModuleType]:
-    """Take these, and all under them, out of Python's sight. A running script has to stay."""
+    """Remove these packages and their submodules from `sys.modules`, and return them.
+
+    The running script stays.
+    """
     within = tuple(f"{name}." for name in packages if name != "__main__")
     taken = {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(within)}
     for parent, _, leaf in (name.rpartition(".") for name in taken):

@@ -173,7 +173,7 @@ class Schema:
         return flatten(COMMON_RULES | dict.fromkeys(stages, STAGE_RULES)) | flatten(self.rules)
 
     def exemptions(self, values: Values, stage: str) -> dict[str, str]:
-        """All that stays out of this stage's identity -> the reason."""
+        """The settings that stay out of this stage's identity, each with the reason."""
         owners = {name: name for name in values["task"]["stages"]} | self.stage_of
         found = {section: f"it is hashed for {owner}" for section, owner in owners.items() if owner != stage}
         found[f"{stage}.epochs"] = "the steps that it comes to are hashed"
@@ -193,7 +193,7 @@ def imported(key: str, path: str) -> Any:
 
 
 def find_schema(task: Mapping[str, Any]) -> Schema:
-    """`task.schema` spares importing the task's class, and with it torch."""
+    """The task's schema. Where `task.schema` names it, the task's class and torch are not imported."""
     load_own_code(task.get("schema") or task["_target_"])
     if task.get("schema"):
         schema = imported("task.schema", task["schema"])

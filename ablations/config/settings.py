@@ -28,7 +28,7 @@ class Composed(NamedTuple):
         return cls(written_values(config), dict(hydra.runtime.choices), by_key(hydra.overrides.task))
 
     def with_overrides(self, changes: Mapping[str, tuple[Any, str]]) -> "Composed":
-        """As if Hydra had been given these too: key -> its value, and that as it is typed."""
+        """A copy with further overrides. `changes` has each key's value, and that value as it is typed."""
         values = copy.deepcopy(self.values)
         for key, (value, _) in changes.items():
             assign(values, key, value)
@@ -104,7 +104,10 @@ def resolve(composed: Composed) -> Settings:
 
 
 def apply_presets(raw: Values, overrides: Overrides) -> dict[str, str]:
-    """A preset such as `debug=smoke` serves every task. Returns the stages that it named in vain, and why."""
+    """Apply a preset such as `debug=smoke` to the task's stages.
+
+    Returns the stages that it named in vain, each with the reason.
+    """
     presets, stages = raw.pop("presets"), set(raw["task"]["stages"])
     for stage in stages - set(presets["stages"]):
         if isinstance(section := raw.setdefault(stage, {}), dict):
@@ -122,14 +125,14 @@ def refuse_missing(values: Values, required: Iterable[str] = ()) -> None:
 
 
 def restore_typed_paths(values: Values, rules: Mapping[str, Rule], overrides: Overrides) -> None:
-    """Hydra reads the folder `2024.10` as a number."""
+    """Give back the typed text of a path that Hydra has read as a number, such as `2024.10`."""
     for key, value in flatten(values).items():
         if key in rules and rules[key].is_path and isinstance(value, int | float):
             assign(values, key, overrides.get(key, str(value)))
 
 
 def make_paths_absolute(values: Values, rules: Mapping[str, Rule]) -> None:
-    """A job, or a later `eval.py`, may start in another folder."""
+    """Make every path setting absolute, since a job or a later `eval.py` may start in another folder."""
     for key, value in flatten(values).items():
         if key in rules and rules[key].is_path and value:
             assign(values, key, str(Path(value).expanduser().absolute()))
@@ -151,7 +154,7 @@ def check_stages(config: Mapping[Any, Any], ranks: int) -> None:
 
 
 def refuse_unused(keys: Iterable[str], runs: Collection[Settings]) -> None:
-    """An override that changes nothing is most likely a mistake, and would pass for an ablation."""
+    """Refuse an override that no run uses. It is most likely a mistake, and would pass for an ablation."""
     for key in keys:
         reasons = [reason for run in runs if (reason := run.why_unused(key))]
         if reasons and not any(key in run.overrides for run in runs):

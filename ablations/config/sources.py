@@ -40,7 +40,10 @@ class OwnCode:
 
 
 def is_shipped(name: str) -> bool:
-    """A module in `models` or `kernels` that the project does not use is a user's, such as a new arm."""
+    """Whether the project ships this module.
+
+    One in `models` or `kernels` that it never imports is a user's.
+    """
     top = name.partition(".")[0]
     return top == "ablations" or (top in PACKAGES and name in shipped_modules())
 
@@ -90,7 +93,10 @@ def read_source(file: Path) -> Source:
 
 @cache  # each import of a user's package walks all of it again
 def imports_of(source: Source, package: str) -> tuple[str, ...]:
-    """Those inside functions too. Of `from a import b`, b may be a module or not."""
+    """The paths that a source imports, inside functions too.
+
+    In `from a import b`, b may be a module or not.
+    """
     paths = []
     for node in ast.walk(ast.parse(source.text, source.file)):
         if isinstance(node, ast.Import):
@@ -108,7 +114,7 @@ def parents(path: str) -> list[str]:
 
 
 def find(name: str, read: Mapping[str, Source]) -> ModuleSpec | None:
-    """Unlike importlib's own, this runs no parent package."""
+    """A module's spec. Unlike importlib's `find_spec`, this runs no parent package."""
     if name in read:
         return spec_from_file_location(name, read[name].file)
     parent, _, leaf = name.rpartition(".")
@@ -132,7 +138,7 @@ def find(name: str, read: Mapping[str, Source]) -> ModuleSpec | None:
 
 
 def owner_of(package: str) -> str:
-    """`python`, `installed` or `user`. An editable install is the user's, as its files are."""
+    """Whose a package is: `python`, `installed` or `user`. An editable install is the user's."""
     # Once Python has loaded one of the first two kinds, a user's file of that name is never imported.
     for spec in (getattr(sys.modules.get(package), "__spec__", None), find(package, {})):
         places = [spec.origin] if spec and spec.origin else (spec and spec.submodule_search_locations) or []

@@ -14,7 +14,7 @@ LIST_NAME = re.compile(r"(train|val|test)(ing|id|idation)?\.(txt|csv|tsv)", re.I
 
 
 def chip_name(path: str) -> str:
-    """Without its extension, and with accents spelled one way: macOS stores them apart from their letters."""
+    """A chip's path without its extension, in one Unicode form: macOS stores accents apart."""
     return ENDING.sub("", unicodedata.normalize("NFC", path))
 
 
@@ -66,7 +66,7 @@ def rasters_in(folder: Path) -> tuple[dict[str, Path], list[str]]:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Follows links to folders, and leaves out what is hidden."""
+    """The files beneath a folder, through links too, except hidden ones."""
     visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
     return [file for path in visible for file in (files_under(path) if path.is_dir() else [path])]
 

@@ -35,7 +35,10 @@ class Chips(ScannedImagery):
         split_seed: int = 0,
         self_supervised: bool = False,
     ) -> None:
-        """`self_supervised` leaves out the labels, and the chips that hold no whole window."""
+        """Read and split the chips.
+
+        `self_supervised` leaves out the labels, and the chips that hold no whole window.
+        """
         self.root = Path(root)
         files, notices = pair_files(self.root, with_masks=not self_supervised)
         self.lists, listed = listed_splits(self.root, splits, files)
@@ -117,7 +120,7 @@ class Chips(ScannedImagery):
         return splits | {TRANSFER: splits["test"]}
 
     def at_random(self, parts: dict[Any, Part], seed: int) -> dict[str, list[Part]]:
-        """Balanced by class. Copies of one image stay together."""
+        """Split the chips at random, balanced by class. Copies of one image stay together."""
         distinct = {self.digests[part][0]: part for part in parts.values()}
         counts = self.class_counts(list(distinct.values()))
         chosen = dict(zip(distinct, split_blocks(counts, seed), strict=True))
@@ -158,7 +161,7 @@ class Chips(ScannedImagery):
         ]
 
     def leaks(self, stages: Sequence[str]) -> list[str]:
-        """Equal pixels in two splits, under whatever names."""
+        """A message for each chip whose pixels are also in another split, under any name."""
         seen: dict[str, tuple[str, str]] = {}
         found = []
         for split in SPLITS:

@@ -108,11 +108,11 @@ class Imagery(ABC):
         """Refuse splits that cannot serve, and add notices about them. Mere scoring needs no splits."""
 
     def sample_side(self, stage: str) -> int:
-        """A multiple of the window: a region with one set of labels is one sample, however large."""
+        """A sample's side: a multiple of the window, as a region with one set of labels is one sample."""
         return self.window
 
     def on_some_date(self, region: Region, random: np.random.Generator) -> Region:
-        """Where a place was imaged several times, training draws one of them."""
+        """The region on one of its dates, drawn at random, if the place was imaged several times."""
         return region
 
     def read(self, region: Region, window: Window, bands: np.ndarray) -> np.ndarray:
@@ -124,7 +124,10 @@ class Imagery(ABC):
         return band_sets(self.wavelengths_nm)
 
     def normalisation(self, stages: Sequence[str], stored: Statistics | None = None) -> Statistics:
-        """For a run of these stages. `stored` is that of `init_from`, if it has the same bands."""
+        """The band statistics for a run of these stages.
+
+        `stored` is that of `init_from`, if its bands are the same.
+        """
         return self.statistics
 
     def statistics_identity(self, stages: Sequence[str], stored: Statistics | None) -> Any:
@@ -133,7 +136,7 @@ class Imagery(ABC):
 
     @cached_property
     def statistics(self) -> Statistics:
-        """Over the training regions."""
+        """Each band's mean and deviation over the training regions."""
         return self.measure(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
 
     def measure(self, tiles: Tiling) -> Statistics:
@@ -170,7 +173,7 @@ class Imagery(ABC):
 
 
 def overlaps(window: Window, others: np.ndarray) -> bool:
-    """`others` is [n,4], laid out like a window."""
+    """Whether the window overlaps any of `others`, [n,4], which are laid out like a window."""
     start, stop = np.array(window[:2]), np.add(window[:2], window[2:])
     return bool(((others[:, :2] < stop) & (others[:, :2] + others[:, 2:] > start)).all(1).any())
 
@@ -183,7 +186,7 @@ def occupied(mask: np.ndarray, size: int) -> np.ndarray:
 
 
 def corner(region: Region, window: int) -> Region:
-    """As much of a whole image as a picture shows."""
+    """The top left corner of a region, as large as a picture shows."""
     side = max(VIEW_SIDE, 2 * window)
     return replace(region, window=next(region.window.tiles(side, side)))
 

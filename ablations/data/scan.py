@@ -111,7 +111,10 @@ class ScannedImagery(Imagery):
             self.notices.append(f"Dropped {len(dropped)} bad or empty bands (counted from 0): {dropped}.")
 
     def drop_bands_flat_in_training(self) -> None:
-        """They have no scale, so an error in them would be in the file's units, and drown all others."""
+        """Drop the bands that are constant in training.
+
+        They have no scale, so their errors would drown all others.
+        """
         mean, deviation = self.moments(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
         varies = deviation > FLAT_BELOW * np.abs(mean)
         if not varies.any():
@@ -127,7 +130,10 @@ class ScannedImagery(Imagery):
         self.statistics = mean[varies], deviation[varies]
 
     def name_classes(self, source: str | None, names: Mapping[int, str]) -> None:
-        """`source` is what messages call the labels, or None if there are none."""
+        """Find the classes and name them.
+
+        `source` is what messages call the labels, or None if there are none.
+        """
         self.classes, self.labels_name, codes = None, source, self.class_codes()
         if source is None:
             return

@@ -32,7 +32,10 @@ class Scene(ScannedImagery):
         class_names: Mapping[int, str] | None = None,
         self_supervised: bool = False,
     ) -> None:
-        """`self_supervised` leaves out the labels, and the blocks at the edges that hold no whole window."""
+        """Cut the scene into blocks, and split those.
+
+        `self_supervised` leaves out the labels, and the blocks at the edges that hold no whole window.
+        """
         labels, least_side = (None, window) if self_supervised else (labels, 1)
         super().__init__(image, window, resolution_m, unlabelled)
         if labels is not None:

@@ -42,7 +42,7 @@ class InfillModule(CellModule):
 
 
 def pooled_error(split: str, tallies: Iterable[tuple[float, int]]) -> dict[str, float]:
-    """From sums of squared errors, each with its number of pixels."""
+    """A split's mean squared error, from sums of squared errors with their numbers of pixels."""
     squares, pixels = map(sum, zip(*tallies, strict=True))
     if not pixels:
         raise InputError(

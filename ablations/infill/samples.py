@@ -45,12 +45,12 @@ class Sampler:
 
     @cached_property
     def tiles(self) -> dict[str, Tiling]:
-        """Those that hold data."""
+        """The tiles that hold data, by split."""
         return {split: self.imagery.tiles(ALL_GROUND, split) for split in SPLITS}
 
     @property
     def side(self) -> int:
-        """Of a window, in patches."""
+        """A window's side, in patches."""
         return self.imagery.window // self.patch_size
 
     @property
@@ -60,7 +60,10 @@ class Sampler:
         return 1 if self.hide == "patches" else self.bands, side, side
 
     def draw(self, tiles: np.ndarray, random: np.random.Generator) -> Draws:
-        """A window lies up to half a side from its tile. Something is always hidden, and something shown."""
+        """Draw a window, bands and a mask for each tile.
+
+        A window lies up to half a side from its tile. Something is always hidden, and something shown.
+        """
         count, size, parts = len(tiles), self.imagery.window, math.prod(self.mask_shape)
         shifts = random.integers(size, size=(count, 2)) - size // 2
         keys = random.random((count, len(self.imagery.bands)))
@@ -111,9 +114,10 @@ class Sampler:
         return Samples(places, bands, standard, masks)
 
     def batch(self, samples: Samples) -> Batch:
-        """`cells` [B,C,N,P*P+1] is all that the model sees: the shown pixels, and the share that are not.
+        """The model's batch.
 
-        `targets` and `scored` are [B,C,N,P*P], and `wavelengths_nm` is [B,C].
+        `cells` [B,C,N,P*P+1] is all that it sees: the shown pixels, and the hidden share. `targets` and
+        `scored` are [B,C,N,P*P], and `wavelengths_nm` is [B,C].
         """
         size = self.patch_size
         pixels, hidden = (
@@ -133,7 +137,7 @@ class Sampler:
 
 
 def standardise(imagery: Imagery, pixels: np.ndarray, bands: np.ndarray) -> np.ndarray:
-    """Each of the bands [...,C] of [...,C,H,W], by the training regions."""
+    """Standardise pixels [...,C,H,W] of the bands [...,C] with the training regions' statistics."""
     mean, deviation = (values[bands][..., None, None] for values in imagery.statistics)
     return (pixels - mean) / deviation
 

@@ -99,7 +99,7 @@ class InfillTask(CellTask):
         return [*super().checks(module), *(Check("Leakage", "warning", text) for text in warnings)]
 
     def leaks(self) -> list[str]:
-        """Looks at the regions, and then at the windows that are really drawn from them."""
+        """Overlaps of held-out and training inputs, among the regions and among the windows really drawn."""
         batches = self.batches(self.stages[0])
         steps, positions = range(SEARCHED_SAMPLES // batches.batch_size + 1), range(batches.batch_size)
         drawn = [place for step in steps for place in batches.samples(step, positions).places]

@@ -10,7 +10,7 @@ ON_THIS_MACHINE = ("BasicLauncher", "LocalLauncher", "JoblibLauncher")  # `paral
 
 
 def launcher_for(hydra: DictConfig) -> Launcher:
-    """`hydra` is Hydra's own section of the config."""
+    """The launcher that Hydra's own section of the config chooses."""
     kind, name = hydra.launcher._target_.rpartition(".")[2], hydra.runtime.choices["hydra/launcher"]
     if kind == "SlurmLauncher":
         from ablations.launchers.slurm import SlurmLauncher  # submitit takes a moment

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """It carries its config and the user's code, so no edit reaches a job that is waiting."""
+    """One process's work. It carries its config and the user's code, so no edit reaches it while it waits."""
 
     name: str  # unique in its study
     title: str
@@ -52,7 +52,7 @@ class Launcher(Protocol):
         """The same for jobs of a few steps, which must not outlive the command."""
 
     def serving(self, study: Study, runs: Collection["Run"]) -> AbstractContextManager[None]:
-        """Around all of a study's waves. Once inside, no job of an earlier launch is left."""
+        """A context for all of a study's waves. On entry, it waits for the jobs of any earlier launch."""
 
     def launch(self, study: Study, jobs: list[Job]) -> None:
-        """Returns when all have ended. Each job comes after those that it needs."""
+        """Run these jobs, and return when all have ended. Each is listed after those that it needs."""

@@ -115,14 +115,14 @@ class SlurmLauncher:
 
 
 class Requeueable(Checkpointable):
-    """Submitit answers SLURM's warning by requeueing a callable of this kind."""
+    """A job's entry point, of the kind that submitit requeues on SLURM's warning."""
 
     def __call__(self, job: Job) -> None:
         work(job)
 
 
 def executor_for(options: dict[str, Any], study: Study) -> AutoExecutor:
-    """With the launcher's options, and pointed at a copy of the code as it is now."""
+    """Submitit's executor with the launcher's options, set to run a copy of the code as it is now."""
     from ablations.runs.provenance import snapshot_code
 
     # A job finds modules as this process does, but for ours. Python would put the working folder first.
@@ -181,7 +181,7 @@ def longest_array() -> int:
 
 
 def arrays_of(jobs: list[Job], longest: int) -> tuple[list[list[Job]], list[list[Job]]]:
-    """Each job that others need, alone; and the rest, by what they need, since an array waits as one."""
+    """Group jobs into arrays: one for each job that others need, and one for the jobs with the same needs."""
     needed = {name for job in jobs for name in job.needs}
     arrays = defaultdict(list)
     for job in jobs:
@@ -192,7 +192,7 @@ def arrays_of(jobs: list[Job], longest: int) -> tuple[list[list[Job]], list[list
 
 
 def with_dependencies(parameters: dict[str, Any], needed: list[str], ahead: list[str]) -> dict[str, Any]:
-    """For a job that starts once the `needed` ones have succeeded, and those `ahead` of it have ended."""
+    """The `sbatch` parameters of a job that waits for `needed` to succeed, and for `ahead` to end."""
     conditions = [f"afterany:{job}" for job in ahead] + [f"afterok:{job}" for job in needed]
     if needed:
         parameters = parameters | {"kill_on_invalid_dep": "yes"}  # or a failure leaves it pending for ever

@@ -27,7 +27,7 @@ MOST_STALLS = 3
 
 
 def work(job: Job) -> None:
-    """A failure goes into the job's folder, and never stops the other jobs."""
+    """Run one job. A failure is recorded in its folder, and never stops the other jobs."""
     config = read_only(job.config)
     if (rank := process_rank(config.trainer)) == 0:
         say(f"\n{job.title}", "bold")

@@ -20,7 +20,7 @@ SHORTEST_ORDER = 4  # tokens along an axis, CLS included
 
 
 def check_operator(specimen: Specimen, baseline: str, baseline_blind: list[str]) -> list[Check]:
-    """An exception of the operator's own passes, with its traceback."""
+    """Run all checks of a user's operator. An exception of its own passes, with its traceback."""
     with specimen.seeded():
         try:
             finite = specimen.run(specimen.grid()).isfinite().all()
@@ -72,7 +72,7 @@ def gradient_check(specimen: Specimen) -> Check:
 
 
 def own_name(name: str) -> str:
-    """Without the mixer's wrapping."""
+    """A parameter's name in the user's module, without the mixer's prefix."""
     return name.split(".", 2)[2] if name.startswith("mixers.") else name
 
 
@@ -99,7 +99,10 @@ def sample_check(specimen: Specimen) -> Check:
 
 
 def judge_samples(apart: Callable[..., bool], watched: str, advice: str) -> Check:
-    """`apart(training)` says whether what is `watched` of a sample ignores the rest of its batch."""
+    """The Samples check.
+
+    `apart(training)` says whether a sample's `watched` ignores the rest of its batch.
+    """
     if not apart(training=False):
         detail = (
             f"a sample's {watched} depends on the other samples of its batch. If it takes a maximum, mean or "
@@ -221,7 +224,7 @@ def formula_to_write(operator: nn.Module) -> str:
 
 @torch.no_grad()
 def blind_axes(specimen: Specimen) -> list[str]:
-    """Those along which moving the real tokens only moves their outputs."""
+    """The axes along which the operator ignores order: permuting the tokens only permutes their outputs."""
     if specimen.architecture.positions == "absolute":
         return []
 

@@ -13,7 +13,7 @@ from models.decay import marked_matrices
 
 
 def corrections(networks: Iterable[nn.Module], config: DictConfig) -> dict[str, str]:
-    """Those that apply: a name, which is hashed -> what was wrong before, for people."""
+    """The corrections that change this run: each one's hashed name, and what was wrong before it."""
     model = nn.ModuleList(networks)
     found = {}
     if given := [name for part in model.modules() if isinstance(part, Mixer) for name in part.newly_given]:

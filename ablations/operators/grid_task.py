@@ -64,7 +64,10 @@ class GridTask(Task):
             construct("attn", arm.func, architecture.dim, architecture.num_heads, **arm.keywords)
 
     def try_settings(self, build: Callable[[], list[GridTransformer]], *more: object) -> None:
-        """Refuse what `build` does. It depends on the arm, the stacks and `more`, which many runs share."""
+        """Build the model once, so that a bad setting fails before training.
+
+        Runs that agree in the arm, the stacks and `more` share that trial.
+        """
         rows, columns = self.patch_grid(self.config)
         side, shipped = max(rows, columns), self.config.attn._target_ in SHIPPED_ARMS.values()
         key = str([type(self), side, *map(plain, [self.config.attn, *self.stacks()]), *more])

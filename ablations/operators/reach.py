@@ -10,7 +10,7 @@ FAINTEST = 1e-6  # of a sample's largest gradient. A one-way filter by FFT leaks
 
 
 def head_check(specimen: Specimen, read: Part) -> Check:
-    """`read` is the patches' CLS tokens, or the one of the whole grid."""
+    """The Head check. `read` is what the head reads: the patches' CLS tokens, or that of the whole grid."""
     whole = read == GLOBAL_SUMMARY
     if sees_cells(specimen, whole):
         return Check("Head", "passed", "the CLS tokens that the head reads see the image.")

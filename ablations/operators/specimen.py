@@ -33,7 +33,7 @@ class Specimen:
 
     @cached_property
     def operator(self) -> GridAttention:
-        """With noise on its weights, or a gate that starts shut would hide every mistake."""
+        """The operator with noise on its weights, since a gate that starts shut would hide every mistake."""
         operator = self.started(0)
         scramble(operator, self.architecture.dim)
         return operator.to(self.device)
@@ -47,7 +47,7 @@ class Specimen:
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(self.device)
 
     def run(self, grid: Tensor, *, training: bool = False, operator: GridAttention | None = None) -> Tensor:
-        """As a block calls it. On a card, in bf16, which some kernels insist on."""
+        """Call the operator as a block does. On a card that is in bf16, which some kernels insist on."""
         spec, operator = self.architecture, self.operator if operator is None else operator
         wavelengths = torch.linspace(*spec.wavelength_range_nm, self.bands + 2, device=self.device)[1:-1]
         places, rope = Places.whole(wavelengths, self.patch_grid, 1.0), None
@@ -72,7 +72,7 @@ class Specimen:
 
     @contextmanager
     def seeded(self) -> Iterator[None]:
-        """Two passes inside two such blocks get the same dropout."""
+        """Seed a block, so that passes in two such blocks get the same dropout."""
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(0)
             yield

@@ -51,7 +51,10 @@ def own_selector(arm: Values) -> dict[str, str]:
 
 
 def fill_notices(grid: Sequence[int], tile: Sequence[int], resize: Callable[[int, int], str]) -> list[str]:
-    """Says if padding takes much of the tiles. `resize` gives the overrides for so many rows and columns."""
+    """A notice if padding takes much of the tiles.
+
+    `resize` gives the overrides for so many rows and columns.
+    """
     padded = [math.ceil(length / side) * side for length, side in zip(grid, tile, strict=True)]
     if (fill := math.prod(grid) / math.prod(padded)) >= POORLY_FILLED:
         return []

@@ -29,7 +29,7 @@ class Foresight(NamedTuple):
 
 @torch.no_grad()
 def foresight(specimen: Specimen) -> Foresight:
-    """In evaluation, which gives the scores."""
+    """Measure which later positions move the early ones, in eval mode, which gives the scores."""
     module, batch = specimen.scrambled(specimen.module()), specimen.batch()
     losses, outputs = watched(specimen, module, batch)
     if losses.ndim == 1 or (length := losses.shape[1]) < SHORTEST:
@@ -64,9 +64,10 @@ def foresight(specimen: Specimen) -> Foresight:
 
 
 def changed_ends(batch: Batch, length: int) -> Iterator[tuple[str, int, int, Batch]]:
-    """A field, a position, the field's surplus of positions, and the batch with that end from other samples.
+    """Yield copies of the batch in which one field ends as other samples do.
 
-    A field with one position more than the loss holds both the inputs and the targets.
+    Each comes with the field, the position of the cut, and the field's surplus of positions. A field with one
+    position more than the loss holds both the inputs and the targets.
     """
     # Neighbouring cuts, since attention within chunks may end at one. An early one, in case of padding.
     cuts = {max(length // 8, 2), length // 2, length // 2 + 1}
@@ -105,7 +106,7 @@ def worded(seen: tuple[str, str]) -> str:
 
 
 def causality_checks(arms: Mapping[str, Foresight]) -> Iterator[Check]:
-    """An arm fails if it sees later positions that another arm of its group does not."""
+    """The Causality check of each arm. It fails if the arm sees later positions that another does not."""
     measured = {label: arm.seen for label, arm in arms.items() if arm.measured}
     for label, seen in measured.items():
         for other, theirs in measured.items():

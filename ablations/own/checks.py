@@ -94,7 +94,7 @@ def training_check(specimen: Specimen, module: OwnModule) -> Check | None:
 
 
 def data_check(specimen: Specimen) -> Check | None:
-    """Of the validation split, which is the quickest to load again."""
+    """Check that `data` gives the same samples twice. It reloads validation, which is the quickest split."""
     splits, again = specimen.splits, copy.copy(specimen.splits)
     again.sets = {"val": splits.load("val")}
     if again.digests("val", READ_TWICE) == splits.digests("val", READ_TWICE):

@@ -58,13 +58,13 @@ class Functions:
         return {key: one.default for key, one in self.signatures.get(name, {}).items() if is_named(one)}
 
     def defaults(self) -> Values:
-        """Those that a config can hold. Written out, they show where two arms differ."""
+        """The functions' defaults that a config can hold. Written out, they show where two arms differ."""
         model, data = map(self.named_by, TAKE_OPTIONS)
         plain = {key: value for key, value in (model | data).items() if is_plain(value)}
         return {key: value for key, value in plain.items() if repr(model.get(key, value)) == repr(value)}
 
     def options_for(self, name: str) -> Values:
-        """Those that it names. Its `**options` get those that neither function names."""
+        """The options that a function names, and for its `**options` those that neither function names."""
         takes_rest = any(one.kind == one.VAR_KEYWORD for one in self.signatures[name].values())
         named = {key for function in TAKE_OPTIONS for key in self.named_by(function)}
         return {

@@ -22,13 +22,16 @@ class OwnModule(StageModule):
         self.compiled: Callable | None = None
 
     def prepare_network(self, *, compile: bool) -> None:
-        """Its blocks are not seeded one by one, or a block that runs twice would drop the same units."""
+        """Compile the loss if asked.
+
+        Blocks are not seeded one by one, or one that runs twice would drop the same units.
+        """
         if compile:
             torch.compiler.reset()
             self.compiled = torch.compile(self.functions.module.loss)
 
     def set_activation_checkpointing(self, enabled: bool) -> None:
-        """An attribute of that name is the user's own."""
+        """Do nothing: in a user's model, an attribute of that name is their own."""
 
     def losses(self, batch: Batch) -> Tensor:
         """[B] or [B,T]."""

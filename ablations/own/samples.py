@@ -35,7 +35,7 @@ class Splits:
     """The three data sets of one `data` function with one choice of options."""
 
     def __init__(self, source: tuple[Callable[..., Any], str, str]) -> None:
-        """`source` is the function, its module's name, and its options as YAML."""
+        """Load all three splits. `source` is the function, its module's name, and its options as YAML."""
         self.function, self.path, self.options = source
         self.sets = {split: self.load(split) for split in SPLITS}
         self.layouts: dict[tuple[str, ...], TreeSpec] = {}  # by the names of a batch's fields
@@ -79,7 +79,7 @@ class Splits:
         return found
 
     def read(self, split: str, reads: Iterable[Read]) -> Iterator[Any]:
-        """Inside a `seeded` block, which puts the generators back."""
+        """Yield samples, each under its own seed. Call it inside `seeded`, which restores the generators."""
         for index, seed in reads:
             seed_all(seed)
             yield self.sets[split][index]
@@ -89,11 +89,11 @@ class Splits:
             return self.collated(split, list(self.read(split, reads)))
 
     def fixed(self, split: str, indices: Iterable[int]) -> Batch:
-        """These samples with the same draws for every seed and arm."""
+        """A batch of these samples, with the same draws for every seed and arm."""
         return self.batch(split, fixed_reads(split, indices))
 
     def collated(self, split: str, samples: list[Any]) -> Batch:
-        """Stacked as a DataLoader would, and flattened to tensors by name."""
+        """Stack samples as a DataLoader would, and flatten the result to tensors by name."""
         try:
             stacked = default_collate(samples)
         except (TypeError, RuntimeError, KeyError) as error:
@@ -163,7 +163,10 @@ class OwnBatches(Batches):
 
 
 def fixed_reads(split: str, indices: Iterable[int]) -> Iterator[Read]:
-    """Generators keep 32 bits of a seed. Hashed ones would collide, and so leak a generated sample."""
+    """Each index with a seed of its own.
+
+    Generators keep 32 bits, so hashed seeds would collide and leak a sample.
+    """
     return ((index, (3 * index + SPLITS.index(split)) * ODD_MULTIPLIER % 2**32) for index in indices)
 
 

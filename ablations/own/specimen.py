@@ -24,7 +24,10 @@ SAMPLES = 4
 
 @dataclass(frozen=True)
 class Specimen:
-    """It keeps no model, since a study holds one of these for each arm."""
+    """Builds and runs a user's model for the checks.
+
+    It keeps no model, since a study holds one for each arm.
+    """
 
     functions: Functions
     splits: Splits
@@ -36,7 +39,7 @@ class Specimen:
         return OwnModule(self.functions.model(seed), batches, self.functions).to(self.device)
 
     def scrambled(self, module: OwnModule) -> OwnModule:
-        """With noise on its weights, or a gate that starts shut would hide every mistake."""
+        """The module with noise on its weights, since a gate that starts shut would hide every mistake."""
         scramble(module.network)
         with torch.no_grad():
             bears_it = self.losses(module, self.batch()).isfinite().all()
@@ -49,7 +52,7 @@ class Specimen:
 
     @contextmanager
     def running(self, seed: int = 0) -> Iterator[None]:
-        """Two passes inside two such blocks get the same dropout."""
+        """Seed a block and set its precision, so that passes in two such blocks get the same dropout."""
         with (
             seeded(derive_seed("checks", seed), self.device),
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16),

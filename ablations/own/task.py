@@ -58,7 +58,7 @@ class OwnTask(Task):
         )
 
     def glossary_of(self, scores: list[str]) -> Glossary:
-        """Those of the scores whose better direction is known."""
+        """A glossary of the scores whose better direction is known."""
         plan, measures = plain(self.config.plan), {}
         for name in scores:
             planned = f"test/{name}" in flatten({"metric": plan["metric"]}).values()
@@ -82,7 +82,7 @@ class OwnTask(Task):
         return self.splits.identity
 
     def data_fingerprint(self) -> str:
-        """Arms make pairs if they are scored on the same samples, even if one trains with augmentation."""
+        """A digest of the held-out samples alone, so that arms that augment differently still pair."""
         return fingerprint({split: self.splits.identity[split] for split in ("val", "test")})
 
     @cached_property

@@ -26,7 +26,7 @@ SUFFIXES = (
 
 
 def find_images(folder: Path, most: int) -> list[Path]:
-    """Those in the folder and beneath it, hidden ones aside. Of too many, an evenly spaced sample."""
+    """The images beneath a folder, except hidden ones. Of more than `most`, an evenly spaced sample."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.\nGive --images a folder of images.")
     files = [
@@ -52,7 +52,7 @@ def find_images(folder: Path, most: int) -> list[Path]:
 
 
 def read_image(path: Path) -> Image.Image:
-    """As a viewer shows it: upright, in 8-bit colour, and on white where it is transparent."""
+    """Read an image as a viewer shows it: upright, in 8-bit colour, and on white where it is transparent."""
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)

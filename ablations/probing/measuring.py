@@ -25,7 +25,7 @@ from kernels.switch import as_ltm_inputs, sparse_call, use_ltm
 
 
 class Survey(Interception):
-    """Leaves attention dense. It counts the calls on the grid by their shapes, and keeps one of each."""
+    """Counts the attention calls on the grid by their shapes, and keeps one of each. They stay dense."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(*layout)
@@ -41,7 +41,7 @@ class Survey(Interception):
 
     @property
     def queries(self) -> Tensor:
-        """Those of the first call: [B,H,L,D]."""
+        """The queries of the first call, [B,H,L,D]."""
         return as_ltm_inputs(next(iter(self.examples.values())))[0]
 
 
@@ -95,7 +95,10 @@ def moved(output: Any, device: torch.device | str) -> Any:
 def run_trials(
     subject: Subject, batches: list[Any], settings: list[Setting]
 ) -> tuple[list[Trial], list[Reference], Survey]:
-    """Also gives each batch's dense output, and the survey of the first. No sparse output is kept."""
+    """Try each setting on each batch, keeping no sparse output.
+
+    Also returns the dense outputs, and the first batch's survey.
+    """
     first = Survey(subject.layout)
     references = [dense_pass(subject, batches[0], first)]
     try:

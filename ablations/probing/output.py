@@ -56,13 +56,13 @@ def writing_into(folder: Path) -> Iterator[None]:
 
 
 def check_writable(folder: Path) -> None:
-    """Before the work, and not after it."""
+    """Refuse a folder that cannot be written, before the work is done."""
     with writing_into(folder):
         TemporaryFile(dir=folder).close()
 
 
 def default_folder(found: ProbeResult) -> Path:
-    """Named by its findings, so that a probe of other inputs or weights never takes another's place."""
+    """A folder named by the findings, so that a probe of other inputs or weights never replaces another."""
     findings = [(trial.setting.family, trial.setting.keep, trial.errors) for trial in found.trials]
     digest = xxhash.xxh64_hexdigest(repr((found.layout, found.max_error, findings)).encode())
     return PROBES / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', found.name)[:80].strip('.-')}-{digest[:8]}"

@@ -43,7 +43,7 @@ def module_of(model: Callable[..., Any]) -> nn.Module | None:
 
 @contextmanager
 def evaluating(model: Callable[..., Any]) -> Iterator[None]:
-    """Without dropout or gradients. Each module then gets its own mode back."""
+    """Turn off dropout and gradients for a block. Each module then gets its own mode back."""
     module = module_of(model) or nn.Module()
     modes = {part: part.training for part in module.modules()}
     try:
@@ -56,7 +56,7 @@ def evaluating(model: Callable[..., Any]) -> Iterator[None]:
 
 
 def run_pass(model: Callable[..., Any], batch: Any, attention: AbstractContextManager) -> Any:
-    """Each pass gets a fresh copy of the batch and the same random numbers, so only attention differs."""
+    """Run the model on a fresh copy of the batch with fixed random numbers, so only attention differs."""
     weights = next((module_of(model) or nn.Module()).parameters(), None)
     device = None if weights is None or weights.is_meta else weights.device
     batch = dict(batch) if isinstance(batch, Mapping) else batch

@@ -19,7 +19,7 @@ def share_of(trial: Trial) -> str:
 
 
 def families(found: ProbeResult) -> dict[str, str]:
-    """Each tile and selector, with its colour."""
+    """A colour for each pair of tile and selector."""
     names = dict.fromkeys(trial.setting.family for trial in found.trials)
     return {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(names)}
 
@@ -42,7 +42,7 @@ def heat_map(found: ProbeResult, trials: list[Trial]) -> figures.Plot:
 
 
 def draw_costs(axes: Axes, found: ProbeResult, trials: list[Trial]) -> None:
-    """A line joins the shares of each tile and selector, and the first of them bears its name."""
+    """Plot error against density, with a named line for each tile and selector."""
     dots = []
     for family, colour in families(found).items():
         own = sorted((one for one in trials if one.setting.family == family), key=lambda one: one.density)
@@ -68,7 +68,7 @@ def draw_costs(axes: Axes, found: ProbeResult, trials: list[Trial]) -> None:
 
 
 def draw_recalls(axes: Axes, found: ProbeResult, shown: Trial) -> None:
-    """Each share of one tile and selector."""
+    """Plot mass recall by layer, for each share of one tile and selector."""
     trials = [trial for trial in found.trials if trial.setting.family == shown.setting.family]
     entries = []
     for index, trial in enumerate(trials):
@@ -94,7 +94,7 @@ def draw_layer_shares(axes: Axes, found: ProbeResult, base: Trial, topk: list[in
 
 
 def illustrate(found: ProbeResult) -> dict[str, Picture]:
-    """By the stems of their files."""
+    """The probe's pictures, by the stems of their files."""
     pictures = {}
     if trials := [trial for trial in found.trials if isfinite(trial.error)]:
         pictures["heat-map"] = embed("Error by tile, selector and share", heat_map(found, trials))

@@ -65,7 +65,7 @@ class PerLayer(Errors):
 
     @property
     def even_errors(self) -> list[float]:
-        """Those of `base` on the same inputs."""
+        """The errors of `base` on the same inputs."""
         return self.base.errors[-len(self.errors) :]
 
     @property

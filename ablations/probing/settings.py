@@ -65,7 +65,7 @@ class Setting(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `use_ltm`, beside the layout."""
+        """The arguments of `use_ltm`, other than the layout."""
         return {"tile": self.tile, "select": self.select, "topk": self.topk}
 
     @property

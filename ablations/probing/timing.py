@@ -11,7 +11,10 @@ SECONDS_EACH = 0.5  # after the fewest rounds, a work gets about this long
 
 
 def clock_for(device: torch.device) -> Callable[[], float]:
-    """Work on one CPU thread is timed by that thread's own clock, which other processes do not advance."""
+    """The clock to time with.
+
+    On one CPU thread it is the thread's own, which other processes do not advance.
+    """
     return time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
 
 

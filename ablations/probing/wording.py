@@ -53,7 +53,7 @@ def detail(found: ProbeResult) -> str:
 
 
 def faster_rival(found: ProbeResult, chosen: Trial) -> str:
-    """Fewest pairs need not be least time: larger tiles are cheaper to gather."""
+    """A sentence on a clearly faster setting, if there is one: larger tiles are cheaper to gather."""
     fastest = max(found.tolerable, key=lambda trial: trial.speedup, default=chosen)
     if fastest.speedup < max(1, CLEARLY_FASTER * chosen.speedup):
         return ""

@@ -38,7 +38,7 @@ class Analysis:
 
     @cached_property
     def final_choices(self) -> list[Choice]:
-        """Of a ladder, only that on the last rung."""
+        """The choices to open with. Of a ladder, that is only the one on its last rung."""
         lower = [finding.question for ladder in self.ladders for finding in ladder.rungs[:-1]]
         return [choice for choice in self.choices if choice.finding.question not in lower]
 
@@ -53,7 +53,7 @@ class Analysis:
         return list(filter(None, (choice_remarks(choice, mark) for choice in self.final_choices)))
 
     def record(self) -> dict[str, Any]:
-        """`report.json`."""
+        """The contents of `report.json`."""
         findings = self.findings
         return {
             "study": self.study.name,

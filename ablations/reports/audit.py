@@ -19,7 +19,7 @@ def same_initial_weights(first: Fingerprints, second: Fingerprints) -> bool | No
 
 
 def same_batches(first: Fingerprints, second: Fingerprints) -> bool | None:
-    """By all that both trained on, in the stages of equal length that recorded it, and by the first two."""
+    """Whether two runs had the same batches: the first two, and all those of stages of equal length."""
     if any(
         first.consumed[stage] != second.consumed[stage] for stage in first.consumed.keys() & second.consumed
     ):
@@ -84,7 +84,7 @@ def verify_pairs(name: str, findings: list[Finding], varies_by_plan: bool) -> Ch
 
 
 def unsteady(arm: Arm) -> bool:
-    """All seeds of an arm do the same work, so their step times differ only by the machine's load."""
+    """Whether an arm's step times show a changing load. All its seeds do the same work."""
     costs = [run.costs for run in arm.finished.values() if "step_seconds" in run.costs]
     steps = [own["step_seconds"] for own in costs if own.get("train_seconds", 0) >= SHORTEST_TIMED_SECONDS]
     return bool(steps) and max(steps) > UNSTEADY * min(steps)

@@ -34,7 +34,7 @@ def verdict_cautions(findings: list[Finding]) -> Iterator[str]:
 
 
 def task_cautions(study: Study, findings: list[Finding]) -> list[str]:
-    """Release 0.1.0 stored none, and had only tasks that are shipped."""
+    """The task's own cautions. Release 0.1.0 stored none, so they then come from the shipped schemas."""
     if study.cautions is not None:
         return list(map(printable, study.cautions))
     schemas = shipped_schemas()

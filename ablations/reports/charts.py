@@ -51,7 +51,7 @@ def draw_heat_map(
     marked: Collection[Cell] = (),
     mark_title: str = "",
 ) -> None:
-    """Each cell holds its number, and blue is good. The marked cells are framed.
+    """Draw a heat map with a number in each cell. Blue is good, and the marked cells are framed.
 
     With a `centre`, that value is white and the colours reach at least `least_reach` to each side.
     """
@@ -146,7 +146,7 @@ def draw_pareto(
 
 
 def name_dots(axes: Axes, dots: Sequence[Dot], front: Sequence[Dot]) -> None:
-    """Each name takes the nearest place that covers no dot and no other name, with a line if that is far."""
+    """Write each dot's name in the nearest free place, with a line to it if that is far."""
     figure = cast(Figure, axes.figure)
     ConstrainedLayoutEngine().execute(figure)
     in_points = 72 / figure.dpi

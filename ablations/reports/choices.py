@@ -53,7 +53,7 @@ class Choice:
 
     @property
     def overrides(self) -> str:
-        """To paste into a shell."""
+        """The overrides that make the chosen arm, quoted for a shell."""
         if self.arm is None:
             return ""
         # A search's value takes the place of the one that it began with.
@@ -72,7 +72,7 @@ def on_validation(finding: Finding, metric: str, seeds: list[int]) -> Finding:
 
 
 def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
-    """No test score has a say in the arm."""
+    """Choose an arm by `rule`, on validation alone."""
     choice, tested = Choice(finding, rule, cost), {arm.label: arm for arm in finding.arms}
     if not (metric := finding.validation_metric):
         return replace(choice, reason=f"no finished run holds {finding.measure_title} on validation")
@@ -115,7 +115,10 @@ def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
 
 
 def choices_of(study: Study, findings: list[Finding]) -> list[Choice]:
-    """With looks, test scores decide which seeds an arm gets, so only those of the first look choose."""
+    """The choice of each group and rung.
+
+    With looks, only the first look's seeds choose, since test scores decide on the rest.
+    """
     plan, seeds = study.plan, list(dict.fromkeys(run.seed for run in study.runs))
     return [
         choose(finding, plan.choose, plan.cost or "flops", seeds[: plan.looks[0]] if plan.looks else seeds)

@@ -40,7 +40,7 @@ def family_of(label: str) -> str:
 
 
 def shades(colour: str, count: int) -> list[str]:
-    """From light to dark."""
+    """That many shades of a colour, from light to dark."""
     rgb = np.array(to_rgb(colour))
     mixes = np.linspace(0.5, -0.55, count) if count > 1 else [0]
     return [to_hex(tuple(rgb + mix * (1 - rgb if mix > 0 else rgb))) for mix in mixes]

@@ -43,7 +43,7 @@ class View:
 
 @dataclass(frozen=True)
 class SavedViews:
-    """`dashboard.json`."""
+    """The contents of `dashboard.json`."""
 
     views: dict[str, str]  # entity/project/name -> the view's address
 
@@ -127,7 +127,7 @@ def ladder_view(study: Study, rungs: list[Question], runs: list[ReportedRun]) ->
 
 
 def pilots_view(study: Study, tuning: Tuning, group: str) -> View:
-    """A pilot is not tested, so its score is the last point of its validation curve."""
+    """The view of a search. A pilot is not tested, so its score is the last point of its validation curve."""
     stage, metric = tuning.pilots[0].stages[-1].name, tuning.search.metric
     title = f"{glossary_of(study).metric_title(metric)} against {tuning.key}"
     panels = [

@@ -34,7 +34,7 @@ def number(text: str | None) -> float | None:
 
 
 def varied_keys(overrides: Mapping[str, Mapping[str, str]]) -> list[str]:
-    """Of the overrides of each label, those that differ, apart from the one that names the operator."""
+    """The keys whose overrides differ among the labels, except the key that names the operator."""
     values, names = defaultdict(set), {family_of(label) for label in overrides}
     for own in overrides.values():
         for key, value in own.items():
@@ -57,7 +57,7 @@ def families(finding: Finding, keys: list[str]) -> dict[str, list[Arm]]:
 
 
 def curves_of(finding: Finding) -> dict[str, dict[float, Arm]]:
-    """Nothing, unless one key is varied and takes several numbers."""
+    """Each family's arms by the one varied number. Empty unless one key is varied, over several numbers."""
     if len(keys := factors_of(finding)) != 1:
         return {}
     curves = {
@@ -102,7 +102,7 @@ def draw_curve(axes: Axes, finding: Finding) -> None:
 
 
 def grids_of(finding: Finding) -> dict[str, dict[charts.Cell, Arm]]:
-    """Nothing, unless two keys are varied."""
+    """Each family's arms by the values of two keys. Empty unless two keys are varied."""
     if len(keys := factors_of(finding)) != 2 or not finding.comparisons:
         return {}
     grids = {
@@ -113,7 +113,7 @@ def grids_of(finding: Finding) -> dict[str, dict[charts.Cell, Arm]]:
 
 
 def in_order(values: Iterable[str]) -> list[str]:
-    """Numbers rise, and other values follow as the study gave them."""
+    """Sort values: numbers in rising order, and then the others as the study gave them."""
     return sorted(distinct(values), key=lambda text: math.inf if (own := number(text)) is None else own)
 
 

@@ -76,7 +76,7 @@ def build(
     size: tuple[float, float] = (WIDTH, HEIGHT),
     panels: int = 1,
 ) -> Figure:
-    """`draw` gets the axes, or an array of them if there are several panels."""
+    """Make a figure in our style. `draw` gets the axes, or an array of them if there are several panels."""
     with our_style():
         figure = Figure(size, dpi=72)
         FigureCanvasSVG(figure)
@@ -94,7 +94,10 @@ def render(draw: Callable[..., None], *arguments: object, **layout: Any) -> Plot
 
 
 def wrap(label: str, width: int = 24) -> str:
-    """Any part of a label may be what tells it from the next, so cutting it is the last resort."""
+    """Wrap a label to at most three lines.
+
+    Any part may tell it from the next, so cutting is the last resort.
+    """
     return textwrap.fill(label, width, max_lines=3, placeholder="…")
 
 
@@ -113,7 +116,7 @@ def shortened(entries: Entries) -> Entries:
 
 
 def add_legend(axes: Axes, entries: Entries) -> None:
-    """Explicit entries, since matplotlib would drop a label that starts with an underscore."""
+    """Add a legend from explicit entries: Matplotlib would drop a label that starts with `_`."""
     if entries := shortened(entries) if len(entries) > MOST_IN_LEGEND else entries:
         figure = cast(Figure, axes.figure)
         labels = [wrap(label, 30) for _, label in entries]

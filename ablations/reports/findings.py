@@ -163,7 +163,7 @@ class Finding:
 
     @cached_property
     def comparisons(self) -> dict[str, Comparison]:
-        """With the baseline, by label."""
+        """Each arm's comparison with the baseline, by label."""
         others = self.arms[1:] if self.arms and self.arms[0].label == self.baseline else []
         return {arm.label: self.compare(arm, self.arms[0]) for arm in others}
 
@@ -185,7 +185,7 @@ class Finding:
 
     @property
     def other_metrics(self) -> list[str]:
-        """Of the same split."""
+        """The other metrics of the same split as the plan's."""
         own, validated = self.question.metric, self.question.metric.startswith("val/")
         return [one for one in self.metrics if one != own and one.startswith("val/") == validated]
 
@@ -221,7 +221,10 @@ class Finding:
         return all_known(comparison.prespecified for comparison in self.comparisons.values())
 
     def references(self, metric: str) -> dict[str, list[float]]:
-        """Each simple method's scores, one for each seed. All arms hold the same ones, so one arm speaks."""
+        """Each simple method's scores, one for each seed.
+
+        All arms hold the same, so they are read from one.
+        """
         scores: dict[str, list[float]] = {}
         for run in max((arm.finished.values() for arm in self.arms), key=len, default=()):
             for name, metrics in run.result.baselines.items():
@@ -246,7 +249,7 @@ class Finding:
 
 
 def counted_as(cost: str) -> str:
-    """Training FLOPs and padded ones rest on the count of FLOPs."""
+    """The cost whose verification this one shares: training FLOPs and padded ones rest on `flops`."""
     return "flops" if cost in ("train_flops", "padded_flops") else cost
 
 
@@ -271,7 +274,7 @@ def asked_instead(planned: Question, metric: str | None, glossary: Glossary) -> 
 
 
 def overrides_of(study: Study, label: str) -> dict[str, str]:
-    """Earlier releases stored none, but a label holds its values, each under the last name of its key."""
+    """The overrides that make an arm. Earlier releases stored none, so they are then read from its label."""
     if study.factors:
         return {printable(key): printable(value) for key, value in study.factors.get(label, {}).items()}
     return {
@@ -303,7 +306,10 @@ def analyse(
     baseline: str | None = None,
     names: Mapping[str, str] | None = None,
 ) -> list[Finding]:
-    """`metric` and `baseline` take the place of the plan's, and `names` that of some labels."""
+    """Answer each of the plan's questions.
+
+    `metric` and `baseline` replace the plan's, and `names` renames labels.
+    """
     colours, glossary, questions = assign_colours(study), glossary_of(study), study.plan.questions
     family, looks = study.count_comparisons(), tuple(study.plan.looks or ())
     labels = told_apart(run.label for run in study.runs)

@@ -35,7 +35,7 @@ class Picture(NamedTuple):
 
 
 def embed(title: str, image: figures.Plot | bytes) -> Picture:
-    """Bytes are a PNG."""
+    """A plot, or the bytes of a PNG, as a picture inside the page."""
     if isinstance(image, bytes):
         return Picture(title, f"data:image/png;base64,{base64.b64encode(image).decode()}")
     return Picture(title, f"data:image/svg+xml;base64,{base64.b64encode(image.svg).decode()}", image)
@@ -60,7 +60,7 @@ class Drawing:
         return self.layout.get("size", [0])[0] > 7
 
     def figure(self) -> Figure:
-        """To restyle, so it lays itself out anew when it is drawn."""
+        """A Matplotlib figure for the user to restyle. It lays itself out anew whenever it is drawn."""
         figure = figures.build(self.draw, *self.arguments, **self.layout)
         figure.set_layout_engine("constrained")
         return figure
@@ -130,7 +130,7 @@ def factor_pictures(finding: Finding) -> Iterator[Drawing]:
 
 
 def predictions(finding: Finding) -> list[Picture]:
-    """One seed for all arms where they have one, and the lowest, so that nobody picks the prettiest."""
+    """Each arm's prediction, at the lowest seed that most arms have, so that nobody picks the prettiest."""
     images = {
         arm.label: {
             seed: path
@@ -150,7 +150,10 @@ def predictions(finding: Finding) -> list[Picture]:
 
 
 def illustrate(finding: Finding, detailed: bool, chosen_cost: str | None) -> Gallery:
-    """`chosen_cost` is the one that `plan.choose` minimises. Its front stands with the factors' figures."""
+    """The pictures of one finding.
+
+    The front of `chosen_cost`, which `plan.choose` minimises, stands with the factors' figures.
+    """
     gallery = Gallery(finding.heading, detailed)
     if any(comparison.difference.n for comparison in finding.comparisons.values()):
         rows = len(finding.comparisons)

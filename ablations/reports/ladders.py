@@ -76,7 +76,7 @@ class Ladder:
 
     @cached_property
     def multipliers(self) -> dict[tuple[str, str], list[Multiplier]]:
-        """By label and cost, on each rung."""
+        """The compute multiplier on each rung, by label and cost."""
         return {
             (label, cost): [multiplier_of(one, climb, cost) for one in climb]
             for label, climb in self.climbs.items()
@@ -89,7 +89,7 @@ class Ladder:
 
 
 def ladders_of(findings: list[Finding]) -> list[Ladder]:
-    """One for each value of `plan.by`."""
+    """The study's ladders: one for each value of `plan.by`."""
     groups = distinct(finding.question.by for finding in findings if finding.question.rung)
     ladders = [[finding for finding in findings if finding.question.by == by] for by in groups]
     family = sum(len(rungs[-1].comparisons) for rungs in ladders)
@@ -124,7 +124,7 @@ def multiplier_text(multiplier: Multiplier) -> str:
 
 
 def cost_clause(ladder: Ladder, label: str, mark: Mark) -> str:
-    """From the highest rung that has a number, or else a bound that says which of the two is cheaper."""
+    """The clause on an arm's multiplier, from the highest rung that has a number or else a decisive bound."""
 
     def telling(rung: int) -> tuple[bool, bool, bool, int]:
         one = found[rung]
@@ -142,7 +142,7 @@ def cost_clause(ladder: Ladder, label: str, mark: Mark) -> str:
 
 
 def ladder_sentences(ladder: Ladder, mark: Mark = str) -> list[str]:
-    """One for each arm."""
+    """A sentence for each arm: its verdicts, their trend and its multiplier."""
     if (
         not ladder.climbs
         or any(f.plan_error for f in ladder.rungs)
@@ -171,7 +171,7 @@ def ladder_sentences(ladder: Ladder, mark: Mark = str) -> list[str]:
 
 
 def tabulate_rungs(ladder: Ladder) -> Table:
-    """Each arm's rungs stand together."""
+    """A ladder's table, in which each arm's rungs stand together."""
     tables = [tabulate(finding) for finding in ladder.rungs]
     rows: dict[tuple[bool, str], list[list[str]]] = {}
     straight = "With two rungs the baseline's curve is a straight line, which can bias a multiplier."

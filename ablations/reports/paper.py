@@ -95,7 +95,7 @@ def columns_of(finding: Finding, kind: str) -> list[Column]:
 
 
 def pick_columns(plan: Plan, findings: list[Finding], names: Sequence[str]) -> list[Column]:
-    """`names` are what to show of each group, and the groups or rungs to show it of."""
+    """The columns of the paper's table. `names` are quantities to show, and groups or rungs to keep."""
     runs = [run for finding in findings for run in finding.finished] if names else []
     costs, metrics = distinct(n for run in runs for n in run.costs), {n for run in runs for n in run.metrics}
     places = [{f.question.group, f.question.by, f.question.rung or ""} - {""} for f in findings]

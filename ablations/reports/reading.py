@@ -24,7 +24,7 @@ CurveName = tuple[str, str]  # stage, metric
 
 @dataclass(frozen=True)
 class ReportedRun:
-    """Its names are printable, and its numbers finite."""
+    """A run as the report reads it: its names are printable, and its numbers finite."""
 
     folder: Path
     status: str
@@ -42,7 +42,7 @@ class ReportedRun:
 
     @cached_property
     def metrics(self) -> Scores:
-        """On test, and at the last validation."""
+        """The scores on test, and those of the last validation."""
         validation = {key: value for key, value in self.result.validation.items() if key.startswith("val/")}
         return finite(self.result.metrics | validation)
 
@@ -84,12 +84,12 @@ class Tuning:
 
     @property
     def trials(self) -> list[Trial]:
-        """Those that were trained."""
+        """The trials that were trained."""
         return [trial for trial in self.search.trials if trial.status in ("finished", "diverged")]
 
     @property
     def scores(self) -> dict[float, float]:
-        """By value, in rising order."""
+        """Each trial's score by its value, in rising order of the values."""
         return dict(sorted((one.value, one.score) for one in self.trials if one.score is not None))
 
     @property
@@ -117,7 +117,7 @@ class Tuning:
 
 
 def load_tunings(study: Study) -> dict[tuple[str, str], Tuning]:
-    """By group and label."""
+    """Each arm's search with its pilots, by group and label."""
     tunings = {}
     for search in study.searches:
         states = (read_state(study.out / name) for trial in search.trials for name in trial.pilots)
@@ -167,5 +167,5 @@ def load_runs(study: Study) -> dict[PlannedRun, ReportedRun]:
 
 
 def glossary_of(study: Study) -> Glossary:
-    """Release 0.1.0 stored none, and had only tasks that are shipped."""
+    """The study's glossary. Release 0.1.0 stored none, so it is then that of the shipped tasks."""
     return study.glossary or reduce(or_, (schema.glossary for schema in shipped_schemas().values()))

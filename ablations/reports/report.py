@@ -35,7 +35,7 @@ def analysis_of(
 
 @contextmanager
 def sparing_the_collector() -> Iterator[None]:
-    """Each figure leaves garbage. Collecting it need not visit the runs and the modules again and again."""
+    """Exempt all existing objects from garbage collection for a block, since each figure sets it off."""
     gc.freeze()
     try:
         yield

@@ -20,7 +20,7 @@ def of_runs(arms: Iterable[Arm], title: str | None = None) -> list[Series]:
 
 
 def offered(finding: Finding) -> list[Series]:
-    """One of each title, which speaks for the labels."""
+    """The plots that these runs offer, one for each title."""
     return list({series.title: series for series in of_runs(finding.arms)}.values())
 
 

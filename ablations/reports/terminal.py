@@ -19,7 +19,10 @@ STYLES = {"better": "green", "worse": "red", "equivalent": "cyan", "baseline": "
 
 
 def print_columns(header: list[str], rows: list[list[str]]) -> None:
-    """If they are too wide, titles wrap and names break before a value, so that no number is cut."""
+    """Print a table.
+
+    If it is too wide, titles wrap and names break before a value, so that no number is cut.
+    """
     titles, widths = header, [max(map(len, column)) for column in zip(*rows, strict=True)]
     if (
         sum(max(width, len(title)) + 2 for width, title in zip(widths, header, strict=False)) - 2
@@ -48,7 +51,7 @@ def print_columns(header: list[str], rows: list[list[str]]) -> None:
 
 
 def print_table(table: Table) -> None:
-    """Scores and costs together are too wide for most terminals, so what follows the verdict stands apart."""
+    """Print the columns up to the verdict, and then the rest: most terminals cannot hold both."""
 
     def print_only(places: list[int], rows: list[list[str]]) -> None:
         print_columns([header[place] for place in places], [[row[place] for place in places] for row in rows])

@@ -47,7 +47,7 @@ def chosen_text(search: Search) -> str:
 
 
 def tuning_tables(findings: list[Finding]) -> list[Table]:
-    """One, if anything was searched."""
+    """The table of all searches in a list, which is empty if nothing was searched."""
     if not (tunings := tunings_of(findings)):
         return []
     rows = [["Group", "Rung", "Arm", tunings[0][2].key, "Trials", "Range", "Diverged", "Steps", "Time"]]
@@ -77,7 +77,7 @@ def first_tuned(finding: Finding) -> Arm:
 
 
 def search_troubles(finding: Finding, tuning: Tuning) -> Iterator[str]:
-    """Each is a sentence with a gap for the arms' names."""
+    """What is doubtful about a search, as sentences with a gap for the arms' names."""
     search, scores = tuning.search, list(tuning.scores.values())
     sign = 1 if search.direction == "max" else -1
     if search.chosen is None:

@@ -65,7 +65,7 @@ Mark = Callable[[str], str]  # sets off the arms' names, which are often plain w
 
 
 def cost_of(name: str) -> Cost:
-    """A task may record costs of its own."""
+    """How to title and write a cost, also one that only a user's task records."""
     return (COSTS | TRAINING_COSTS).get(name) or Cost(printable(name), "{:.3g}".format)
 
 

@@ -17,7 +17,10 @@ ARMS_OF_0_1_0 = ("less", "full", "additive", "sparse", "window", "ltm", "random"
 
 
 def disagreement(stored: Result, settings: dict[str, Any], fingerprints: Fingerprints) -> str | None:
-    """`settings` are the run's hashed ones, by dotted key. What the record lacks cannot disagree."""
+    """How a stored run differs from these hashed `settings` and fingerprints.
+
+    What its record lacks cannot differ.
+    """
     theirs = flatten(stored.config)
     for key, value in settings.items():
         if canonical(theirs.get(key, value)) != canonical(value):
@@ -63,7 +66,7 @@ def namesakes(out: Path, name: str, lacking: bytes | None = None) -> Iterator[Re
 
 
 def taken_in_0_1_0(out: Path, name: str, arm: str, key: str, target: str, stages: Iterable[Path]) -> bool:
-    """That release did not hash `_target_`, so a user's operator may lie in the folders of a shipped one."""
+    """Whether release 0.1.0 stored a user's operator under this shipped name. It did not hash `_target_`."""
     released = namesakes(out, name, lacking=b'"parallel":')  # a setting that it did not have
     if any(flatten(stored.config).get(key, target) != target for stored in released):
         return True

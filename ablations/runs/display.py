@@ -66,7 +66,7 @@ class StageProgress:
 
 
 def default_style() -> AbstractContextManager:
-    """For pictures. Matplotlib follows any `matplotlibrc` that lies in the working folder."""
+    """Draw in Matplotlib's default style, whatever `matplotlibrc` lies in the working folder."""
     import matplotlib.style
 
     return matplotlib.style.context("default")

@@ -40,13 +40,13 @@ def project_fingerprint() -> str:
 
 
 def code_fingerprint(task: type) -> str:
-    """Of the project's packages, and of the task's own code if a user wrote it."""
+    """A digest of the project's packages, and of the task's code if a user wrote it."""
     own = load_own_code(task.__module__).identity()
     return project_fingerprint() + (f"+{fingerprint(own)}" if own else "")
 
 
 def own_fingerprints(config: DictConfig) -> Fingerprints:
-    """Those of a user's code, as it is hashed."""
+    """The fingerprints of a user's code, as it is hashed."""
     arm = find_own_arm(config)
     return Fingerprints(
         operator=fingerprint(arm.code.identity()) if arm and not arm.only_renamed else "",
@@ -55,7 +55,7 @@ def own_fingerprints(config: DictConfig) -> Fingerprints:
 
 
 def keep_sources(sources: dict[str, Source], run: Path) -> None:
-    """For the record: the harness never runs these copies."""
+    """Copy a user's sources into the run's folder, for the record. These copies are never run."""
     for name, source in sources.items():
         (run / OWN_CODE).mkdir(exist_ok=True)
         write_text(run / OWN_CODE / f"{name}.py", source.text)

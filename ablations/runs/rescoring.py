@@ -27,7 +27,7 @@ from ablations.training.signals import StopFlag
 
 @dataclass(frozen=True)
 class StoredScores:
-    """`scores.json`."""
+    """The contents of `scores.json`."""
 
     run: str
     request: dict[str, Any]
@@ -79,7 +79,10 @@ def rescore(result: Result, config: DictConfig, options: Values, other_data: boo
 
 
 def as_trained(config: DictConfig, stored: Result) -> DictConfig:
-    """A mixer of an earlier release was given fewer arguments, and its weights mean nothing with more."""
+    """The config that rebuilds a stored model.
+
+    An earlier release gave a mixer fewer arguments, and its weights need the same.
+    """
     is_mixer = flatten(stored.config).get("attn._target_") == "models.attention.mixer.Mixer"
     released = is_mixer and stored.fingerprints.corrections is None
     return with_values(config, {"attn.interface": 1}) if released else config

@@ -72,7 +72,7 @@ class Run:
         return {key: {}} | settings if key in values else settings
 
     def code_identity(self, stage: str) -> Values | None:
-        """Of all the user's code that is not the arm's."""
+        """The identity of all the user's code that is not the arm's."""
         of_arm = self.own_arm.paths if self.own_arm else ()
         own = {
             key: [path, code.identity()] for key, (path, code) in self.own_code.items() if path not in of_arm
@@ -103,7 +103,10 @@ class Run:
         self.folder = self.out / f"{self.name}-{fingerprint(identity)}"
 
     def target_to_hash(self) -> str | None:
-        """A shipped operator goes by its arm's name, unless that may stand for another operator in `out`."""
+        """The `_target_` to hash, if any.
+
+        A shipped operator goes by its arm's name, unless that may mean another one in `out`.
+        """
         key = f"{self.schema.arm_key}._target_"
         if self.has_own_operator or not (target := self.resolved_values.get(key)):
             return None
@@ -133,12 +136,12 @@ class Run:
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
-        """Those that are known before training."""
+        """The fingerprints that are known before training."""
         data, corrections = self.task.data_fingerprint(), sorted(self.task.corrections)
         return replace(own_fingerprints(self.config), data=data, corrections=corrections)
 
     def arm_checks(self, baseline: "Run | None" = None) -> list[Check]:
-        """Of a user's operator or model. The project's tests cover the shipped ones."""
+        """The checks of a user's operator or model. The project's tests cover the shipped ones."""
         if not self.has_own_operator:
             return self.task.model_checks()
         comparable = baseline and baseline is not self and baseline.config.task == self.config.task
@@ -148,7 +151,7 @@ class Run:
 
     @classmethod
     def checked(cls, settings: Settings, hardware: Hardware, group: str = "") -> "Run":
-        """For a command's own settings, in which a mistake can be traced to an override."""
+        """Build a run from a command's settings, and trace any mistake in them to its override."""
         config = settings.config
         if config.trainer.accumulate == "auto":  # until the built runs can be measured
             config = with_values(config, {"trainer.accumulate": 1})
@@ -167,7 +170,7 @@ class Run:
 
     @cached_property
     def resolved_config(self) -> DictConfig:
-        """With what was derived written in. It is what a result records, and what a job is sent."""
+        """The config with its derived values written in. A result records it, and a job is sent it."""
         return with_values(self.task.config, self.derived)
 
     @cached_property

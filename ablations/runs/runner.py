@@ -120,7 +120,7 @@ def trained_module(task: Task, folder: Path, ranks: Ranks) -> StageModule:
 
 
 def training_flops(run: Run, tested: StageModule, stages: list[StageResult]) -> Scores:
-    """Of the forward passes of all steps of all stages, if the task counts FLOPs."""
+    """The FLOPs of the forward passes of all steps of all stages, if the task counts them."""
     total = 0.0
     for stage in stages:
         module = tested if stage is stages[-1] else run.task.module(stage.name)

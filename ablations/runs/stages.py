@@ -136,7 +136,7 @@ class Chain:
 
 
 def past_note(run: Run, versions: list[str], callbacks: list[str]) -> str:
-    """Says if earlier work had other code, or callbacks that the run has no more."""
+    """A note if earlier work had other code, or callbacks that the run no longer has."""
     notes = (
         []
         if set(versions) <= {code_fingerprint(type(run.task))}

@@ -27,7 +27,10 @@ UPLOAD_SECONDS = 300  # at a run's end; by default W&B would hold the job's GPUs
 
 
 class Trackers:
-    """Those that lack the finished run. A receipt in its folder marks each one that has it."""
+    """The loggers, W&B included, that lack the finished run.
+
+    A receipt in its folder marks each that has it.
+    """
 
     def __init__(self, run: Run, result: Result, tags: Tags, leads: bool, stop: StopFlag) -> None:
         self.wandb = WandbRun(run, result, tags, stop)
@@ -91,7 +94,7 @@ def start_run(**options: Any) -> Any:
 
 
 class WandbRun:
-    """One for each run and study. The local files are complete without it, so its failures fail nothing."""
+    """A run's copy in W&B, one for each study. The local files are complete, so its failures fail nothing."""
 
     def __init__(self, run: Run, result: Result, tags: Tags, stop: StopFlag) -> None:
         self.folder, self.settings, self.seed, self.stop = run.folder, run.config.wandb, result.seed, stop
@@ -132,7 +135,7 @@ class WandbRun:
             self.copies.mark_begun()
 
     def close(self, finished: bool) -> None:
-        """Without this, all runs of a multirun would land in one W&B run."""
+        """Finish the W&B run. Otherwise all runs of a multirun would land in it."""
         if self.remote is not None:
             with self.tolerantly():
                 self.finish(exit_code=0 if finished else 1)

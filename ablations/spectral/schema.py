@@ -159,7 +159,7 @@ def cautions(values: Values) -> list[str]:
 
 
 def other_data(own: Values, given: Values, named: Collection[str]) -> Values:
-    """It is cut up as the run's was, unless overrides say otherwise."""
+    """The settings of other data for `eval.py`, cut up as the run's was unless overrides say otherwise."""
     inherited = (
         own.keys()
         & given.keys()

@@ -12,7 +12,10 @@ def fingerprint(settings: Any) -> str:
 
 
 def canonical(value: Any) -> Any:
-    """Nulls are left out: a new key whose null means the old behaviour keeps every stored hash valid."""
+    """A value as it is hashed.
+
+    Nulls are left out, so a new key that is null by default keeps stored hashes valid.
+    """
     if isinstance(value, dict):
         return {key: canonical(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
@@ -21,7 +24,7 @@ def canonical(value: Any) -> Any:
 
 
 def as_released(settings: Any) -> Any:
-    """Stored hashes were taken without the keys of these three names, wherever they were."""
+    """Settings as earlier releases hashed them: without keys of these three names, at any depth."""
     dropped = ("_target_", "backend", "epochs")
     return json.loads(json.dumps(settings), object_hook=lambda part: without(part, dropped))
 

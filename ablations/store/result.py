@@ -133,6 +133,6 @@ class Progress:
 
 
 def read_result(folder: Path) -> Result | None:
-    """None if the run has not begun."""
+    """A run's `result.json`, or None if the run has not begun."""
     path = folder / "result.json"
     return replace(read_record(path, Result), folder=folder) if path.exists() else None

@@ -130,7 +130,7 @@ class Study:
         return self.out / run.folder_name
 
     def pilots(self) -> list[PlannedRun]:
-        """Those of all trials so far, each labelled with its value."""
+        """The pilots of all trials so far, each labelled with its value."""
         return [
             PlannedRun(f"{search.label} {self.plan.tune}={trial.value:.3g}", search.group, seed, name)
             for search in self.searches
@@ -155,7 +155,10 @@ class Study:
         return arms
 
     def count_comparisons(self) -> int:
-        """As planned. Counting only what finished would let failures narrow the intervals."""
+        """The number of planned comparisons.
+
+        Counting only finished ones would let failures narrow the intervals.
+        """
         return sum(len(arms.keys() - {self.plan.baseline}) for arms in self.arms().values())
 
     def save(self) -> None:

@@ -39,7 +39,10 @@ def settings_of(axes: Iterable[Axis]) -> set[str]:
 
 
 def parse_axes(overrides: list[str], loader: ConfigLoader, defaults: Iterable[Axis] = ()) -> list[Axis]:
-    """An override takes the place of an earlier one of its key, and of the `defaults` that it covers."""
+    """Parse overrides into the grid's axes.
+
+    Each replaces an earlier one of its key, and the `defaults` that it covers.
+    """
     refuse_removals(overrides)
     axes, replaceable = list(defaults), list(defaults)
     for override in OverridesParser.create(loader).parse_overrides(list(map(for_hydra, overrides))):

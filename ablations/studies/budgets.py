@@ -19,7 +19,7 @@ Changes = dict[str, Any]  # key -> its new value
 
 
 def parameters(run: Run) -> float:
-    """Of the model that is tested, as in the report."""
+    """The number of parameters of the tested model, as in the report."""
     return sum(parameter.numel() for parameter in run.task.module(run.task.stages[-1]).parameters())
 
 

@@ -24,7 +24,10 @@ def blaming(key: str, name: str) -> Iterator[None]:
 
 
 def parse_bundles(key: str, stated: Any, others: dict[str, list[Axis]], loader: ConfigLoader) -> Bundles:
-    """`others` are the overrides that no bundle may touch, by whose they are. None gives one empty bundle."""
+    """Parse named lists of overrides; None gives one empty bundle.
+
+    `others` has the overrides that no bundle may touch, by their owner.
+    """
     bundles = {}
     for name, words in stated.items() if isinstance(stated, dict) else ():
         with blaming(key, name):

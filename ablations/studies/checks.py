@@ -86,7 +86,7 @@ def checked(
 
 
 def own_arm_checks(plan: Plan, runs: list[GridRun]) -> list[Check]:
-    """These come first: the others build on a sound operator."""
+    """The checks of users' operators and models. They come first, since the others need a sound operator."""
     found = [
         (each.planned.label, each.run.arm_checks(baseline and baseline.run))
         for each, baseline in beside_baselines(plan, runs)
@@ -232,7 +232,7 @@ def excused(check: Check, differing: list[str], upsetting: list[str], tuned: str
 
 
 def as_planned(check: Check, task: Task, plan: Plan) -> Check:
-    """A study gives no warning about the very setting that it sweeps."""
+    """Turn a warning about the very setting that the study sweeps into `varies by plan`."""
     varied = {*plan.varies, *task.config.plan.by}.intersection(task.schema.check_keys.get(check.name, ()))
     return replace(check, outcome="varies by plan") if varied and check.outcome == "warning" else check
 
@@ -247,7 +247,7 @@ def gravest(checks: Iterable[Check]) -> list[Check]:
 
 
 def leakage_checks(runs: list[GridRun], probes: list[Probe]) -> list[Check]:
-    """A task that does not list its leaks may have a check of that name instead."""
+    """The Leakage check, unless the task lists no leaks and has its own check of that name."""
     check = leakage_check(runs)
     replaced = check.outcome == "unverified" and all(
         any(own.name == check.name for own in one.checks) for one in probes

@@ -38,7 +38,7 @@ Costs = dict[tuple[str, str], dict[str, Cost]]  # (group, label) -> stage -> cos
 
 
 def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
-    """Steps are timed at the real batch size: no arm's batch is shrunk to make it fit."""
+    """Count a stage's costs, and time its steps if asked. No arm's batch is shrunk to make it fit."""
     sizes = sum(parameter.numel() for parameter in module.parameters()), run.task.costs(module).get("flops")
     trainer, stage, device = run.config.trainer, module.batches.stage, module.device
     tensors = (
@@ -92,7 +92,7 @@ def is_automatic(each: GridRun) -> bool:
 
 
 def memory_checks(runs: list[GridRun], costs: Costs) -> Iterator[Check]:
-    """Of the estimates, for jobs on cards."""
+    """The Memory check of jobs on cards, from the estimates."""
     if (run := runs[0].run).hardware.accelerator != "gpu":
         return
     card, needs = card_bytes(run, trains_here=False), {}

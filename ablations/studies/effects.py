@@ -19,7 +19,7 @@ GRADIENT_TOLERANCE = 1e-4  # a card adds up gradients in any order
 
 
 def effect_checks(arms: list[GridRun], starts: list[dict[str, str]], trains_here: bool) -> Iterator[Check]:
-    """For each two arms of a group with one operator, one start and other settings of the model.
+    """Check that a setting changes the loss, for each two arms of a group with one operator and one start.
 
     `starts` are the digests of their initial weights. A login node is spared the shipped operators.
     """

@@ -44,7 +44,7 @@ class Training(NamedTuple):
 
     @property
     def samples(self) -> int:
-        """Of one step."""
+        """The samples of one step."""
         return self.run.config[self.stage.name].batch_size
 
     @property
@@ -103,7 +103,10 @@ def trainings_left(plan: Plan, runs: list[GridRun], costs: Costs) -> list[Traini
 
 
 def stages_of(each: GridRun, costs: Costs, certain: bool) -> Iterator[Training]:
-    """Whichever rate wins a stage, the next costs the same."""
+    """The trainings of one run: each stage at each of its rates.
+
+    Whichever rate wins, the next stage costs the same.
+    """
     earlier = None
     for name, cost in costs[each.planned.group, each.planned.label].items():
         candidates = each.run.candidates(name, earlier)
@@ -157,7 +160,7 @@ def span(low: float, high: float, show: Callable[[float], str]) -> str:
 
 
 def rounded(value: float) -> str:
-    """Two digits, without an exponent above 1."""
+    """A number to two digits, without an exponent above 1."""
     return f"{float(f'{value:.2g}'):,g}"
 
 

@@ -50,7 +50,10 @@ class Grid:
 
 
 def expand(overrides: list[str], loader: ConfigLoader, master: DictConfig) -> Grid:
-    """`master` is what the command's `overrides` compose to, without those that have several values."""
+    """Compose each point of a study's grid.
+
+    `master` is what `overrides` compose to, without the swept ones.
+    """
     for key, instead in NOT_READ.items():
         if any(is_under(one, [key]) for one in by_key(master.hydra.overrides.hydra)):
             raise InputError(f"A study does not use {key}: {instead}. Leave it out.")
@@ -114,7 +117,7 @@ def expand(overrides: list[str], loader: ConfigLoader, master: DictConfig) -> Gr
 
 
 def with_seeds_for(looks: Any, axes: list[Axis], typed: set[str]) -> list[Axis]:
-    """Looks bring their seeds, unless the command lists some, or the looks come with a file that does."""
+    """Add the seeds that `plan.looks` needs, unless the command lists some or the looks' own file does."""
     if (
         not LOOKS.accepts(looks)
         or "seed" in typed
@@ -126,7 +129,10 @@ def with_seeds_for(looks: Any, axes: list[Axis], typed: set[str]) -> list[Axis]:
 
 
 class Composer:
-    """Composing is slow, so values that choose no file are written into a config composed before."""
+    """Composes a grid's points.
+
+    That is slow, so values that choose no file are written into an earlier config.
+    """
 
     def __init__(self, loader: ConfigLoader, master: DictConfig, axes: list[Axis], bundled: set[str]) -> None:
         self.loader, self.master, self.compose = loader, master, cache(self.compose_anew)
@@ -174,7 +180,7 @@ def known_keys(points: list[Settings]) -> set[str]:
 
 
 def refuse_idle(axes: list[Axis], points: list[Settings], loader: ConfigLoader) -> None:
-    """Each of the user's overrides must reach some point."""
+    """Refuse an override of the user's that reaches no point of the grid."""
     refuse_additions([f"{axis.key}=" for axis in axes], known_keys(points), loader)
     keys = [key for axis in axes for key in sorted(axis.settings)]
     refuse_unused(keys, points)
@@ -184,7 +190,7 @@ def refuse_idle(axes: list[Axis], points: list[Settings], loader: ConfigLoader) 
 
 
 def refuse_falling_back(axes: list[Axis], points: list[Settings]) -> None:
-    """Bundles replace these axes of the study's file. One that leaves an axis out must stay on it."""
+    """Refuse a bundle that leaves out one of these axes of the study's file, and gets a value off it."""
     for axis, point in product(axes, points):
         key = key_of(axis.key)
         value = point.choices.get(key) or OmegaConf.select(point.config, key)
@@ -196,7 +202,7 @@ def refuse_falling_back(axes: list[Axis], points: list[Settings]) -> None:
 
 
 def refuse_disagreement(plan: Values, points: list[Settings]) -> None:
-    """A swept file may bring a plan of its own, which the study would ignore."""
+    """Refuse a swept file that brings a plan of its own, which the study would ignore."""
 
     def shared(point: Settings, plan: Values) -> Values:
         return flatten({"plan": plan} | {key: point.config[key] for key in ("out", "fresh", "parallel")})

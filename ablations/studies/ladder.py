@@ -15,7 +15,10 @@ FEWEST_RUNGS, MOST_RUNGS = 2, 6
 
 
 def parse_ladder(values: Values, others: dict[str, list[Axis]], loader: ConfigLoader) -> Bundles:
-    """`values` are the study's, and `others` the overrides that no rung may touch, by whose they are."""
+    """Parse `plan.ladder` of the study's `values`.
+
+    `others` has the overrides that no rung may touch, by their owner.
+    """
     stated = values["plan"].get("ladder")
     rungs = parse_bundles("plan.ladder", stated, others, loader)
     if not isinstance(stated, dict):
@@ -42,7 +45,7 @@ def parse_ladder(values: Values, others: dict[str, list[Axis]], loader: ConfigLo
 
 
 def shortened(axis: Axis, preset: dict[str, Any], place: int) -> Axis:
-    """`debug=smoke` caps the steps of a file's rungs at once, twice, three times... its own."""
+    """Cap the steps of a file's rung under `debug=smoke`, at the preset's steps times the rung's place."""
     stage, _, name = axis.key.rpartition(".")
     if name not in ("steps", "epochs") or "steps" not in preset:
         return axis

@@ -9,7 +9,7 @@ from ablations.studies.pairing import finished, is_pair, read_runs
 
 
 def as_far_as_needed(study: Study) -> Study:
-    """Each arm up to the look that it has reached, and the baseline as far as any arm.
+    """The study with each arm cut to the look that it has reached, and the baseline to the furthest of those.
 
     A run beyond that does not count, even if another study has finished it.
     """

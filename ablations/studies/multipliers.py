@@ -25,10 +25,10 @@ def rises(values: np.ndarray) -> bool:
 
 
 def log_multiplier(points: np.ndarray) -> float:
-    """Of log cost and score, for the baseline's rungs and then the arm: [2, rungs + 1].
+    """The log multiplier, from [2, rungs + 1]: log cost and score of the baseline's rungs and then the arm.
 
-    Beyond the baseline's range, its last stretch goes on. Only the jackknife uses that: a score that
-    was held at the range's end would seem surer than it is.
+    Beyond the baseline's range, its last stretch goes on. Only the jackknife uses that: a score that was held
+    at the range's end would seem surer than it is.
     """
     (*costs, cost), (*scores, score) = points
     if scores[0] < score < scores[-1]:
@@ -40,7 +40,10 @@ def log_multiplier(points: np.ndarray) -> float:
 
 
 def compute_multiplier(costs: np.ndarray, scores: np.ndarray) -> Multiplier:
-    """Both are [rungs + 1, seeds]: the baseline on each rung, and then the arm. A higher score is better."""
+    """An arm's multiplier with its interval.
+
+    Both arrays are [rungs + 1, seeds]: the baseline on each rung, and then the arm. A higher score is better.
+    """
     by_seed, n = np.stack([np.log(costs), scores]), costs.shape[1]
     log_costs, means = points = by_seed.mean(2)
     if not rises(log_costs[:-1]):

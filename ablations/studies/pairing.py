@@ -19,7 +19,10 @@ def read_run(study: Study, run: PlannedRun) -> RunState:
 
 
 def read_runs(study: Study) -> dict[PlannedRun, RunState]:
-    """A seed may have its own data. A run whose data is neither its seed's nor its arm's is `excluded`."""
+    """The state of each planned run.
+
+    One whose data is neither its seed's nor its arm's usual is `excluded`.
+    """
     states = {run: read_run(study, run) for run in study.runs}
     data = {run: own for run, one in finished(states).items() if (own := one.fingerprints.data)}
     of_seed: dict[tuple, Counter] = defaultdict(Counter)
@@ -44,5 +47,5 @@ def same_data(first: Fingerprints, second: Fingerprints) -> bool | None:
 
 
 def is_pair(ours: Result, theirs: Result) -> bool:
-    """Two finished runs of one seed count, unless they are known to be on different data."""
+    """Whether two finished runs of one seed count: they do, unless their data is known to differ."""
     return same_data(ours.fingerprints, theirs.fingerprints) is not False

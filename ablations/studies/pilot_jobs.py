@@ -59,7 +59,7 @@ def with_stored_timings(arms: list[GridRun], launcher: Launcher, costs: Costs) -
 def run_pilot_jobs(
     plan: Plan, arms: list[GridRun], launcher: Launcher, environment: dict[str, str]
 ) -> list[Check]:
-    """Stores each arm's timings, and says what the jobs found."""
+    """Time a few steps of each arm in short jobs, store the timings, and return what the jobs found."""
     say(f"\nPilot: up to {STEPS} steps of each stage of each arm.", "bold")
     brief, checks = launcher.briefly(), []
     with TemporaryDirectory(prefix=".pilot-", dir=arms[0].run.out, ignore_cleanup_errors=True) as name:

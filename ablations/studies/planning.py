@@ -29,7 +29,7 @@ class GridRun(NamedTuple):
     run: Run
 
     def with_values(self, changes: Mapping[str, Any]) -> "GridRun":
-        """With values that the study has derived."""
+        """A copy of this run with values that the study has derived."""
         run = self.run.with_values(changes)
         return GridRun(replace(self.planned, folder_name=run.folder.name), self.settings, run)
 
@@ -107,7 +107,7 @@ def refuse_overwritten(runs: list[GridRun]) -> None:
 
 
 def refuse_unpaired(plan: Plan, runs: list[GridRun]) -> None:
-    """Pairs on different data do not count, so no look could ever decide."""
+    """Refuse looks over arms with different data. Such pairs do not count, so no look could ever decide."""
     for each, baseline in beside_baselines(plan, runs):
         if baseline and each.run.task.data_fingerprint() != baseline.run.task.data_fingerprint():
             raise InputError(
@@ -117,7 +117,7 @@ def refuse_unpaired(plan: Plan, runs: list[GridRun]) -> None:
 
 
 def refuse_unlike_rungs(runs: list[GridRun]) -> None:
-    """Each rung trains the same arms, on the same data, to another result."""
+    """Refuse a ladder unless each rung trains the same arms, on the same data, to another result."""
     ladders: dict[tuple, list[GridRun]] = defaultdict(list)
     for each in runs:
         ladders[each.run.group, each.planned.label, each.planned.seed].append(each)
@@ -154,7 +154,7 @@ def group_values(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
 
 
 def factors(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
-    """Each label -> the overrides that make that arm. A key keeps its plus, so that it can be pasted."""
+    """The overrides that make each arm, by label. A key keeps its plus, so that it can be pasted."""
     varied, found = [key for key in grid.swept if key not in grouping_keys(grid)], {}
     for planned, point, _ in runs:
         keys = [*varied, *sorted(settings_of(grid.arms[point.name]))]
@@ -166,7 +166,7 @@ def factors(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
 
 
 def planned_looks(grid: Grid) -> list[int] | None:
-    """A trial of a study's file with fewer seeds looks as often as they allow."""
+    """The study's looks. If its file is tried with fewer seeds, it keeps the looks that those allow."""
     first, seeds = grid.points[0], len({point.config.seed for point in grid.points})
     looks = plain(first.config.plan.looks)
     if looks is None or seeds == looks[-1]:

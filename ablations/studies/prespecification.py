@@ -38,7 +38,7 @@ def planned_pairs(study: Study) -> Iterator[Pair]:
 
 
 def prespecified_pairs(study: Study) -> dict[Pair, bool | None]:
-    """Of a stored study. None where it is not known."""
+    """Whether each pair of a stored study is prespecified; None where that is not known."""
     if study.late_pairs is None:
         return {pair: begun_after_plan(study, pair) or None for pair in planned_pairs(study)}
     known = dict.fromkeys(study.undated_pairs) | dict.fromkeys(study.late_pairs, False)
@@ -46,7 +46,7 @@ def prespecified_pairs(study: Study) -> dict[Pair, bool | None]:
 
 
 def begun_after_plan(study: Study, pair: Pair) -> bool:
-    """Release 0.1.0 kept no record, but a run that began after the plan was written came after it."""
+    """Whether a run of the pair began after the plan was written. For release 0.1.0, nothing else tells."""
     written = (study.folder / "study.json").stat().st_mtime
     results = (read_state(study.folder_of(run)).result for run in (pair.run, pair.baseline))
     with suppress(ValueError):
@@ -55,9 +55,10 @@ def begun_after_plan(study: Study, pair: Pair) -> bool:
 
 
 def with_late_pairs(study: Study) -> Study:
-    """For a study that is about to be stored. A pair keeps what an earlier plan of the same rules found.
+    """Mark the pairs that finished before their plan.
 
-    A plan of more comparisons does not count: leaving arms out narrows the intervals of the rest.
+    A pair keeps what an earlier plan of the same rules found. A plan of more comparisons does not count:
+    leaving arms out narrows the intervals of the rest.
     """
     earlier: dict[tuple[str, str], set[bool | None]] = defaultdict(set)
     for path in study.out.glob("studies/*/study.json"):

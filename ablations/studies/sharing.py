@@ -36,7 +36,10 @@ def layers(run: Run) -> Iterator[list[Share]]:
 
 
 def shared_stages(runs: list[GridRun]) -> list[SharedStage]:
-    """Those that remain to be trained, each after all that it needs. `runs` holds no run twice."""
+    """The shared stages that remain to be trained, each after all that it needs.
+
+    `runs` holds no run twice.
+    """
     users: dict[Share, list[GridRun]] = defaultdict(list)
     earlier: dict[Share, list[Share]] = {}
     for each in runs:

@@ -25,7 +25,7 @@ Looks = tuple[int, ...]  # the numbers of seeds after which a study is judged
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean needs one value. The deviation and the interval need two."""
+    """A mean with its interval. The mean needs one value, and the deviation and the interval need two."""
 
     n: int
     mean: float | None = None
@@ -35,7 +35,7 @@ class Estimate:
 
 
 def crossing_chance(level: float, looks: Looks) -> float:
-    """That a t test of this level rejects a true null at some look, plus two standard errors.
+    """The chance that a t test of this level rejects a true null at some look, plus two standard errors.
 
     Each simulated study is drawn so that it rejects at one look, and is weighted by one over the looks at
     which it does. So the error is about 0.5% of the chance, however small that is.
@@ -68,7 +68,7 @@ def significance(comparisons: int, looks: Looks = ()) -> float:
 
 
 def confidence(comparisons: int, looks: Looks = ()) -> float:
-    """That of each interval, at which all of them hold together 95% of the time."""
+    """The confidence of each interval, at which all of them hold together 95% of the time."""
     return 1 - significance(comparisons, looks)
 
 

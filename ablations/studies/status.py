@@ -87,7 +87,10 @@ def place_of(study: Study, group: str) -> dict[str, str]:
 
 
 def trial_text(trial: Trial, states: States) -> str:
-    """By its pilots' records, since the study's own is written only between waves."""
+    """A trial's value, and its state unless it has finished.
+
+    Its pilots' records tell, since the study's is written only between waves.
+    """
     ended = trial.pilots and all(states[name][0].status == "finished" for name in trial.pilots)
     return f"{trial.value:.3g}" + ("" if ended else f" ({trial.status})")
 

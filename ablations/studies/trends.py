@@ -16,7 +16,10 @@ class Trend(NamedTuple):
 def judge_trend(
     verdicts: Sequence[str], first: Mapping[int, float], last: Mapping[int, float], trends: int
 ) -> Trend:
-    """`first` and `last` hold each seed's advantage on those rungs. The study has that many `trends`."""
+    """Judge an arm's trend.
+
+    `first` and `last` hold each seed's advantage on those rungs. The study has that many `trends`.
+    """
     seeds = [seed for seed in first if seed in last]
     change = estimate([last[seed] - first[seed] for seed in seeds], trends)
     if {"better", "worse"} <= set(verdicts):

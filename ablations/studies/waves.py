@@ -24,7 +24,10 @@ from ablations.studies.tuning import Tuner
 
 
 class Waves:
-    """Shared stages, looks, searches and rungs are all answers to that question. `study` follows them."""
+    """The jobs that a study needs next, wave by wave: for shared stages, looks, searches and rungs alike.
+
+    `study` is kept up to date.
+    """
 
     def __init__(self, study: Study, runs: list[GridRun], environment: dict[str, str]) -> None:
         self.study, self.environment, self.tuner = study, environment, Tuner(study.plan, runs)
@@ -59,7 +62,10 @@ class Waves:
                 yield jobs_for(self.study, remaining, self.environment)
 
     def needed(self, asked: set[PlannedRun]) -> tuple[list[GridRun], list[GridRun]]:
-        """Pilots and judged runs. A rung waits while a cheaper one is still searching."""
+        """The pilots and the judged runs to train next.
+
+        A rung waits while a cheaper one is still searching.
+        """
         pending = {
             name
             for one in self.study.searches
@@ -81,7 +87,7 @@ class Waves:
         return list(self.study.plan.ladder or [""]).index(each.settings.rung)
 
     def folders(self) -> set[Path]:
-        """Of all runs and pilots that are known so far, and of their stages."""
+        """The folders of all runs and pilots that are known so far, and of their stages."""
         known = [each for each in self.runs + self.pilots if not each.planned.folder_name.startswith(UNTUNED)]
         return {self.study.folder_of(each.planned) for each in known} | {
             stage.folder for each in known for stage in each.run.stages
@@ -97,7 +103,7 @@ def announce(study: Study, pilots: list[GridRun], runs: list[GridRun], asked: se
 
 
 def reuse_ended(study: Study, runs: list[GridRun]) -> list[GridRun]:
-    """Returns the runs that remain to be done, each once: groups may share a run."""
+    """The runs that remain to be done, each once: groups may share a run."""
     remaining, seen = [], set()
     for each in runs:
         if (folder := study.folder_of(each.planned)) in seen:
@@ -113,7 +119,10 @@ def reuse_ended(study: Study, runs: list[GridRun]) -> list[GridRun]:
 
 
 def jobs_for(study: Study, runs: list[GridRun], environment: dict[str, str]) -> list[Job]:
-    """A shared stage is a job of its own, so that no run holds its card while it waits for another."""
+    """The jobs for these runs.
+
+    A shared stage is a job of its own, so that no run holds a card while it waits.
+    """
 
     def job(run: Run, name: str, folder: Path, title: str, tags: Tags) -> Job:
         return Job(
@@ -155,7 +164,7 @@ def label_of(study: Study, each: GridRun) -> str:
 
 
 def tags_of(study: Study, each: GridRun) -> Tags:
-    """In W&B, pilots stay out of the study's panels."""
+    """A run's tags in W&B. A pilot's keep it out of the study's panels."""
     name, rung = study.folder.name + ("-pilots" if is_pilot(each) else ""), each.settings.rung
     tags = {"study": name, "label": label_of(study, each), "question": each.planned.group}
     return tags | ({"rung": rung} if rung else {})

@@ -45,7 +45,7 @@ class SyntheticTask(CellTask):
 
     @classmethod
     def patch_grid(cls, config: DictConfig) -> PatchGrid:
-        """As near to a square as the number of patches allows."""
+        """The patches' rows and columns, as near to a square as their number allows."""
         patches = config.data.patches
         rows = max(side for side in range(1, math.isqrt(patches) + 1) if patches % side == 0)
         return rows, patches // rows
@@ -70,7 +70,7 @@ class SyntheticTask(CellTask):
         return SkillModule(self.network(), self.batches(stage), self.patch_grid(self.config))
 
     def leaks(self) -> list[str] | None:
-        """Draws are independent, but a small grid has few states, so one may recur."""
+        """Held-out grids that training also draws. Draws are independent, but a small grid has few states."""
         (stage,) = self.stages
         batches, steps = self.batches(stage), self.recipe(stage, 0).steps
         if steps * batches.batch_size * self.skill.bands * self.skill.patches > MOST_SEARCHED_CELLS:

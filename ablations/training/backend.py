@@ -62,7 +62,7 @@ def expected_backend(arm: DictConfig, hardware: Hardware, head_dim: int) -> str:
 
 
 def attention_backends(module: StageModule, samples: int) -> list[str]:
-    """Those that PyTorch's `scaled_dot_product_attention` picks in a training step on that many samples."""
+    """The back ends that `scaled_dot_product_attention` picks in a training step on that many samples."""
     batch = module.on_device(module.batches.training(0, range(samples)))
     with buffers_restored(module), torch.compiler.set_stance("force_eager"), CalledOperators() as called:
         module.train().loss(batch)

@@ -223,7 +223,7 @@ class Loop(Callback):
         self.losses, self.consumed, self.clock, self.clock_step = [], 0, now, self.module.step
 
     def validation_is_due(self) -> bool:
-        """In mid-stage, at a step that should have validation scores and has none yet."""
+        """Whether this is a step in mid-stage that should have validation scores and has none yet."""
         step, steps = self.module.step, self.module.recipe.steps
         if not 0 < step < steps or step % math.ceil(steps / self.settings.validations):
             return False

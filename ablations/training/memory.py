@@ -33,7 +33,7 @@ def peak_memory(module: StageModule, samples: int) -> int:
 
 @contextmanager
 def buffers_restored(module: StageModule) -> Iterator[None]:
-    """Around a pass that is no step of training, so that BatchNorm does not learn from it."""
+    """Restore the buffers after a pass that is no training step, so that BatchNorm learns nothing."""
     buffers = [buffer.clone() for buffer in module.buffers()]
     yield
     for buffer, saved in zip(module.buffers(), buffers, strict=True):
@@ -41,7 +41,7 @@ def buffers_restored(module: StageModule) -> Iterator[None]:
 
 
 def lasting_bytes(module: StageModule) -> int:
-    """Adam keeps two moments for each trained weight."""
+    """The bytes of the weights, and of the two moments that Adam keeps for each trained one."""
     return sum(p.nbytes * (3 if p.requires_grad else 1) for p in module.parameters())
 
 

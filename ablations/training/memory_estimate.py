@@ -67,7 +67,10 @@ def largest_sample(batches: Batches) -> Batch:
 
 
 def estimate_memory(module: StageModule, hardware: Hardware, checkpointing: bool) -> MemoryEstimate | None:
-    """For a module on the CPU that is used for nothing else. None if its shapes depend on its values."""
+    """Estimate a step's peak memory, or None if shapes depend on values.
+
+    The module must be on the CPU, and is used up.
+    """
     batches, samples = module.batches, module.batches.batch_size // hardware.ranks
     sample, trained = largest_sample(batches), [p for p in module.parameters() if p.requires_grad]
     module.train().set_activation_checkpointing(checkpointing)

@@ -33,7 +33,7 @@ class StageModule(LightningModule, ABC):
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor:
-        """A mean over samples, so that splitting a batch among ranks or micro-batches changes nothing."""
+        """The loss, as a mean over samples, so that ranks and pieces of a batch change nothing."""
 
     @abstractmethod
     def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
@@ -51,7 +51,10 @@ class StageModule(LightningModule, ABC):
         self.set_activation_checkpointing(activation_checkpointing)
 
     def prepare_network(self, *, compile: bool) -> None:
-        """Each block gets a random stream of its own, so that arms drop the same units where they can."""
+        """Compile the blocks if asked.
+
+        Each gets its own random stream, so that arms drop the same units where they can.
+        """
         if compile:
             compile_blocks(self.network)
         blocks = blocks_of(self.network)
@@ -70,7 +73,7 @@ class StageModule(LightningModule, ABC):
             seed_device(self.device, self.seed_of("dropout", name))
 
     def seed_of(self, purpose: str, *name: str) -> int:
-        """For this rank's present piece of this step's batch."""
+        """A seed for this rank's present piece of this step's batch."""
         place = self.step, self.global_rank, self.micro_batch
         return derive_seed(self.batches.seed, self.batches.stage, purpose, *place, *name)
 

@@ -34,7 +34,7 @@ class Recipe:
     def optimizer_for(
         self, trained: list[nn.Parameter], marked: Iterable[nn.Parameter] = ()
     ) -> torch.optim.Optimizer:
-        """Matrices decay, unless they are `marked`. Norms, biases and tokens do not."""
+        """Build the optimiser. Matrices decay unless they are `marked`; norms, biases and tokens do not."""
         decaying = {p for p in trained if p.ndim > 1} - set(marked if self.weight_decay else ())
         groups: list[dict[str, Any]] = [
             {"params": [p for p in trained if p in decaying], "weight_decay": self.weight_decay},

@@ -50,7 +50,7 @@ def names_in_order(build: Build) -> list[str]:
 
 
 def built_from_seed(build: Build, names: list[str], seed: int) -> nn.Module:
-    """`names` are those of `names_in_order`."""
+    """Build a model, drawing each parameter from its own stream. `names` come from `names_in_order`."""
     streams = NamedStreams(names, seed)
     with seeded(derive_seed(seed, "start")), on_registration(streams.register), streams:
         return build()
@@ -90,7 +90,10 @@ class NamedStreams(TorchDispatchMode):
 
     @contextmanager
     def stream(self, name: str) -> Iterator[None]:
-        """A stream goes on where it stopped, so no two draws are the same."""
+        """Draw from this name's stream for a block.
+
+        It goes on where it stopped, so no two draws are the same.
+        """
         if name in self.states:
             torch.set_rng_state(self.states[name])
         else:

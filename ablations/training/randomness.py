@@ -40,5 +40,5 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
 
 
 def importing() -> AbstractContextManager[None]:
-    """Around the import of a user's module, so that what it draws at its top is the same in every job."""
+    """Seed the import of a user's module, so that what it draws at its top is the same in every job."""
     return seeded(derive_seed("import"))

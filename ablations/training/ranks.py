@@ -88,7 +88,7 @@ class Ranks:
         return values
 
     def from_leader(self, act: Callable[[], T]) -> T:
-        """Only rank 0 acts; all ranks wait for it, and get its answer."""
+        """Call `act` on rank 0 alone. All ranks wait for it, and get its answer."""
         answers: list[Any] = self.gather(act() if self.leads else None)
         return answers[0]
 

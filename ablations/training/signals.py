@@ -35,7 +35,7 @@ class StopFlag:
         self.number = number
 
     def wait_for(self, call: Callable[[], T], patience: float) -> T:
-        """For a call that may block. After a signal it gets `patience` seconds, and is then left behind."""
+        """Make a call that may block. After a signal it gets `patience` seconds, and is then left behind."""
         outcome: Future[T] = Future()
 
         def work() -> None:
@@ -64,14 +64,17 @@ class Interruption:
 
     @classmethod
     def raise_again(cls) -> None:
-        """Python discards an exception that meets a finaliser, and a library may do the same."""
+        """Raise `Stopped` for a signal that was lost.
+
+        Python discards an exception in a finaliser, and a library may too.
+        """
         if cls.number:
             raise Stopped(cls.number)
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Where nothing needs saving, a signal raises `Stopped` at once."""
+    """Let a signal raise `Stopped` at once, for a block in which nothing needs saving."""
     heard = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
     earlier = {number: signal.signal(number, Interruption.handle) for number in heard}
     try:
@@ -88,7 +91,7 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def stop_flag() -> Iterator[StopFlag]:
-    """Inside, signals only set the flag. A `Stopped` that leaves the block ends or requeues the process."""
+    """Let signals only set a flag, for a block. A `Stopped` that leaves it ends or requeues the process."""
     Interruption.raise_again()
     flag = StopFlag()
     earlier = {number: signal.getsignal(number) for number in STOP_SIGNALS}
@@ -117,19 +120,25 @@ def stop_flag() -> Iterator[StopFlag]:
 
 
 def await_requeue(number: int) -> None:
-    """Never returns. By now submitit's handlers are back, and they ignore SIGTERM."""
+    """Wait for SLURM to requeue this job, and never return.
+
+    Submitit's handlers are back, and ignore SIGTERM.
+    """
     if number == signal.SIGUSR2:
         signal.raise_signal(number)  # on rank 0, submitit requeues the job and exits
     threading.Event().wait()  # SLURM requeues a job that it kills, but not one that exits in its grace time
 
 
 def in_slurm_job() -> bool:
-    """True in a job of ours, and false in a study that merely runs inside someone's allocation."""
+    """Whether this is a job that we submitted, as opposed to a study inside someone's allocation."""
     return os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
 
 
 def process_rank(trainer: Any) -> int:
-    """For the moments before the ranks have met. One `srun` may start several runs of one device each."""
+    """This process's rank, before the ranks have met.
+
+    One `srun` may start several runs of one device each.
+    """
     if trainer.nodes * trainer.devices == 1:
         return 0
     return int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_PROCID") or 0)

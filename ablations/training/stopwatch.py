@@ -18,7 +18,7 @@ def busy_share(device: torch.device) -> float | None:
 
 
 class Stopwatch:
-    """On a card it marks the card's own queue: the host may wait while the card still works."""
+    """Times steps. On a card it marks the card's own queue, since the host may wait while the card works."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

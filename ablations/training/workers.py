@@ -14,7 +14,7 @@ MOST_WORKERS = 16  # each holds two batches in shared memory
 
 
 def count_workers(trainer: DictConfig, on_card: bool, requests: int) -> int:
-    """`auto` gives a card's loader all of its rank's cores but one. On a CPU, training needs them itself."""
+    """The loader's workers. `auto` takes all of a rank's cores but one for a card, and none on a CPU."""
     if trainer.workers != "auto":
         return trainer.workers
     if not on_card:
@@ -34,7 +34,10 @@ def prepare_worker(worker: int) -> None:
 
 
 def obey_trainer() -> None:
-    """A trainer that ends with an error terminates its workers, and would wait for them for ever."""
+    """End this loader worker when its trainer terminates it.
+
+    A failed trainer would otherwise wait for ever.
+    """
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
         pass
     os._exit(0)
@@ -43,6 +46,6 @@ def obey_trainer() -> None:
 def report_unless_hung_up(
     kind: type[BaseException], error: BaseException, traceback: TracebackType | None
 ) -> None:
-    """A trainer killed while it takes a batch hangs up. In the log, that would read as the cause of death."""
+    """Print a worker's exception, unless a killed trainer hung up: that would read as the cause."""
     if not isinstance(error, ConnectionError | EOFError):
         sys.__excepthook__(kind, error, traceback)

@@ -177,6 +177,6 @@ def build_network(sizes: dict[str, Any], options: dict[str, Any], controls: int)
 
 
 def meta_network(settings: str) -> VideoTransformer:
-    """Without weights, so the runs of a grid that differ only in their seed can share it."""
+    """The network without weights, which the runs of a grid that differ only in their seed can share."""
     with torch.device("meta"):
         return build_network(*json.loads(settings))

@@ -37,7 +37,7 @@ def shape_obstacle(head_dim: int, tile_slots: int) -> str | None:
 
 @cache
 def missing_build_tool() -> str | None:
-    """Compute nodes and runtime containers often lack what login nodes have."""
+    """What Triton needs to compile and this machine lacks, as compute nodes and containers often do."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         return f"a C compiler ({' or '.join(compilers)}; the variable CC names another)"

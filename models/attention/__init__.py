@@ -37,12 +37,12 @@ FORMULAS = ("attended_pairs", "fusion_flops", "flops")  # the methods by which a
 
 
 def is_shipped(operator: GridAttention) -> bool:
-    """Any other is a user's own: a mixer, or a subclass wherever its file lies."""
+    """Whether this is a shipped arm. A mixer is a user's own, and so is a subclass wherever its file lies."""
     return type(operator) in ARMS.values()
 
 
 def trusted_flops(operator: GridAttention, bands: int, patches: int, patch_grid: PatchGrid | None) -> int:
-    """A user's formula serves only where PyTorch's counter cannot see all the work."""
+    """An operator's FLOPs. A user's formula serves only where PyTorch's counter cannot see all the work."""
     if is_shipped(operator):
         return operator.flops(bands, patches, patch_grid)
     count = operator.counted_flops(bands, patches, patch_grid)

@@ -12,7 +12,10 @@ from models.initialisation import reset_linear
 
 
 class AdditiveAttention(FactorisedAttention):
-    """`fusion_init_scale="auto"` starts at 1, and asks `calibrate_fusion` for the real scale."""
+    """The arm `additive`, which adds the results of the two axes.
+
+    `fusion_init_scale="auto"` starts at 1, and asks `calibrate_fusion` for the real scale.
+    """
 
     def __init__(
         self, dim: int, num_heads: int, *, fusion_init_scale: float | str = 1.0, **options: Any

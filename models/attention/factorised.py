@@ -44,7 +44,10 @@ class AxisAttention(nn.Module):
 
 
 class FactorisedAttention(GridAttention):
-    """Subclasses say how the two axes' results, U [B,h,r,C,a] and V [B,h,r,N,b], become a grid again."""
+    """Attention along bands and along patches.
+
+    Subclasses say how the two axes' results, U [B,h,r,C,a] and V [B,h,r,N,b], become a grid again.
+    """
 
     def __init__(
         self,

@@ -19,11 +19,11 @@ AXES = {**{name: [name] for name in LAYOUTS}, "axial": ["bands", "patches"]}
 
 
 class Mixer(GridAttention):
-    """`module` is the import path of an nn.Module from [B,L,D] to [B,L,D], or to a tuple that starts so.
+    """Wraps a user's nn.Module from [B,L,D] to [B,L,D], or to a tuple that starts so. `module` is its path.
 
-    Its constructor is given the width and the heads if it names them, then `options`. Its `forward` is
-    given `rotate` if it names that. `interface=1` rebuilds a stored mixer that was given no more than `dim`
-    and `num_heads`, by those names.
+    Its constructor is given the width and the heads if it names them, then `options`. Its `forward` is given
+    `rotate` if it names that. `interface=1` rebuilds a stored mixer that was given no more than `dim` and
+    `num_heads`, by those names.
     """
 
     takes_spatial_mask = False
@@ -69,7 +69,7 @@ class Mixer(GridAttention):
 
     @property
     def rotary_widths(self) -> tuple[int, int]:
-        """Those of `full`."""
+        """The widths of `full` if the module takes `rotate`, and else none."""
         return (self.head_dim // 2, self.head_dim - self.head_dim // 2) if self.call.takes_rotate else (0, 0)
 
     def forward(
@@ -131,7 +131,10 @@ class Mixer(GridAttention):
         return callable(formula) and len(required(parameters_of(formula))) == 1
 
     def flops(self, bands: int, patches: int, patch_grid: PatchGrid | None = None) -> int:
-        """A module's own formula serves only where the counter is blind. A library's may count otherwise."""
+        """The counted FLOPs, or the module's own formula where the counter is blind.
+
+        A library's may count otherwise.
+        """
         count, cells = self.counted_flops(bands, patches, patch_grid), (bands + 1) * (patches + 1)
         if not (count.unseen and self.states_flops):
             return count.flops

@@ -35,9 +35,10 @@ class OperatorError(ValueError):
 
 
 class Constructor:
-    """`sizes` has `dim` and `num_heads`. An option whose value is `@dim` or `@num_heads` gets that size.
+    """The arguments for a user's constructor.
 
-    Without `field_names`, it is given the sizes only by those two names.
+    `sizes` has `dim` and `num_heads`. An option whose value is `@dim` or `@num_heads` gets that size. Without
+    `field_names`, it is given the sizes only by those two names.
     """
 
     def __init__(
@@ -158,7 +159,7 @@ class Call(NamedTuple):
 
 
 def parameters_of(function: Callable[..., Any]) -> Parameters:
-    """Its named arguments. A scripted or compiled function may show none."""
+    """A function's named arguments. A scripted or compiled one may show none."""
     with suppress(ValueError):
         return {
             name: parameter
@@ -169,7 +170,7 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
 
 
 def parameters_through_bases(function: Callable[..., Any]) -> Iterator[Parameters]:
-    """Its own, then those of each base to which a class may pass its **kwargs on."""
+    """Yield a function's parameters, then those of each base to which a class may pass its **kwargs on."""
     classes = [kind for kind in getattr(function, "__mro__", ()) if issubclass(kind, nn.Module)]
     for each in classes or [function]:
         yield parameters_of(each)

@@ -13,7 +13,10 @@ from models.attention.full import FullAttention, as_sequence
 
 
 class SparseAttention(FullAttention):
-    """`tile` is (bands, patch rows, patch columns). Bands must come in wavelength order."""
+    """The arm `sparse`: `full` on the top-k tiles.
+
+    `tile` is (bands, patch rows, patch columns). Bands must come in wavelength order.
+    """
 
     def __init__(
         self,

@@ -16,7 +16,10 @@ from models.spectral.transformer import (
 
 
 class CellTransformer(GridTransformer):
-    """Without MLPs it has no final norm either, so that nothing nonlinear follows the last operator."""
+    """Predicts each cell of a grid.
+
+    Without MLPs it has no final norm, so nothing nonlinear follows the last operator.
+    """
 
     def __init__(self, architecture: Architecture, arm: Arm, features: int, outputs: int) -> None:
         super().__init__(architecture, arm)
@@ -40,7 +43,10 @@ class CellTransformer(GridTransformer):
 
 
 class CellClassifier(CellTransformer):
-    """For grids without wavelengths: their bands lie evenly over the architecture's range."""
+    """Classifies the cells of a grid without wavelengths.
+
+    Its bands lie evenly over the architecture's range.
+    """
 
     def __init__(self, architecture: Architecture, arm: Arm, features: int, classes: int) -> None:
         super().__init__(architecture, arm, features, classes)

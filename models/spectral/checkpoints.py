@@ -22,7 +22,10 @@ LESSVIT_UNUSED = ("decoder.", "encoder.radar_patch_embed.", "encoder.pos_chan_em
 
 
 def save_encoder(encoder: SpectralEncoder, folder: Path, inputs: dict[str, Any]) -> None:
-    """`inputs` records the bands and statistics of the training data, for whoever prepares images."""
+    """Save an encoder.
+
+    `inputs` records the training data's bands and statistics, for whoever prepares images.
+    """
     assert isinstance(encoder.arm, partial), "only an arm given as partial(cls, **options) can be stored"
     arm = type(encoder.operator)
     architecture = asdict(encoder.architecture)

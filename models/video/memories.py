@@ -45,7 +45,7 @@ class Memory(nn.Module, ABC):
 
 
 def no_memory() -> None:
-    """Leaves a layer with its window alone."""
+    """The long path of `memory=window`: none."""
 
 
 class DenseMemory(Memory):
@@ -60,7 +60,10 @@ class DenseMemory(Memory):
 
 
 class TileCache:
-    """Keeps the lists [B,H,T,K] of its latest read in `chosen`, and its mass recall [B,H] in `recall`."""
+    """A layer's `LtmCache`.
+
+    It keeps its latest read's lists [B,H,T,K] in `chosen`, and their mass recall [B,H] in `recall`.
+    """
 
     def __init__(self, tiles: kernels.LtmCache) -> None:
         self.tiles = tiles
