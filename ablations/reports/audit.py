@@ -108,6 +108,11 @@ def verify_hardware(findings: list[Finding]) -> Check:
         if len(known := [f"({machine})" for machine in machines if machine]) > 1:
             detail = f"Costs were timed on different hardware, so times do not compare: {listing(known)}."
             return Check("Hardware", "warning", detail)
+    for finding in findings:  # a run is reused whichever back end trained it
+        backends = [run.result.backend for arm in finding.arms for run in arm.finished.values()]
+        if len(named := distinct(filter(None, backends))) > 1:
+            detail = f"The sparse kernel ran on {listing(named)}, so times compare back ends as well as arms."
+            return Check("Hardware", "warning", detail)
     if arms := [arm_name(arm, f.heading) for f in findings for arm in f.arms if unsteady(arm)]:
         detail = (
             f"Step times vary by over {UNSTEADY - 1:.0%} among the seeds of {listing(arms)}. "

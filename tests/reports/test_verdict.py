@@ -198,6 +198,15 @@ def test_whatever_qualifies_the_verdict_is_a_caution(tmp_path):
         assert words in caution
 
 
+def test_times_from_two_back_ends_get_a_caution(tmp_path):
+    study = make_study(tmp_path)
+    edit(study, "full", 0, backend="torch")
+    assert audited(study)[1] == []
+    edit(study, "less", 0, backend="triton")
+    (caution,) = audited(study)[1]
+    assert "ran on triton and torch" in caution
+
+
 def test_seeds_with_splits_of_their_own_are_pooled(tmp_path):
     study = make_study(tmp_path)
     for run in study.runs:
