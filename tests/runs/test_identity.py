@@ -99,7 +99,11 @@ def other_values(value, rule):
     if isinstance(value, bool):
         near = [not value]
     elif isinstance(value, list):
-        near = [[first, *value[1:]] for first in other_values(value[0], None)] if value else []
+        near = [
+            [*value[:at], other, *value[at + 1 :]]
+            for at, entry in enumerate(value)
+            for other in other_values(entry, None)
+        ]
     else:
         near = [value * 2, value + 1, value / 2, value // 2] if isinstance(value, int | float) else []
     named = re.findall(r"\w+", rule.wording) if rule else []

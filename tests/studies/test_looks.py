@@ -112,7 +112,7 @@ def test_looks_and_seeds_must_agree(tmp_path):
         train, tmp_path, "-m", "seed=0,1", "plan.looks=[3,6]"
     )
     assert "rising numbers" in refusal(train, tmp_path, "-m", "plan.looks=[6,3]")
-    assert "describe a study" in refusal(train, tmp_path, "plan.looks=[3,6]")
+    assert "plan.looks describes a study" in refusal(train, tmp_path, "plan.looks=[3,6]")
 
 
 def test_a_plan_written_after_the_scores_says_so_from_then_on(tmp_path):

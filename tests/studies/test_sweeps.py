@@ -14,6 +14,8 @@ DRAWN = ["abc", "memory_long"]
 SHORT = (*QUICK, "seed=0", "model.depth=1", "trainer.validations=1")
 NARROW = ["pretrain.steps=1", "finetune.band_share=[0.1,0.1]"]
 THIN = ["model.dim=48", "model.num_heads=3", "decoder.dim=32", "decoder.num_heads=2", "decoder.depth=1"]
+# Made thin, the middle rung would be the last one over again.
+ENDS = ["plan.ladder={mini:['model=mini'],base:['model=base']}", "plan.tune=null"]
 LESS_LONG = ["data.test_frames=24"]
 SHRUNK = {
     **dict.fromkeys(("abc", "abcd", "fusion_scale", "rank"), NARROW),
@@ -23,7 +25,7 @@ SHRUNK = {
     "memory_long": ["memory=dense,ltm", *LESS_LONG],
     "ltm_select": ["ltm.select=mean,oracle", *LESS_LONG],
     "abc_h100": [*THIN, "attn=less,full", "pretrain.lr=1e-4", "finetune.lr=[1e-4,3e-4]", *NARROW],
-    "abc_ladder_h100": [*THIN[:2], "attn=less,full", "plan.tune=null", "pretrain.steps=0", NARROW[1]],
+    "abc_ladder_h100": [*THIN[:2], *ENDS, "attn=less,full", "pretrain.steps=0", NARROW[1]],
     "infill": ["attn=less,mean"],
     "infill_ladder": ["attn=less,mean", "plan.tune=null"],
     "choose_fusion_scale": ["fusion_init_scale=auto,0", "plan.tune=null"],
@@ -56,17 +58,16 @@ def studied(tmp_path_factory):
 )
 def test_a_study_runs_to_its_report(name, studied):
     study = studied(name)
-    groups = {comparison["group"] for comparison in study.comparisons}
+    groups = {(comparison["group"], comparison["rung"]) for comparison in study.comparisons}
     assert len(study.comparisons) == len(study.results) - len(groups) >= 1
     assert all(comparison["n"] == 1 for comparison in study.comparisons)
 
 
-def test_the_tile_study_varies_only_the_tile(studied):
-    study = studied("ltm_tile")
-    memories = [result.config["memory"] for result in study.results]
+def test_the_tile_study_varies_only_the_tile(studied, tmp_path):
+    memories = [point.config.memory for point in grid_of(tmp_path, "sweep=ltm_tile", "seed=0").points]
     assert len({tuple(memory["tile"]) for memory in memories}) == 3
     assert {(one["topk"] * math.prod(one["tile"]), one["backend"]) for one in memories} == {(16, "torch")}
-    assert "| FLOPs | Padded FLOPs | Tile density |" in (study.folder / "table.md").read_text()
+    assert "| FLOPs | Padded FLOPs | Tile density |" in (studied("ltm_tile").folder / "table.md").read_text()
 
 
 @pytest.mark.plots
