@@ -18,6 +18,13 @@ from ablations.reports.wording import MOST_EXPLAINED, digits_for, explain, headl
 STYLES = {"better": "green", "worse": "red", "equivalent": "cyan", "baseline": "dim", "reference": "dim"}
 
 
+def names_fit(rows: list[list[str]]) -> bool:
+    """Whether the other columns leave room for each word of the first."""
+    names, *others = zip(*rows, strict=True)
+    room = console.width - sum(max(map(len, column)) + 2 for column in others)
+    return all(len(word) <= room for name in names for word in name.split())
+
+
 def print_columns(header: list[str], rows: list[list[str]]) -> None:
     """Print a table.
 
@@ -29,8 +36,7 @@ def print_columns(header: list[str], rows: list[list[str]]) -> None:
         > console.width
     ):
         titles = [fill(title, max(width, 10)) for width, title in zip(widths, header, strict=True)]
-        room = console.width - sum(width + 2 for width in widths[1:])
-        if any(len(word) > room for row in rows for word in row[0].split()):
+        if not names_fit(rows):
             rows = [[re.sub("=(?=.)", "\n=", name), *cells] for name, *cells in rows]
     table = plain_table(
         *(
@@ -59,8 +65,11 @@ def print_table(table: Table) -> None:
     header = table.header
     split = header.index("Verdict") + 1 if "Verdict" in header else len(header)
     names, later = [0], list(range(split, len(header)))
-    if later and "Rung" in header:  # its column takes the room of that of the seeds
-        names, later = [0, header.index("Rung")], [header.index("Seeds"), *later]
+    if later and "Rung" in header:
+        names.append(header.index("Rung"))
+    # Rungs and long names take the room of the seeds.
+    if later and ("Rung" in header or not names_fit([row[:split] for row in table.rows])):
+        later.insert(0, header.index("Seeds"))
     print_only([place for place in range(split) if place not in later], table.rows)
     if later:
         print_only(names + later, [row for row in table.rows if row[split - 1] != "reference"])

@@ -9,6 +9,7 @@ import pytest
 from matplotlib.colors import to_hex
 
 import ablations
+from ablations.console import console
 from ablations.errors import InputError
 from ablations.reports import write_report
 from ablations.reports.colours import SHIPPED, assign_colours
@@ -238,3 +239,16 @@ def test_a_bad_column_or_name_writes_nothing(for_paper, options, message):
     with pytest.raises(InputError, match=message):
         write_report(for_paper, **options)
     assert [path.name for path in for_paper.folder.iterdir()] == ["study.json"]
+
+
+def test_a_narrow_terminal_breaks_no_key_within_its_name(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(console, "_width", 80)
+    found = {
+        f"additive fusion_init_scale={scale}": arm(around(0.02 + scale / 1e4), None, {}, flops=1)
+        for scale in (1, 3)
+    }
+    arms("report", plant(tmp_path, {"": found}, "mse").folder)
+    lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
+    assert {"fusion_init_scale=1", "fusion_init_scale=3"} <= set(lines)
+    assert all("fusion_init_scale" in line for line in lines if "fusion" in line)
+    assert any("5/5" in line for line in lines)
