@@ -74,10 +74,13 @@ def git_state() -> Git:
     return Git(git("rev-parse", "HEAD").strip(), git("diff", "HEAD"))
 
 
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.machine()
+def processor_name(info: Path = Path("/proc/cpuinfo")) -> str:
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)", info.read_text(), re.MULTILINE)) if info.exists() else {}
+    name: str = fields.get("model name", platform.machine())
+    # Virtual machines give processors of very different speed one name, such as "AMD EPYC".
+    if "cpu family" in fields and not re.search(r"\d", name):
+        name += f" (family {fields['cpu family']}, model {fields['model']})"
+    return name
 
 
 def provenance(device: torch.device, devices: int) -> Provenance:
