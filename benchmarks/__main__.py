@@ -22,15 +22,21 @@ NAMES = (
     "parallel",
 )
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
-names = parser.parse_args().names or NAMES
-if unknown := set(names) - set(NAMES):
-    parser.error(f"there is no benchmark {unknown.pop()}. Choose from {', '.join(NAMES)}.")
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
-device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-print(stamp(device), flush=True)
-for name in names:
-    torch.manual_seed(0)
-    print(f"\n{table(import_module(f'benchmarks.{name}').measure(device))}", flush=True)
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+    names = parser.parse_args().names or NAMES
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"there is no benchmark {unknown.pop()}. Choose from {', '.join(NAMES)}.")
+
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    print(stamp(device), flush=True)
+    for name in names:
+        torch.manual_seed(0)
+        print(f"\n{table(import_module(f'benchmarks.{name}').measure(device))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

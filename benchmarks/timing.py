@@ -1,16 +1,16 @@
 """What the benchmarks share: fair timing, a stamp of the machine, and the table of results."""
 
 import platform
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import distributions
-from pathlib import Path
 from statistics import median
 from time import perf_counter
 
 import torch
 from torch import Tensor
+
+from ablations.runs.provenance import processor_name
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,7 @@ def stamp(device: torch.device) -> str:
     if device.type == "cuda":
         hardware = f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
     else:
-        cpuinfo = Path("/proc/cpuinfo")
-        names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
-        hardware = f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
+        hardware = f"{processor_name()}, {torch.get_num_threads()} threads"
     versions = [
         f"{name} {installed.version}"
         for name in ("torch", "triton", "vsa", "fastvideo-kernel")
