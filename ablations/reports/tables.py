@@ -10,6 +10,7 @@ from ablations.reports.findings import Arm, Finding
 from ablations.reports.wording import (
     COSTS,
     MINUS,
+    TRAINING_COSTS,
     Digits,
     cost_of,
     digits_for,
@@ -35,6 +36,8 @@ LATEX = str.maketrans(
     }
 )
 TEXT_COLUMNS = ("Arm", "Verdict", "Group", "Rung", "Trend", "Range")
+# These costs end the CSV, so that scripts find the other columns in their places.
+LAST_COLUMNS = ("padded_flops", "busy_seconds", *TRAINING_COSTS)
 
 
 @dataclass(frozen=True)
@@ -181,12 +184,13 @@ def to_csv(findings: list[Finding]) -> str:
         "high",
         "verdict",
     ]
-    waited = any("data_wait_seconds" in run.costs for finding in findings for run in finding.finished)
-    later = {"padded_flops", "busy_seconds"} | (
-        set() if waited else {"data_wait_seconds"}
-    )  # the sheet keeps its columns
-    costs = [name for name in COSTS if name not in later]
-    rows: list[list[object]] = [[*header, *costs, "not_counted", "prespecified"]]
+    recorded = {name for finding in findings for run in finding.finished for name in run.costs}
+    costs = [name for name in COSTS if name not in LAST_COLUMNS]
+    if "data_wait_seconds" not in recorded:
+        costs.remove("data_wait_seconds")
+    last = [name for name in LAST_COLUMNS if name in recorded]
+    header += [*costs, "not_counted", "prespecified", *last]
+    rows: list[list[object]] = [list(header)]
     for finding in findings:
         for arm in finding.arms:
             change = difference_of(arm, finding)
@@ -202,9 +206,9 @@ def to_csv(findings: list[Finding]) -> str:
             prespecified = (
                 finding.comparisons[arm.label].prespecified if arm.label in finding.comparisons else None
             )
-            rows.append([*row, role(arm, finding), *map(arm.cost, costs), "; ".join(lacking), prespecified])
+            row += [role(arm, finding), *map(arm.cost, costs), "; ".join(lacking), prespecified]
+            rows.append([*row, *map(arm.cost, last)])
         for name, scores in finding.references(finding.question.metric).items():
-            rows.append(
-                [*score_columns(finding, name, scores), *[None] * 4, "reference", *[None] * (len(costs) + 2)]
-            )
+            row = [*score_columns(finding, name, scores), *[None] * 4, "reference"]
+            rows.append([*row, *[None] * (len(header) - len(row))])
     return to_sheet(rows)

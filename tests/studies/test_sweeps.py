@@ -1,5 +1,6 @@
 """Every study in sweeps/ composes in full, and runs to a report."""
 
+import csv
 import math
 from functools import cache
 
@@ -67,7 +68,10 @@ def test_the_tile_study_varies_only_the_tile(studied, tmp_path):
     memories = [point.config.memory for point in grid_of(tmp_path, "sweep=ltm_tile", "seed=0").points]
     assert len({tuple(memory["tile"]) for memory in memories}) == 3
     assert {(one["topk"] * math.prod(one["tile"]), one["backend"]) for one in memories} == {(16, "torch")}
-    assert "| FLOPs | Padded FLOPs | Tile density |" in (studied("ltm_tile").folder / "table.md").read_text()
+    folder = studied("ltm_tile").folder
+    assert "| FLOPs | Padded FLOPs | Tile density |" in (folder / "table.md").read_text()
+    row = next(csv.DictReader((folder / "table.csv").read_text().splitlines()))
+    assert row["padded_flops"] == row["flops"]  # these tiles need no padding
 
 
 @pytest.mark.plots
