@@ -156,8 +156,8 @@ def draw_band(axes: Axes, scores: Mapping[float, list[float]], colour: str, band
     return axes.plot(places, mean, "o-", color=colour, lw=1.5, ms=4)[0]
 
 
-def band_entry() -> tuple[Patch, str]:
-    return Patch(color=INK, alpha=0.15, lw=0), "± 1 s.d."
+def band_entry(meaning: str = "± 1 s.d.") -> tuple[Patch, str]:
+    return Patch(color=INK, alpha=0.15, lw=0), meaning
 
 
 def draw_differences(axes: Axes, finding: Finding) -> None:

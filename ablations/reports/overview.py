@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
-from ablations.reports.figures import INK, Entries, add_legend, wrap
+from ablations.reports.figures import INK, Entries, add_legend, band_entry, wrap
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.wording import COSTS, digits_for
 from ablations.store.study import Study
@@ -103,4 +103,4 @@ def draw_trend(axes: Axes, findings: list[Finding], key: str, places: list[float
     axes.minorticks_off()
     axes.set(xlabel=key, ylabel=COSTS[cost].title if cost else findings[0].axis_title)
     axes.grid(axis="y")
-    add_legend(axes, entries)
+    add_legend(axes, [*entries, band_entry("range of seeds")])

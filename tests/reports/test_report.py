@@ -180,4 +180,5 @@ def test_a_study_of_several_groups_opens_with_one_picture_and_names_its_key(tmp_
     write_report(replace(study, groups={value: {"data.size": value} for value in values}))
     first, picture = next(iter(plots(study).items()))
     assert first == title and all(f">{label}<" in picture for label in SCORES)
+    assert (">range of seeds<" in picture) == ("against" in title)
     assert f'<h2 class="group">data.size={values[0]}</h2>' in read(study, "report.html")
