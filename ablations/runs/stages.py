@@ -18,7 +18,7 @@ from ablations.training.backend import attention_backends
 from ablations.training.evaluation import Evaluator
 from ablations.training.hooks import build_callbacks
 from ablations.training.loop import Diverged, Loop
-from ablations.training.memory import peak_memory
+from ablations.training.memory import make_room_for, peak_memory
 from models.weights import save_weights
 
 
@@ -74,6 +74,7 @@ class Chain:
     def train_stage(self, stage: Stage, earlier: Stage | None, title: str, section: str) -> StageResult:
         ranks, task, settings = self.evaluator.ranks, self.run.task, self.run.config.trainer
         module = task.module(stage.name)
+        make_room_for(module)
         task.initialise(module, earlier.folder / WEIGHTS if earlier else None, ranks.device)
         module.prepare(
             stage.recipe, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile

@@ -1,4 +1,4 @@
-"""Peak memory of a training step."""
+"""The memory that training holds, and a step's peak."""
 
 import gc
 import weakref
@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ablations.training.module import StageModule
+
+LARGE_BYTES = 20_000_000  # smaller models can pile up, since a collection takes tenths of a second
 
 
 def peak_memory(module: StageModule, samples: int) -> int:
@@ -43,6 +45,12 @@ def buffers_restored(module: StageModule) -> Iterator[None]:
 def lasting_bytes(module: StageModule) -> int:
     """The bytes of the weights, and of the two moments that Adam keeps for each trained one."""
     return sum(p.nbytes * (3 if p.requires_grad else 1) for p in module.parameters())
+
+
+def make_room_for(module: StageModule) -> None:
+    """Free the earlier stages' weights and optimisers, which Lightning's reference cycles hold on to."""
+    if lasting_bytes(module) >= LARGE_BYTES:
+        gc.collect()
 
 
 class PeakMemory(TorchDispatchMode):

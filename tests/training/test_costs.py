@@ -1,6 +1,7 @@
 """What a step really costs, and what it will need on a card."""
 
 import re
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -41,6 +42,20 @@ def test_the_wait_for_data_is_no_part_of_a_step(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", taking(1, torch.nn.utils.clip_grad_norm_))
     costs = ablations.train(*SHORT, "trainer.accumulate=2", f"out={tmp_path}").costs
     assert (costs["step_seconds"], costs["data_wait_seconds"]) == (1, 6)
+
+
+def test_a_large_model_trains_with_no_earlier_one_in_memory(tmp_path, monkeypatch):
+    weights, held, run = [], [], loop.Loop.run
+
+    def watched(self, *arguments):
+        held.append(sum(earlier() is not None for earlier in weights))
+        weights.append(weakref.ref(next(self.module.parameters())))
+        return run(self, *arguments)
+
+    monkeypatch.setattr(loop.Loop, "run", watched)
+    wide = ("model.dim=512", "model.mlp_ratio=4", "finetune.steps=1", "finetune.lr=[1e-3,1e-2]")
+    ablations.train(*QUICK, "task=synthetic", "model.depth=1", *wide, f"out={tmp_path}")
+    assert held == [0, 0]
 
 
 def test_measuring_memory_teaches_batch_norm_nothing():
