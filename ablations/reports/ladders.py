@@ -220,7 +220,7 @@ def tabulate_trends(ladder: Ladder) -> Table:
         ["Arm", "Trend", f"Change in advantage [{percent(confidence(ladder.family))} CI]"],
         [[label, trend.name, digits.difference(trend.change)] for label, trend in ladder.trends.items()],
         f"{top.ladder_heading and f'{top.ladder_heading}. '}Each arm's advantage over {top.baseline} on "
-        f"{top.question.rung}, less that on {ladder.rungs[0].question.rung}, paired by seed. "
+        f"{top.question.rung}, minus that on {ladder.rungs[0].question.rung}, paired by seed. "
         "The t intervals are Bonferroni-corrected over the trends.",
     )
 

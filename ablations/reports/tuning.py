@@ -1,9 +1,11 @@
 """How each arm was tuned: what `plan.tune` tried and chose, and what a reader must know of it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator
@@ -148,26 +150,45 @@ def tuning_cautions(findings: list[Finding]) -> Iterator[str]:
     yield f"The intervals are those of the chosen values of {key}: they leave out the luck of the search."
 
 
+def worst_on_axis(tunings: list[Tuning], sign: int) -> float:
+    """The worst score times `sign` that a plot shows, since one wild trial would flatten all the others."""
+    signed = [[sign * score for score in one.scores.values()] for one in tunings if one.scores]
+    if not signed:
+        return -math.inf
+    low, high = np.quantile(np.concatenate(signed), [0.25, 0.75])
+    return min(low - 3 * (high - low), *map(max, signed))  # Tukey's outer fence, or any arm's best
+
+
 def draw_search(axes: Axes, finding: Finding) -> None:
     entries: Entries = []
     tunings = tunings_of([finding])
+    fullest = max((one for *_, one in tunings), key=lambda one: len(one.pilots))
+    sign = 1 if fullest.search.direction == "max" else -1
+    worst = worst_on_axis([one for *_, one in tunings], sign)
+    marks = {"chosen": "*"}
+    on_edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False, "zorder": 3}
     for index, (_, arm, tuning) in enumerate(tunings):
         scores, chosen = tuning.scores, tuning.search.chosen
-        (line,) = axes.plot(list(scores), list(scores.values()), "o-", color=arm.colour, lw=1.3, ms=3.5)
+        shown = {value: score for value, score in scores.items() if sign * score >= worst}
+        line = Line2D(list(scores), list(scores.values()), color=arm.colour, marker="o", lw=1.3, ms=3.5)
+        axes.add_artist(line)  # which leaves the axis as it is
+        axes.update_datalim(list(shown.items()))
         entries.append((line, arm.label))
         if chosen in scores:
             axes.plot(chosen, scores[chosen], "*", color=arm.colour, ms=12, mec="white", mew=0.5, zorder=3)
-        lost = [trial.value for trial in tuning.trials if trial.score is None]
-        height = 0.03 + 0.2 * index / len(tunings)  # along the edge of the worst scores
-        heights = [height if tuning.search.direction == "max" else 1 - height] * len(lost)
-        axes.plot(lost, heights, "x", color=arm.colour, transform=axes.get_xaxis_transform())
-    tuning = max((one for *_, one in tunings), key=lambda one: len(one.pilots))
-    entries += draw_levels(axes, tuning.references, 1 if tuning.search.direction == "max" else -1)
-    entries.append((Line2D([], [], ls="", marker="*", color=INK, ms=9), "chosen"))
-    if any(len(one.scores) < len(one.trials) for *_, one in tunings):
-        entries.append((Line2D([], [], ls="", marker="x", color=INK), "diverged"))
-    axes.set(xscale="log", title=wrap(finding.heading, 44), xlabel=tuning.key)
-    axes.set_ylabel(finding.glossary.axis_title(tuning.search.metric))
+        aside = 1.4 ** ((index + 0.5) / len(tunings) - 0.5)  # so that no arm's mark hides another's
+        for name, marker, values in (
+            ("off the axis", "v" if sign > 0 else "^", [value for value in scores if value not in shown]),
+            ("diverged", "x", [trial.value for trial in tuning.trials if trial.score is None]),
+        ):
+            if values:
+                marks[name], places = marker, aside * np.array(values)
+                axes.plot(places, [int(sign < 0)] * len(places), marker, color=arm.colour, **on_edge)
+    axes.autoscale_view()
+    entries += draw_levels(axes, fullest.references, sign)
+    entries += [(Line2D([], [], ls="", marker=marker, color=INK), name) for name, marker in marks.items()]
+    axes.set(xscale="log", title=wrap(finding.heading, 44), xlabel=fullest.key)
+    axes.set_ylabel(finding.glossary.axis_title(fullest.search.metric))
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))

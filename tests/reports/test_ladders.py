@@ -185,6 +185,23 @@ def test_a_search_is_reported_and_its_choice_is_a_column(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("full", "lowest", "marks"),
+    [
+        ({0.01: 0.61, 0.03: 0.62, 0.09: 0.1}, 0.6, {"off the axis"}),
+        ({0.03: 0.1, 0.09: None}, 0.1, {"diverged"}),  # an arm's choice always shows
+    ],
+)
+def test_a_wild_trial_does_not_flatten_a_searchs_plot(tmp_path, full, lowest, marks):
+    study = plant(tmp_path, {"": {"less": arm(0.5), "full": arm(0.6)}})
+    with_searches(study, {"less": {0.01: 0.6, 0.03: 0.62, 0.09: 0.61}, "full": full}, reference=0.61)
+    (axes,) = ablations.load_figures(tmp_path)["tuning"].axes
+    assert axes.get_ylim() == pytest.approx((lowest, 0.62), abs=0.03)
+    assert axes.get_xlim()[0] < 0.01 and axes.get_xlim()[1] > 0.09
+    legend = {text.get_text() for text in axes.figure.legends[0].get_texts()}
+    assert legend == {"less", "full", "chance", "chosen"} | marks
+
+
+@pytest.mark.parametrize(
     ("full", "options", "caution"),
     [
         (SEARCH, {"at_edge": ["full"]}, "ended at an edge for full:"),
