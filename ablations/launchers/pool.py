@@ -1,5 +1,6 @@
 """Do jobs side by side on this machine, each in a process of its own."""
 
+import gc
 import signal
 import warnings
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -108,7 +109,9 @@ class Pool:
         threads, count = self.workers[0].slot.threads, min(len(self.workers), len(jobs))
         share = "one thread" if threads == 1 else f"{threads} threads"
         say(f"\nTraining {count} at a time, each on {share}. Jobs: {len(jobs)}.")
-        torch.cuda.empty_cache()  # of the checks
+        if torch.cuda.is_initialized():  # the checks' models must leave the card to a worker
+            gc.collect()
+            torch.cuda.empty_cache()
         write_shared_stages(study, jobs)
         display = Display(len(jobs))
         with stop_flag() as stop, display.bars, warnings.catch_warnings():

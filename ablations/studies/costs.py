@@ -15,7 +15,7 @@ from ablations.runs.fitting import USABLE, card_bytes, estimate_of, fewest_piece
 from ablations.runs.run import Run
 from ablations.store.study import Check, Outcome, Plan
 from ablations.studies.planning import GridRun, beside_baselines
-from ablations.training.memory import peak_memory
+from ablations.training.memory import make_room_for, peak_memory
 from ablations.training.module import StageModule
 from ablations.training.workers import count_workers
 
@@ -51,6 +51,7 @@ def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
                 cost, peak_memory_bytes=estimate.total(trainer.accumulate), kernel_calls=estimate.calls
             )
         return cost
+    make_room_for(module)
     recipe = run.task.recipe(stage, run.lrs(stage)[0])
     module.prepare(recipe, activation_checkpointing=trainer.activation_checkpointing, compile=False)
     samples = module.batches.batch_size // (run.hardware.ranks * trainer.accumulate)

@@ -48,7 +48,7 @@ def lasting_bytes(module: StageModule) -> int:
 
 
 def make_room_for(module: StageModule) -> None:
-    """Free the earlier stages' weights and optimisers, which Lightning's reference cycles hold on to."""
+    """Free the earlier stages' weights and optimisers, which reference cycles hold on to."""
     if lasting_bytes(module) >= LARGE_BYTES:
         gc.collect()
 

@@ -17,6 +17,7 @@ from ablations.studies.costs import measure_cost
 from ablations.training import loop, stopwatch
 from ablations.training.memory import peak_memory
 from ablations.training.memory_estimate import FusedKernels
+from ablations.training.module import StageModule
 from ablations.training.workers import count_workers
 from tests.commands import QUICK, arms, refusal
 from tests.spectral.building import run_of
@@ -44,18 +45,18 @@ def test_the_wait_for_data_is_no_part_of_a_step(tmp_path, monkeypatch):
     assert (costs["step_seconds"], costs["data_wait_seconds"]) == (1, 6)
 
 
-def test_a_large_model_trains_with_no_earlier_one_in_memory(tmp_path, monkeypatch):
-    weights, held, run = [], [], loop.Loop.run
+def test_a_large_model_is_checked_and_trained_with_no_earlier_one_in_memory(tmp_path, monkeypatch):
+    weights, held, prepare = [], [], StageModule.prepare
 
-    def watched(self, *arguments):
+    def watched(self, *arguments, **options):
         held.append(sum(earlier() is not None for earlier in weights))
-        weights.append(weakref.ref(next(self.module.parameters())))
-        return run(self, *arguments)
+        weights.append(weakref.ref(next(self.parameters())))
+        prepare(self, *arguments, **options)
 
-    monkeypatch.setattr(loop.Loop, "run", watched)
-    wide = ("model.dim=512", "model.mlp_ratio=4", "finetune.steps=1", "finetune.lr=[1e-3,1e-2]")
-    ablations.train(*QUICK, "task=synthetic", "model.depth=1", *wide, f"out={tmp_path}")
-    assert held == [0, 0]
+    monkeypatch.setattr(StageModule, "prepare", watched)
+    wide = ("model.dim=512", "model.mlp_ratio=4", "model.depth=1", "finetune.steps=1")
+    ablations.study(*QUICK, "task=synthetic", *wide, "attn=less,mean", "parallel=1", f"out={tmp_path}")
+    assert held == [0] * 4
 
 
 def test_measuring_memory_teaches_batch_norm_nothing():
