@@ -13,6 +13,7 @@ from ablations.config.schema import Schema
 from ablations.console import printable, say, with_progress
 from ablations.errors import InputError
 from ablations.launchers.job import Launcher
+from ablations.launchers.slots import make_slots, thread_count
 from ablations.runs.display import show_checks
 from ablations.store.study import Check, Outcome, Plan
 from ablations.studies.budgets import match_budgets
@@ -108,7 +109,9 @@ def run_checks(
 ) -> list[Check]:
     differing, trains_here = differing_keys(runs), launcher.trains_here
     arms = [each for each, _ in beside_baselines(plan, runs)]
-    probes = [probe(each, trains_here) for each in with_progress("Checking the arms", arms)]
+    slots = make_slots(runs[0].run.config.parallel, [each.run for each in runs]) if trains_here else []
+    with thread_count(slots[0].threads if slots else torch.get_num_threads()):  # as a run will have
+        probes = [probe(each, trains_here) for each in with_progress("Checking the arms", arms)]
     known = dict.fromkeys(name for one in probes for name in one.cost_names)
     if plan.choose == "cheapest" and (plan.cost or "flops") not in known:
         raise InputError(

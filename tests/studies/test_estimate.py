@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import ablations
-from ablations.launchers import worker
+from ablations.launchers import slots, worker
 from ablations.launchers.worker import refuse_stalled
 from ablations.studies import checks
 from tests.commands import QUICK, arms, refusal, train
@@ -54,6 +55,21 @@ def test_a_stage_that_trials_share_is_counted_once(check):
     spectral = (*QUICK, "attn=none,mean", "model.depth=1", "finetune.band_share=[0.1,0.1]")
     # For each arm: 2 pretrainings, 1 judged run, and 3 to 7 trials.
     assert "left: 12 to 20," in check(*spectral, "plan.tune=finetune.lr")["Cost"].detail
+
+
+@pytest.mark.parametrize(("parallel", "threads"), [(2, 2), (4, 1)])
+def test_steps_are_timed_with_the_threads_that_a_run_will_have(check, monkeypatch, parallel, threads):
+    seen, measure = set(), checks.measure_cost
+
+    def watched(*arguments, **options):
+        seen.add(torch.get_num_threads())
+        return measure(*arguments, **options)
+
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(slots.loky, "cpu_count", lambda: 4)
+    monkeypatch.setattr(checks, "measure_cost", watched)
+    assert f"{parallel} at a time" in check(*TINY, "seed=0,1", f"parallel={parallel}")["Cost"].detail
+    assert seen == {threads} and torch.get_num_threads() == 1
 
 
 def test_hours_follow_the_steps_and_idle_cards_count(check):
