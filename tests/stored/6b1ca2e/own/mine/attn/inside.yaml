@@ -1,0 +1,3 @@
+_target_: models.attention.inside.Tempered
+qkv_bias: true
+proj_drop: 0.0

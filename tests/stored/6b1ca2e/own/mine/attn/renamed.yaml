@@ -1,0 +1,3 @@
+_target_: models.attention.full.FullAttention
+qkv_bias: false
+proj_drop: 0.0

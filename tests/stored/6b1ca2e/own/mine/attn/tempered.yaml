@@ -1,0 +1,3 @@
+_target_: tempered.Tempered
+qkv_bias: true
+proj_drop: 0.0
