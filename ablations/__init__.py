@@ -1,4 +1,4 @@
-"""The harness. Imports point down this list, and `make lint` holds them to it.
+"""attn-arms. Imports point down this list, and `make lint` holds them to it.
 
 commands   train.py, eval.py and arms
 api        what they call, and Python can: check, launch, report
@@ -7,34 +7,32 @@ reports    tables, figures, the page, the dashboard
 studies    the grid, the plan, the checks, waves of jobs, statistics
 launchers  jobs, on this machine and on SLURM
 runs       one run: its chain of stages, and its trackers
-spectral   a task. The layers above and below name none
-infill     another
-own        another, made of a user's plain functions
-synthetic  another
-video      another
+tasks      the five built-in tasks. No other layer names one
 operators  what the tasks that take `attn` share, and the checks of a user's own operator
 task       what a task provides
 training   the one Lightning loop
 data       data sets, and the readers of their files
-store      typed records, identity, folders
+identity   what makes two runs the same
+store      typed records, their old formats, and folders
 config     composing, and checking against a task's schema
+models     plain nn.Modules: the operators, the spectral ViT, the video model
+kernels    tensor functions: tiling, selection, block-sparse attention
+
+The names below load on first use, so that `ablations.models` and `ablations.kernels` load no Hydra.
 """
 
-try:
-    from kernels import SELECTORS  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        "Another package has taken the name `kernels`. New releases of transformers bring one along.\n"
-        "Run `pip uninstall kernels`, and install attn-arms again (docs/probe.md)."
-    ) from error
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from ablations.api.check_arm import check_arm
-from ablations.api.probe import probe
-from ablations.api.results import load_figures, load_results
-from ablations.api.study import StudyResult, study
-from ablations.api.train import train
 from ablations.errors import InputError
-from ablations.store.result import Result
+
+if TYPE_CHECKING:
+    from ablations.api.check_arm import check_arm
+    from ablations.api.probe import probe
+    from ablations.api.results import load_figures, load_results
+    from ablations.api.study import StudyResult, study
+    from ablations.api.train import train
+    from ablations.store.result import Result
 
 __all__ = [
     "InputError",
@@ -47,3 +45,22 @@ __all__ = [
     "study",
     "train",
 ]
+
+_HOMES = {
+    "Result": "store.result",
+    **dict.fromkeys(["StudyResult", "study"], "api.study"),
+    **dict.fromkeys(["load_figures", "load_results"], "api.results"),
+    **{name: f"api.{name}" for name in ("check_arm", "probe", "train")},
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("kernels", "models"):
+        return import_module(f"ablations.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ablations' has no attribute {name!r}")
+    return getattr(import_module(f"ablations.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -20,10 +20,14 @@ from ablations.config import rules
 from ablations.config.constructors import construct
 from ablations.config.glossary import Glossary, Measure, Subset
 from ablations.config.keys import flatten, plain
-from ablations.config.own_code import load_own_code
 from ablations.config.schema import Schema, Values, imported
 from ablations.errors import InputError
-from ablations.store.identity import as_released, fingerprint
+from ablations.identity.hashing import fingerprint
+from ablations.identity.pinning import load_own_code
+from ablations.import_paths import in_harness
+from ablations.models.initialisation import digests, initialise
+from ablations.models.weights import read_weights
+from ablations.store.migrations import without_first_exemptions
 from ablations.store.result import Result, Scores, Series
 from ablations.store.study import Check
 from ablations.training.batches import Batch, Batches, stream
@@ -32,8 +36,6 @@ from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
 from ablations.training.optimisers import Recipe
 from ablations.training.own_start import built_from_seed, names_in_order
-from models.initialisation import digests, initialise
-from models.weights import read_weights
 
 __all__ = [
     "Batch",
@@ -67,9 +69,8 @@ class Evaluation:
         """`options` has a value for each of the schema's `eval_rules`."""
         self.task = kind(config, hardware)
         self.data_fingerprint = self.task.data_fingerprint()
-        if result.fingerprints.data == fingerprint(
-            as_released(self.task.data_identity(self.task.stages[-1]))
-        ):
+        identity = self.task.data_identity(self.task.stages[-1])
+        if result.fingerprints.data == fingerprint(without_first_exemptions(identity)):
             self.data_fingerprint = result.fingerprints.data
         self.changes: dict[str, Any] = {}  # from the run's own test: a name for people -> what identifies it
         self.has_truth = True
@@ -81,8 +82,7 @@ class Evaluation:
 class Task(ABC):
     schema: Schema  # of the class. A task may extend its own with what only its settings tell
     evaluation: ClassVar[type[Evaluation]] = Evaluation
-    # True keeps the model's own. False replaces it with the harness's, and so does None, with a notice.
-    keeps_initialisation: ClassVar[bool | None] = None
+    keeps_initialisation: ClassVar[bool] = False  # whether the model's own stays, or the harness draws anew
 
     def __init__(self, config: DictConfig, hardware: Hardware) -> None:
         """Must raise InputError for any setting that would fail later."""
@@ -90,21 +90,11 @@ class Task(ABC):
         self.stages = list(config.task.stages)  # those that this run trains; the last one's model is tested
         self.metrics = [f"test/{name}" for name in self.schema.glossary.measures]  # the first is the default
         self.notices: list[str] = []
-        self.corrections: dict[str, str] = {}  # a name -> how an earlier release trained this run otherwise
-        if (
-            self.keeps_initialisation is None
-            and self.has_users_model()
-            and type(self).initialise is Task.initialise
-        ):
-            self.notices.append(
-                "The harness replaces the model's own initialisation: nn.Linear gets Xavier's, and other "
-                "layers their reset_parameters(). To keep yours, set keeps_initialisation = True in "
-                f"{type(self).__name__}; False ends this notice."
-            )
+        self.corrections: dict[str, str] = {}  # a name -> how this run was once trained wrongly
 
     @classmethod
     def has_users_model(cls) -> bool:
-        return not any(base.__module__.startswith("ablations.") for base in cls.__mro__ if base is not Task)
+        return not any(in_harness(base.__module__) for base in cls.__mro__ if base is not Task)
 
     @abstractmethod
     def batches(self, stage: str) -> Batches: ...

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ablations.models import build_attention
+from ablations.models.attention import GridAttention
+from ablations.models.spectral.encoder import SpectralEncoder
+from ablations.models.spectral.positions import Places, rotary_tables
+from ablations.models.spectral.transformer import Architecture
 from benchmarks.timing import Row, check_agreement, interleaved_medians, milliseconds, mixed_precision
-from models import build_attention
-from models.attention import GridAttention
-from models.spectral.encoder import SpectralEncoder
-from models.spectral.positions import Places, rotary_tables
-from models.spectral.transformer import Architecture
 from tests.models.literal import literal_forward
 
 COMPARED = ("less", "full", "additive", "sparse")

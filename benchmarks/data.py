@@ -14,7 +14,7 @@ import rasterio
 import torch
 
 from ablations.data.spectral_earth import ENMAP_NM, open_tile
-from ablations.spectral.batches import SpectralBatches
+from ablations.tasks.spectral.batches import SpectralBatches
 from ablations.training.loop import micro_batch
 from benchmarks.timing import Row
 from tests.files.writers import UTM, write_geotiff

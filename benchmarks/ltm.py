@@ -11,11 +11,11 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from ablations.kernels import SELECTORS, LtmCache, ltm_attention, resolve_backend, tile_numbers
+from ablations.kernels.block_sparse import attend
+from ablations.kernels.verify import TOLERANCES
 from ablations.training.memory import PeakMemory
 from benchmarks.timing import Row, check_agreement, interleaved_medians, milliseconds
-from kernels import SELECTORS, LtmCache, ltm_attention, resolve_backend, tile_numbers
-from kernels.block_sparse import attend
-from kernels.verify import TOLERANCES
 
 TILE = (1, 8, 8)
 SLOTS = prod(TILE)

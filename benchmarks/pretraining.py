@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ablations.models.attention import LessAttention
+from ablations.models.initialisation import initialise
+from ablations.models.spectral.autoencoder import MaskedAutoencoder, crossing, reconstruction_loss
+from ablations.models.spectral.encoder import SpectralEncoder
+from ablations.models.spectral.transformer import EVERY_TOKEN, Architecture, Block, frame_grid
 from ablations.training.module import compile_blocks
 from benchmarks.timing import Row, check_agreement, interleaved_medians, milliseconds, mixed_precision
-from models.attention import LessAttention
-from models.initialisation import initialise
-from models.spectral.autoencoder import MaskedAutoencoder, crossing, reconstruction_loss
-from models.spectral.encoder import SpectralEncoder
-from models.spectral.transformer import EVERY_TOKEN, Architecture, Block, frame_grid
 from tests.models.literal import literal_forward
 
 SMALL = Architecture(dim=384, depth=12, num_heads=6, patch_size=16, layer_scale=1.0)

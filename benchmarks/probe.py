@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ablations.kernels import use_ltm
+from ablations.kernels.verify import TOLERANCES
 from benchmarks.timing import Row, check_agreement, interleaved_medians
-from kernels import use_ltm
-from kernels.verify import TOLERANCES
 
 HEADS, HEAD_DIM = 6, 64  # as in ViT-S
 SIDES = {"cpu": (16, 24, 32, 40, 48, 64), "cuda": (32, 64, 128, 256)}

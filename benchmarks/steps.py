@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ablations.models.attention import ARMS
+from ablations.models.spectral import transformer as spectral
+from ablations.models.spectral.autoencoder import MaskedAutoencoder, reconstruction_loss
+from ablations.models.spectral.encoder import SpectralEncoder
+from ablations.models.spectral.heads import Segmenter
+from ablations.models.video import transformer as video
+from ablations.models.video.flow import flow_losses
+from ablations.models.video.memories import DenseMemory, RandomMemory, TileMemory, no_memory
 from benchmarks.arms import COMPARED
 from benchmarks.timing import Row, interleaved_medians, mixed_precision
-from models.attention import ARMS
-from models.spectral import transformer as spectral
-from models.spectral.autoencoder import MaskedAutoencoder, reconstruction_loss
-from models.spectral.encoder import SpectralEncoder
-from models.spectral.heads import Segmenter
-from models.video import transformer as video
-from models.video.flow import flow_losses
-from models.video.memories import DenseMemory, RandomMemory, TileMemory, no_memory
 
 SMALL = spectral.Architecture(dim=384, depth=12, num_heads=6, patch_size=16, layer_scale=1.0, drop_path=0.1)
 SMALL_VIDEO = video.Architecture(dim=432, depth=12, num_heads=6, patch_size=8, chunk=4, window=8)

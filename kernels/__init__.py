@@ -9,7 +9,8 @@ Names that need torch load on first use, so settings can be checked without wait
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kernels.settings import (
+from ablations.import_paths import give_way
+from ablations.kernels.settings import (
     BACKENDS,
     SELECTORS,
     attended_pairs,
@@ -21,14 +22,17 @@ from kernels.settings import (
 )
 
 if TYPE_CHECKING:
-    from kernels.block_sparse import block_sparse_attention, resolve_backend
-    from kernels.cache import LtmCache
-    from kernels.ltm import ltm_attention
-    from kernels.processor import LTMAttentionProcessor, build_ltm_metadata
-    from kernels.summaries import Tiles
-    from kernels.switch import use_ltm
-    from kernels.tiling import tile_numbers
-    from kernels.verify import verify_backend
+    from ablations.kernels.block_sparse import block_sparse_attention, resolve_backend
+    from ablations.kernels.cache import LtmCache
+    from ablations.kernels.ltm import ltm_attention
+    from ablations.kernels.processor import LTMAttentionProcessor, build_ltm_metadata
+    from ablations.kernels.summaries import Tiles
+    from ablations.kernels.switch import use_ltm
+    from ablations.kernels.tiling import tile_numbers
+    from ablations.kernels.verify import verify_backend
+
+if __name__ == "kernels":  # the checkout is on sys.path, and hides another package
+    give_way(__name__)
 
 __all__ = [
     "BACKENDS",
@@ -67,5 +71,5 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module 'kernels' has no attribute {name!r}")
-    return getattr(import_module(f"kernels.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'ablations.kernels' has no attribute {name!r}")
+    return getattr(import_module(f"ablations.kernels.{_HOMES[name]}"), name)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from kernels.backends import Workload, triton_support, vsa_adapter
-from kernels.settings import check_backend_name
+from ablations.kernels.backends import Workload, triton_support, vsa_adapter
+from ablations.kernels.settings import check_backend_name
 
 _MODULES = {"reference": "reference", "torch": "gathered", "triton": "triton_launch", "vsa": "vsa_adapter"}
 _OBSTACLES = {"triton": triton_support.obstacle, "vsa": vsa_adapter.obstacle}
@@ -72,7 +72,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor, b
         batch=q.shape[0],
         same_length=q.shape[2] == k.shape[2],
     )
-    attention = import_module(f"kernels.backends.{_MODULES[backend]}").attention
+    attention = import_module(f"ablations.kernels.backends.{_MODULES[backend]}").attention
     with torch.autocast(q.device.type, enabled=False):
         return attention(*(x.to(dtype).contiguous() for x in (q, k, v)), indices, kv_sizes)
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kernels.block_sparse import attend, check_alike, compute_dtype
-from kernels.selection import mass_recall, select_tiles
-from kernels.selectors import Selector, find_selector, mean
-from kernels.settings import check_settings, is_count
-from kernels.summaries import Tiles
-from kernels.tiling import Tiling, cached_tiling
+from ablations.kernels.block_sparse import attend, check_alike, compute_dtype
+from ablations.kernels.selection import mass_recall, select_tiles
+from ablations.kernels.selectors import Selector, find_selector, mean
+from ablations.kernels.settings import check_settings, is_count
+from ablations.kernels.summaries import Tiles
+from ablations.kernels.tiling import Tiling, cached_tiling
 
 
 class LtmCache:

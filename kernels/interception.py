@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kernels.settings import check_layout
+from ablations.kernels.settings import check_layout
 
 # This is what a mode is shown, even if a library has wrapped the function of that name in F.
 SDPA = torch._C._nn.scaled_dot_product_attention

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels.block_sparse import attend, check_alike
-from kernels.selection import Causality, RefuseRedraw, mass_recall, select_tiles
-from kernels.selectors import Selector, find_selector
-from kernels.settings import check_settings, check_shape, check_tokens
-from kernels.tiling import cached_tiling
+from ablations.kernels.block_sparse import attend, check_alike
+from ablations.kernels.selection import Causality, RefuseRedraw, mass_recall, select_tiles
+from ablations.kernels.selectors import Selector, find_selector
+from ablations.kernels.settings import check_settings, check_shape, check_tokens
+from ablations.kernels.tiling import cached_tiling
 
 
 @torch.compiler.disable

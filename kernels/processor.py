@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernels.cache import LtmCache
-from kernels.ltm import ltm_attention
-from kernels.settings import check_settings, check_shape, check_tokens
+from ablations.kernels.cache import LtmCache
+from ablations.kernels.ltm import ltm_attention
+from ablations.kernels.settings import check_settings, check_shape, check_tokens
 
 
 @dataclass(frozen=True)

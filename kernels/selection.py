@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels.selectors import PAIRWISE, Selector, blocks, checked_scores, oracle
-from kernels.summaries import SomeTiles, Tiles
+from ablations.kernels.selectors import PAIRWISE, Selector, blocks, checked_scores, oracle
+from ablations.kernels.summaries import SomeTiles, Tiles
 
 Shape = tuple[int, ...]  # B, H, Tq, Tk
 

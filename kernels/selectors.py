@@ -6,8 +6,8 @@ from pkgutil import resolve_name
 import torch
 from torch import Tensor
 
-from kernels.settings import SELECTORS, check_selector
-from kernels.summaries import Tiles
+from ablations.kernels.settings import SELECTORS, check_selector
+from ablations.kernels.summaries import Tiles
 
 Selector = Callable[[Tiles, Tiles], Tensor]
 

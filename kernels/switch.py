@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels.callers import calling_module, open_checkpoints, recompute_inside
-from kernels.interception import SDPA, AttentionCall, Interception
-from kernels.ltm import ltm_attention
-from kernels.selectors import Selector, find_selector
-from kernels.settings import check_settings, topk_for
+from ablations.kernels.callers import calling_module, open_checkpoints, recompute_inside
+from ablations.kernels.interception import SDPA, AttentionCall, Interception
+from ablations.kernels.ltm import ltm_attention
+from ablations.kernels.selectors import Selector, find_selector
+from ablations.kernels.settings import check_settings, topk_for
 
 
 def use_ltm(

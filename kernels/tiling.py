@@ -8,8 +8,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from kernels.settings import tile_boxes
-from kernels.summaries import Tiles
+from ablations.kernels.settings import tile_boxes
+from ablations.kernels.summaries import Tiles
 
 _TOKEN_ORDER = "b h (frames depth rows height columns width) d"
 _TILE_ORDER = "b h (frames rows columns depth height width) d"

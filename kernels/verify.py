@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernels.block_sparse import block_sparse_attention
+from ablations.kernels.block_sparse import block_sparse_attention
 
 # Relative errors in the Frobenius norm: several times what rounding to the type explains.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

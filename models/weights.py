@@ -19,7 +19,7 @@ def save_weights(model: nn.Module, path: Path) -> None:
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """Raises ValueError if the file is damaged. Those of release 0.1.0 and of others have no checksum."""
+    """Raises ValueError if the file is damaged. One without a checksum is taken as it is."""
     path.open("rb").close()  # safetensors reports any file that it cannot open as missing
     try:
         with safe_open(path, "pt") as file:

@@ -16,7 +16,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def own_code_read_anew():
     """A run that a test builds by hand belongs to no command, so its code stays pinned until the next one."""
-    from ablations.config.own_code import pinning
+    from ablations.identity.pinning import pinning
 
     yield
     with pinning():
@@ -33,7 +33,7 @@ def blank_plots(request, monkeypatch):
     if not request.node.get_closest_marker("predictions"):
         from matplotlib.image import imsave
 
-        from ablations.spectral import picture
+        from ablations.tasks.spectral import picture
 
         class Blank(picture.Figure):
             def savefig(self, path, **options):

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ablations.api.train import compose_run
-from ablations.config.own_arm import find_own_arm
-from ablations.config.own_code import pinning
+from ablations.identity.own_code import find_own_arm
+from ablations.identity.pinning import pinning
 from ablations.store.study import Check
 
 

@@ -33,18 +33,18 @@ def probe(
 
     model: an nn.Module, which is put in eval mode for the while, or any function.
     batches: each a tensor, a tuple of arguments or a dict of keyword arguments.
-    grid, prefix: as in `kernels.use_ltm`. A timm ViT gives its own, and is judged by `forward_features`.
+    grid, prefix: as in `use_ltm`. A timm ViT gives its own, and is judged by `forward_features`.
     measure: (sparse output, dense output) -> an error for each input, in place of the relative L2 error.
     out: the folder for the page, the table and the figures. By default a new one in runs/probes.
     """
+    from ablations.kernels.interception import NothingRerouted
+    from ablations.kernels.selectors import SelectorError, find_selector
     from ablations.probing import output, timm_models
     from ablations.probing.facts import cautions_of, facts_of
     from ablations.probing.layers import share_by_layer
     from ablations.probing.measuring import Subject, run_trials
     from ablations.probing.passes import evaluating, list_batches
     from ablations.reports.wording import counted
-    from kernels.interception import NothingRerouted
-    from kernels.selectors import SelectorError, find_selector
 
     started = time.perf_counter(), time.process_time()
     if not callable(model):

@@ -8,9 +8,9 @@ from ablations.config.command_line import command, for_hydra, key_of
 from ablations.config.composing import own_hydra
 from ablations.config.keys import plain
 from ablations.config.mistakes import compose_study, explained
-from ablations.config.own_code import pinning
 from ablations.console import say
 from ablations.errors import InputError
+from ablations.identity.pinning import pinning
 from ablations.launchers.choice import launcher_for
 from ablations.store.folders import check_writable
 from ablations.store.result import Result

@@ -11,10 +11,10 @@ from omegaconf import DictConfig
 from ablations.config.command_line import by_key, for_hydra
 from ablations.config.composing import own_hydra
 from ablations.config.mistakes import explained, refuse_additions
-from ablations.config.own_code import pinning
 from ablations.config.settings import Composed, Settings, refuse_unused, resolve
 from ablations.console import say
 from ablations.errors import InputError
+from ablations.identity.pinning import pinning
 from ablations.store.folders import check_writable
 from ablations.store.result import Result
 from ablations.training.signals import process_rank

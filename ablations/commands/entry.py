@@ -22,9 +22,9 @@ from omegaconf import DictConfig, OmegaConf
 from ablations.config.command_line import for_hydra
 from ablations.config.composing import config_groups, own_hydra, written_values
 from ablations.config.mistakes import compose_study, explained
-from ablations.config.own_code import pinning
 from ablations.config.schema import CONF
 from ablations.errors import InputError
+from ablations.identity.pinning import pinning
 from ablations.shortages import shortage
 from ablations.training.signals import Stopped, interruptible
 

@@ -11,12 +11,13 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ablations.api.probe import as_input_errors, check_max_error, probe
-from ablations.config.own_code import pinning
 from ablations.errors import InputError
+from ablations.identity.pinning import pinning
+from ablations.import_paths import advice_on_path
+from ablations.kernels.settings import BACKENDS, check_selector, topk_for
 from ablations.probing.settings import MAX_ERROR, SELECTORS, SHARES
 from ablations.shortages import GPU_MEMORY, MEMORY, shortage
 from ablations.training.signals import Stopped
-from kernels.settings import BACKENDS, check_selector, topk_for
 
 MAX_IMAGES = 32
 
@@ -73,6 +74,8 @@ def find_function(path: str) -> Callable[..., Any]:
     try:
         function = resolve_name(path)
     except (ModuleNotFoundError, AttributeError) as error:
+        if advice := advice_on_path(path):
+            raise InputError(advice) from error
         if error.name not in {*re.split("[.:]", path), path.partition(":")[0]}:
             raise
         raise InputError(

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ablations.config.keys import unknown_key
-from ablations.config.own_code import pinned_files
 from ablations.errors import InputError, ModelError
+from ablations.identity.pinning import pinned_files
 
 
 def accepted_arguments(constructor: Callable[..., Any]) -> set[str]:

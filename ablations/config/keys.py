@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -95,3 +95,14 @@ def as_typed(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_typed, value))}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def without(settings: dict[str, Any], keys: Container[str], prefix: str = "") -> dict[str, Any]:
+    """Nested settings, less those with these dotted keys, and less the sections that this empties."""
+    kept = {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        rest = without(value, keys, f"{key}.") if isinstance(value, dict) else value
+        if key not in keys and (rest or rest is value or not value):
+            kept[name] = rest
+    return kept

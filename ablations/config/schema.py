@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -10,7 +9,6 @@ import yaml
 
 from ablations.config.glossary import Glossary
 from ablations.config.keys import flatten
-from ablations.config.own_code import load_own_code
 from ablations.config.rules import (
     BELOW_ONE,
     COUNT,
@@ -25,12 +23,13 @@ from ablations.config.rules import (
     one_of,
     whole,
 )
-from ablations.config.sources import name_clash
 from ablations.errors import InputError
+from ablations.identity.pinning import load_own_code
+from ablations.import_paths import PACKAGE, advice_on_path
 
 Values = dict[str, Any]
 
-CONF = Path(__file__).parents[2] / "conf"  # by its path: by its name, a user's own `conf` could hide it
+CONF = (PACKAGE / "conf").resolve()
 HOOKS = ("callbacks", "logger")  # sections of Lightning objects, with any keys
 KEYS = list_of(TEXT, "a list of settings, such as [model.depth]")
 LOOKS = list_of(
@@ -102,27 +101,6 @@ COMMON_RULES: Values = {
     },
 }
 
-# Every setting is in a run's identity, but for these and those of `Schema.exemptions`.
-EXEMPT = {
-    **dict.fromkeys(["out", "fresh", "parallel"], "it says where and when a run trains"),
-    **dict.fromkeys(["wandb", *HOOKS, "trainer.log_every", "trainer.validations"], "it only watches"),
-    "trainer.checkpoint_every": "a resumed run equals an unbroken one",
-    **{
-        f"trainer.{key}": "it shares out or speeds up the same computation"
-        for key in (
-            *("accelerator", "devices", "nodes", "workers", "accumulate", "gpu_memory_gb"),
-            *("activation_checkpointing", "compile"),
-        )
-    },
-    "evaluation.batch_size": "each sample is scored once, whatever its batch",
-    "trainer.precision": "the precision that it comes to is hashed",
-    "evaluation.val_samples": "it is hashed as `val_samples`",
-    "evaluation.test_samples": "it is hashed for the run, and changes no stage",
-    "plan": "it chooses runs and judges them. What chooses among learning rates is hashed for the run",
-    "task.stages": "each stage hashes its name and the stage before it",
-    **dict.fromkeys(["task._target_", "task.schema"], "a user's is hashed with its code"),
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
@@ -141,6 +119,8 @@ class Schema:
 
     # The settings or sections that stay out of a run's identity, by their full paths -> the reason.
     exempt: dict[str, str] = field(default_factory=dict)
+    # Settings that were added later -> the value, their old behaviour, at which they stay out of it.
+    added: dict[str, Any] = field(default_factory=dict)
     fingerprinted: tuple[str, ...] = ()  # keys of `data` whose effect a shipped data class hashes instead
     stage_of: dict[str, str] = field(
         default_factory=dict
@@ -172,24 +152,14 @@ class Schema:
     def all_rules(self, stages: Collection[str]) -> dict[str, Rule]:
         return flatten(COMMON_RULES | dict.fromkeys(stages, STAGE_RULES)) | flatten(self.rules)
 
-    def exemptions(self, values: Values, stage: str) -> dict[str, str]:
-        """The settings that stay out of this stage's identity, each with the reason."""
-        owners = {name: name for name in values["task"]["stages"]} | self.stage_of
-        found = {section: f"it is hashed for {owner}" for section, owner in owners.items() if owner != stage}
-        found[f"{stage}.epochs"] = "the steps that it comes to are hashed"
-        found[f"{self.arm_key}._target_"] = "a shipped arm is hashed by its name, and any other by its path"
-        if self.fingerprinted and values["data"]["_target_"].startswith("ablations."):
-            keys = [f"data.{key}" for key in ("_target_", *self.fingerprinted)]
-            found |= dict.fromkeys(keys, "the data that it gives is hashed")
-        return EXEMPT | found | self.exempt
-
 
 def imported(key: str, path: str) -> Any:
     try:
         return resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        fix = name_clash(path) or "It must be installed, or in the current folder."
-        raise InputError(f"Cannot import {key}={path}: {error}. {fix}") from error
+        advice = "." in path and advice_on_path(path)
+        cause = advice or f"{error}. It must be installed, or in the current folder."
+        raise InputError(f"Cannot import {key}={path}: {cause}") from error
 
 
 def find_schema(task: Mapping[str, Any]) -> Schema:

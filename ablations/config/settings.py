@@ -14,6 +14,7 @@ from ablations.config.keys import as_typed, assign, flatten, is_under, read_only
 from ablations.config.rules import Rule, check_values
 from ablations.config.schema import BUNDLES, COMMON_RULES, HOOKS, STAGE_RULES, Schema, Values, find_schema
 from ablations.errors import InputError
+from ablations.import_paths import with_task_moved
 
 Overrides = Mapping[str, str]  # key -> its value, as it was typed
 
@@ -64,6 +65,9 @@ def resolve(composed: Composed) -> Settings:
         (name for name in ("experiment", "sweep", "debug") if name in raw and choices.get(name)), None
     ):
         raise InputError(f"The file of {group}={choices.get(group)} must begin with: # @package _global_")
+    for key, path in flatten(raw).items():  # a user's copy of a built-in task's files may have old paths
+        if key.endswith(("._target_", "task.schema")) and isinstance(path, str):
+            assign(raw, key, with_task_moved(path))
     refuse_missing(raw, ["task._target_", "task.name", "task.stages"])
     check_values({"task": raw["task"]}, flatten(COMMON_RULES))
     schema, stages = find_schema(raw["task"]), raw["task"]["stages"]

@@ -6,8 +6,6 @@ from ablations.errors import InputError
 from ablations.launchers.job import Launcher
 from ablations.launchers.local import LocalLauncher
 
-ON_THIS_MACHINE = ("BasicLauncher", "LocalLauncher", "JoblibLauncher")  # `parallel` serves for all three
-
 
 def launcher_for(hydra: DictConfig) -> Launcher:
     """The launcher that Hydra's own section of the config chooses."""
@@ -16,9 +14,9 @@ def launcher_for(hydra: DictConfig) -> Launcher:
         from ablations.launchers.slurm import SlurmLauncher  # submitit takes a moment
 
         return SlurmLauncher(hydra.launcher)
-    if kind not in ON_THIS_MACHINE or hydra.launcher.get("tasks_per_node", 1) != 1:
+    if kind != "BasicLauncher":
         raise InputError(
-            f"A study cannot use hydra/launcher={name} like this. "
+            f"A study cannot use hydra/launcher={name}. "
             "Leave it out to train here, or use hydra/launcher=slurm_h100."
         )
     return LocalLauncher()

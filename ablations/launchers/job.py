@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from omegaconf import DictConfig
 
-from ablations.config.own_code import Source
 from ablations.config.schema import Values
 from ablations.config.settings import Settings
+from ablations.identity.sources import Source
 from ablations.store.study import Study
 
 if TYPE_CHECKING:

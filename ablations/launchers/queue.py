@@ -12,6 +12,7 @@ from ablations.console import say
 from ablations.errors import InputError
 from ablations.launchers.job import Job
 from ablations.runs.unfinished import new_result
+from ablations.store.migrations import earlier_shared_folder
 from ablations.store.records import read_record, write_record
 from ablations.store.state import RunState, read_state
 from ablations.store.study import Study
@@ -46,9 +47,7 @@ def slurm_folder(study: Study) -> Path:
 
 
 def shared_folder(study: Study) -> Path:
-    """Older studies kept their shared stages beside SLURM's logs."""
-    older = (slurm_folder(study) / "shared.json").exists()
-    return slurm_folder(study) if older else study.folder / "shared"
+    return earlier_shared_folder(study.folder) or study.folder / "shared"
 
 
 def job_name(study: Study) -> str:

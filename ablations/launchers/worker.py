@@ -11,9 +11,9 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from ablations.config.keys import read_only
-from ablations.config.own_code import pinning
 from ablations.console import say
 from ablations.errors import InputError
+from ablations.identity.pinning import pinning
 from ablations.launchers.job import Job
 from ablations.runs.unfinished import cause_of, save_failure
 from ablations.store.folders import is_held

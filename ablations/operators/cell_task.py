@@ -10,6 +10,9 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from ablations.config.constructors import building
+from ablations.models.attention import SparseAttention
+from ablations.models.spectral.calibration import Forward, calibrate_fusion
+from ablations.models.spectral.cells import CellTransformer
 from ablations.operators.grid_task import GridTask
 from ablations.operators.recall import mass_recall, sparse_arms
 from ablations.operators.shipped_checks import scale_checks, structure_checks
@@ -18,9 +21,6 @@ from ablations.training.batches import Batch
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
-from models.attention import SparseAttention
-from models.spectral.calibration import Forward, calibrate_fusion
-from models.spectral.cells import CellTransformer
 
 
 class CellModule(StageModule):

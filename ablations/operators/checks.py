@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ablations.models.attention import FORMULAS, flops_source, own_formula
+from ablations.models.attention.mixer import Mixer
+from ablations.models.attention.signatures import OperatorError
+from ablations.models.counting import FLOPS_TOLERANCE
 from ablations.operators.specimen import Specimen
 from ablations.store.study import Check
-from models.attention import FORMULAS, flops_source, own_formula
-from models.attention.mixer import Mixer
-from models.attention.signatures import OperatorError
-from models.counting import FLOPS_TOLERANCE
 
 AXES = {"bands": 1, "patches": 2}
 SHORTEST_ORDER = 4  # tokens along an axis, CLS included

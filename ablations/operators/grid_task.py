@@ -12,8 +12,11 @@ from omegaconf import DictConfig
 
 from ablations.config.constructors import building, construct
 from ablations.config.keys import plain
+from ablations.identity.corrections import corrections
+from ablations.models.attention import SparseAttention, flops_source
+from ablations.models.attention.base import PatchGrid
+from ablations.models.spectral.transformer import Architecture, GridTransformer
 from ablations.operators.checks import blind_axes, check_operator
-from ablations.operators.corrections import corrections
 from ablations.operators.selector import selector_checks
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.operators.specimen import BANDS, Specimen
@@ -23,9 +26,6 @@ from ablations.task import Task
 from ablations.training.backend import expected_backend, verified_backend
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
-from models.attention import SparseAttention, flops_source
-from models.attention.base import PatchGrid
-from models.spectral.transformer import Architecture, GridTransformer
 
 CONFUSES_PATCHES: dict[str, bool] = {}  # for the settings that have been tried
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from ablations.models.spectral.transformer import GLOBAL_SUMMARY, Part
 from ablations.operators.specimen import SAMPLES, Specimen
 from ablations.store.study import Check
-from models.spectral.transformer import GLOBAL_SUMMARY, Part
 
 FAINTEST = 1e-6  # of a sample's largest gradient. A one-way filter by FFT leaks rounding errors below this
 

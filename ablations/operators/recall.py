@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ablations.data.imagery import evenly
+from ablations.models.attention import SparseAttention
 from ablations.training.batches import Batch
 from ablations.training.evaluation import Evaluator
-from models.attention import SparseAttention
 
 SAMPLES = 32  # few, since each takes the time of dense attention
 

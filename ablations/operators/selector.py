@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import kernels
+from ablations import kernels
+from ablations.kernels.selectors import SelectorError
 from ablations.store.study import Check
-from kernels.selectors import SelectorError
 
 SAMPLES = 3
 

@@ -20,7 +20,7 @@ from ablations.errors import InputError
 from ablations.operators.tiles import TILE_RULES, exempt_tiles, settle_tiles, unused_tiles
 
 SHIPPED_ARMS = {
-    name: f"models.attention.{name}.{kind}"
+    name: f"ablations.models.attention.{name}.{kind}"
     for name, kind in {
         "less": "LessAttention",
         "full": "FullAttention",
@@ -89,7 +89,7 @@ def settle_arm(values: Values) -> None:
     options = values["attn"].get("options") if "module" in values["attn"] else None
     if not isinstance(options, dict | None) or any("_target_" in key for key in flatten(options or {})):
         raise InputError("attn.options takes plain values by name, such as +attn.options.kernel=3.")
-    settle_tiles(values, "attn")
+    settle_tiles(values)
 
 
 def unused_by_arm(values: Values, interpolated: Collection[str]) -> dict[str, str]:

@@ -4,9 +4,9 @@ import copy
 
 import torch
 
+from ablations.models.attention import AdditiveAttention, FullAttention, GridAttention, SparseAttention
+from ablations.models.spectral.calibration import Forward, fused_deviations, kronecker_twin
 from ablations.store.study import Check, Outcome
-from models.attention import AdditiveAttention, FullAttention, GridAttention, SparseAttention
-from models.spectral.calibration import Forward, fused_deviations, kronecker_twin
 
 SCALE_TOLERANCE = 0.1
 STRUCTURE_TOLERANCE = 1e-4

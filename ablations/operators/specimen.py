@@ -8,12 +8,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from models.attention import GridAttention
-from models.attention.base import PatchGrid
-from models.attention.signatures import OperatorError
-from models.initialisation import initialise, scramble
-from models.spectral.positions import Places, rotary_tables
-from models.spectral.transformer import Architecture, Arm, Block
+from ablations.models.attention import GridAttention
+from ablations.models.attention.base import PatchGrid
+from ablations.models.attention.signatures import OperatorError
+from ablations.models.initialisation import initialise, scramble
+from ablations.models.spectral.positions import Places, rotary_tables
+from ablations.models.spectral.transformer import Architecture, Arm, Block
 
 SAMPLES, BANDS = 3, 14
 

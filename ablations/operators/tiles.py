@@ -8,7 +8,7 @@ from ablations.config.keys import as_typed, is_under
 from ablations.config.rules import COUNT, TEXT, list_of
 from ablations.config.schema import Values
 from ablations.errors import InputError
-from kernels import SELECTORS, check_settings
+from ablations.kernels import SELECTORS, check_settings
 
 POORLY_FILLED = 0.75
 TILE_RULES = {
@@ -24,15 +24,12 @@ def exempt_tiles(arm_key: str) -> dict[str, str]:
     return repeated | {f"{arm_key}.backend": "all back ends compute the same function"}
 
 
-def settle_tiles(values: Values, arm_key: str, chunk: int | None = None) -> None:
+def settle_tiles(values: Values, chunk: int | None = None) -> None:
     try:
         if "ltm" in values:
             check_settings(**values["ltm"], chunk=chunk)
     except ValueError as error:
         raise InputError(str(error)) from error
-    # Left to the default, so that the runs and the users' classes from before this key still fit.
-    if values[arm_key].get("select") == "mean":
-        del values[arm_key]["select"]
 
 
 def unused_tiles(arm: str, interpolated: Collection[str]) -> dict[str, str]:

@@ -10,14 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from ablations.console import with_progress
+from ablations.kernels.interception import AttentionCall, Interception
+from ablations.kernels.selection import recall_gains
+from ablations.kernels.selectors import find_selector
+from ablations.kernels.switch import as_ltm_inputs, sparse_call
+from ablations.kernels.tiling import cached_tiling
 from ablations.probing.measuring import Reference, Subject
 from ablations.probing.result import PerLayer, Trial
 from ablations.probing.settings import Setting
-from kernels.interception import AttentionCall, Interception
-from kernels.selection import recall_gains
-from kernels.selectors import find_selector
-from kernels.switch import as_ltm_inputs, sparse_call
-from kernels.tiling import cached_tiling
 
 SETTING_PART = 4  # one input in so many sets the shares. Each of those takes a pass for each layer
 LEAST_MISSED = 1e-4  # below it, a layer's error is rounding

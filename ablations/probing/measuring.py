@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_map_only
 
 from ablations.console import with_progress
 from ablations.errors import InputError
+from ablations.kernels.block_sparse import compute_dtype, resolve_backend
+from ablations.kernels.interception import AttentionCall, Interception
+from ablations.kernels.switch import as_ltm_inputs, sparse_call, use_ltm
 from ablations.probing.passes import Measure, count_inputs, own_errors, relative_errors, run_pass, tensors_in
 from ablations.probing.result import Trial
 from ablations.probing.settings import Layout, Setting
 from ablations.probing.timing import least_seconds
-from kernels.block_sparse import compute_dtype, resolve_backend
-from kernels.interception import AttentionCall, Interception
-from kernels.switch import as_ltm_inputs, sparse_call, use_ltm
 
 
 class Survey(Interception):

@@ -135,4 +135,4 @@ class ProbeResult:
             options.append(f"prefix={self.layout.prefix}")
         if select != "mean":
             options.append(f'select="{select}"' if isinstance(select, str) else f"select={name_of(select)}")
-        return f"with kernels.use_ltm({', '.join(options)}):"
+        return f"with ablations.kernels.use_ltm({', '.join(options)}):"

@@ -6,7 +6,7 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 from ablations.errors import InputError
-from kernels.settings import check_layout, check_settings, tile_boxes, topk_for
+from ablations.kernels.settings import check_layout, check_settings, tile_boxes, topk_for
 
 Shape = tuple[int, ...]  # frames, rows, columns
 Select = str | Callable[..., Any]

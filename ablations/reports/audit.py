@@ -77,9 +77,7 @@ def verify_pairs(name: str, findings: list[Finding], varies_by_plan: bool) -> Ch
     if name == "Batches" and (
         partly := [full for _, one in comparisons for full in compared_in_full(one)].count(False)
     ):
-        detail += (
-            f" For {partly:,}, of unequal length or from release 0.1.0, that rests on the first two batches."
-        )
+        detail += f" For {partly:,}, of unequal length or partly recorded, only two batches were compared."
     return Check(name, "passed", detail)
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from ablations.config.keys import flatten
-from ablations.config.schema import shipped_schemas
 from ablations.console import printable
 from ablations.reports.audit import arm_name
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.tuning import tuning_cautions
 from ablations.reports.wording import counted, digits_for, listing, name_seeds, seed_settings
+from ablations.store.migrations import unstored_cautions
 from ablations.store.result import LEAST_BUSY
 from ablations.store.study import Check, Study
 
@@ -26,7 +26,7 @@ def verdict_cautions(findings: list[Finding]) -> Iterator[str]:
             "Confirm them on new seeds."
         )
     if undated := [name for name, one in comparisons.items() if one.prespecified is None]:
-        yield f"Release 0.1.0 did not record whether the plan for {listing(undated)} came before the scores."
+        yield f"It was not recorded whether the plan for {listing(undated)} came before the scores."
     if early := [
         name for name, one in comparisons.items() if one.stopped_early and one.verdict != "equivalent"
     ]:
@@ -34,14 +34,9 @@ def verdict_cautions(findings: list[Finding]) -> Iterator[str]:
 
 
 def task_cautions(study: Study, findings: list[Finding]) -> list[str]:
-    """The task's own cautions. Release 0.1.0 stored none, so they then come from the shipped schemas."""
-    if study.cautions is not None:
-        return list(map(printable, study.cautions))
-    schemas = shipped_schemas()
-    results = [run.result for finding in findings for run in finding.finished if run.result.config]
-    return distinct(
-        text for one in results if one.task in schemas for text in schemas[one.task].cautions(one.config)
-    )
+    if study.cautions is None:
+        return unstored_cautions(run.result for finding in findings for run in finding.finished)
+    return list(map(printable, study.cautions))
 
 
 def reference_cautions(finding: Finding) -> Iterator[str]:
@@ -77,8 +72,8 @@ def launch_cautions(study: Study, findings: list[Finding]) -> Iterator[str]:
         ]
     ):
         yield (
-            f"The next look of {listing(waiting)} was never launched. An earlier release stored this study, "
-            "and may have stopped there: its level for looks was too lax, with up to 6% of false verdicts. "
+            f"The next look of {listing(waiting)} was never launched. This study may have stopped there "
+            "at too lax a level, with up to 6% of false verdicts. "
             "The same command trains what the corrected level needs."
         )
 

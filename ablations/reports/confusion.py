@@ -21,7 +21,7 @@ def pooled_confusions(finding: Finding) -> tuple[list[str], dict[str, np.ndarray
     pooled: dict[str, np.ndarray] = {}
     for arm in finding.arms[:MOST_ARMS]:
         for run in arm.finished.values():
-            with suppress(InputError):  # not every task or release writes one
+            with suppress(InputError):  # not every run has one
                 confusion = read_confusion(run.folder)
                 classes = classes or confusion.classes
                 if confusion.classes == classes and len(classes) <= MOST_CLASSES:

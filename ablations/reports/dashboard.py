@@ -13,7 +13,7 @@ from ablations.reports.colours import assign_colours
 from ablations.reports.factors import number, varied_keys
 from ablations.reports.findings import distinct, overrides_of
 from ablations.reports.ladders import UNITS
-from ablations.reports.reading import ReportedRun, Tuning, glossary_of, load_runs, load_tunings
+from ablations.reports.reading import ReportedRun, Tuning, load_runs, load_tunings
 from ablations.reports.wording import COSTS, cost_of
 from ablations.store.curves import EFFECTIVE_RANK, GRADIENT_NORM
 from ablations.store.records import read_record, write_record
@@ -80,14 +80,14 @@ def factor_panels(study: Study, metric: str, runs: list[ReportedRun]) -> list[Pa
 
 def lay_out(study: Study, question: Question, runs: list[ReportedRun]) -> Sections:
     """W&B draws an empty panel for a wrong name, so panels name only what all finished runs hold."""
-    finished, glossary = [run for run in runs if run.finished], glossary_of(study)
+    finished, glossary = [run for run in runs if run.finished], study.glossary
     metrics = held_by_all(run.metrics for run in finished) if finished else [question.metric]
     primary = [question.metric] if question.metric in metrics else []
     costs = [name for name in held_by_all(run.costs for run in finished) if name in [*COSTS, study.plan.cost]]
     curves = held_by_all(run.curves for run in finished or runs if run.curves)
     pictured = finished and all((run.folder / "prediction.png").exists() for run in finished)
     scores = {one: one for one in [*primary, *glossary.breakdown(question.metric, metrics)[1].values()]}
-    # Every release logged the validation curves, and W&B's summary of a curve is its last point.
+    # Every run has its validation curves, and W&B's summary of a curve is its last point.
     last = [stage.name for run in finished[:1] for stage in run.result.stages[-1:]]
     for stage, key in curves:
         if stage in last and key.startswith("val/") and key.replace("val/", "test/", 1) in scores:
@@ -115,7 +115,7 @@ def lay_out(study: Study, question: Question, runs: list[ReportedRun]) -> Sectio
 
 def ladder_view(study: Study, rungs: list[Question], runs: list[ReportedRun]) -> View:
     """Score against training cost, with a point for each arm on each rung."""
-    by, metric, measure = rungs[0].by, rungs[0].metric, glossary_of(study).measure_title(rungs[0].metric)
+    by, metric, measure = rungs[0].by, rungs[0].metric, study.glossary.measure_title(rungs[0].metric)
     finished = [run.result for run in runs if run.finished]
     panels = [
         Panel("scatter", f"{cost_of(cost).title} and {measure}", metric, f"cost/{cost}", log_x=True)
@@ -129,7 +129,7 @@ def ladder_view(study: Study, rungs: list[Question], runs: list[ReportedRun]) ->
 def pilots_view(study: Study, tuning: Tuning, group: str) -> View:
     """The view of a search. A pilot is not tested, so its score is the last point of its validation curve."""
     stage, metric = tuning.pilots[0].stages[-1].name, tuning.search.metric
-    title = f"{glossary_of(study).metric_title(metric)} against {tuning.key}"
+    title = f"{study.glossary.metric_title(metric)} against {tuning.key}"
     panels = [
         Panel("scatter", title, f"{stage}/{metric}", settings=(tuning.key,), log_x=True),
         Panel("curve", f"{stage}: {metric}", f"{stage}/{metric}", f"{stage}/step"),

@@ -11,7 +11,7 @@ from ablations.config.glossary import Glossary
 from ablations.console import printable
 from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
-from ablations.reports.reading import ReportedRun, Tuning, finite, glossary_of, load_runs, load_tunings
+from ablations.reports.reading import ReportedRun, Tuning, finite, load_runs, load_tunings
 from ablations.store.result import Fingerprints
 from ablations.store.study import Question, Study
 from ablations.studies.looks import as_far_as_needed
@@ -274,13 +274,7 @@ def asked_instead(planned: Question, metric: str | None, glossary: Glossary) -> 
 
 
 def overrides_of(study: Study, label: str) -> dict[str, str]:
-    """The overrides that make an arm. Earlier releases stored none, so they are then read from its label."""
-    if study.factors:
-        return {printable(key): printable(value) for key, value in study.factors.get(label, {}).items()}
-    return {
-        next((key for key in study.plan.varies if f".{key}".endswith(f".{leaf}")), leaf): value
-        for leaf, value in re.findall(r" (\S+?)=(.*?)(?= \S+=|$)", printable(label))
-    }
+    return {printable(key): printable(value) for key, value in study.factors.get(label, {}).items()}
 
 
 def told_apart(names: Iterable[str]) -> dict[str, str]:
@@ -310,7 +304,7 @@ def analyse(
 
     `metric` and `baseline` replace the plan's, and `names` renames labels.
     """
-    colours, glossary, questions = assign_colours(study), glossary_of(study), study.plan.questions
+    colours, glossary, questions = assign_colours(study), study.glossary, study.plan.questions
     family, looks = study.count_comparisons(), tuple(study.plan.looks or ())
     labels = told_apart(run.label for run in study.runs)
     shown, baseline = renamed(labels, names or {}), baseline or study.plan.baseline

@@ -3,14 +3,11 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from operator import or_
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ablations.config.glossary import Glossary
-from ablations.config.schema import shipped_schemas
 from ablations.console import printable
 from ablations.errors import InputError
 from ablations.store.curves import rows_of
@@ -48,11 +45,7 @@ class ReportedRun:
 
     @cached_property
     def costs(self) -> Scores:
-        costs, stages = finite(self.result.costs), self.result.stages
-        if "flops" in costs and len(stages) == 1:  # earlier releases recorded no total, but here it follows
-            samples = stages[0].steps * self.result.config.get(stages[0].name, {}).get("batch_size", 0)
-            return ({"train_flops": samples * costs["flops"]} if samples else {}) | costs
-        return costs
+        return finite(self.result.costs)
 
     @cached_property
     def environment(self) -> dict[str, str]:
@@ -164,8 +157,3 @@ def load_runs(study: Study) -> dict[PlannedRun, ReportedRun]:
                 "A seed counts once: launch the study again without repeated seeds."
             )
     return {run: load_run(state) for run, state in read_runs(study).items()}
-
-
-def glossary_of(study: Study) -> Glossary:
-    """The study's glossary. Release 0.1.0 stored none, so it is then that of the shipped tasks."""
-    return study.glossary or reduce(or_, (schema.glossary for schema in shipped_schemas().values()))

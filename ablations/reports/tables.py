@@ -36,8 +36,6 @@ LATEX = str.maketrans(
     }
 )
 TEXT_COLUMNS = ("Arm", "Verdict", "Group", "Rung", "Trend", "Range")
-# These costs end the CSV, so that scripts find the other columns in their places.
-LAST_COLUMNS = ("padded_flops", "busy_seconds", *TRAINING_COSTS)
 
 
 @dataclass(frozen=True)
@@ -184,12 +182,8 @@ def to_csv(findings: list[Finding]) -> str:
         "high",
         "verdict",
     ]
-    recorded = {name for finding in findings for run in finding.finished for name in run.costs}
-    costs = [name for name in COSTS if name not in LAST_COLUMNS]
-    if "data_wait_seconds" not in recorded:
-        costs.remove("data_wait_seconds")
-    last = [name for name in LAST_COLUMNS if name in recorded]
-    header += [*costs, "not_counted", "prespecified", *last]
+    costs = [*COSTS, *TRAINING_COSTS]
+    header += [*costs, "not_counted", "prespecified"]
     rows: list[list[object]] = [list(header)]
     for finding in findings:
         for arm in finding.arms:
@@ -206,8 +200,7 @@ def to_csv(findings: list[Finding]) -> str:
             prespecified = (
                 finding.comparisons[arm.label].prespecified if arm.label in finding.comparisons else None
             )
-            row += [role(arm, finding), *map(arm.cost, costs), "; ".join(lacking), prespecified]
-            rows.append([*row, *map(arm.cost, last)])
+            rows.append([*row, role(arm, finding), *map(arm.cost, costs), "; ".join(lacking), prespecified])
         for name, scores in finding.references(finding.question.metric).items():
             row = [*score_columns(finding, name, scores), *[None] * 4, "reference"]
             rows.append([*row, *[None] * (len(header) - len(row))])

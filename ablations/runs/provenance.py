@@ -13,16 +13,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from omegaconf import DictConfig
 
-from ablations.config.own_arm import find_own_arm, find_own_code
-from ablations.config.own_code import load_own_code
-from ablations.config.sources import PACKAGES, ROOT, Source
+from ablations.identity.hashing import fingerprint
+from ablations.identity.own_code import code_identity
+from ablations.identity.pinning import load_own_code
+from ablations.identity.sources import Source, project_files
+from ablations.import_paths import PACKAGE
 from ablations.store.files import write_text
-from ablations.store.identity import fingerprint
 from ablations.store.records import read_record, write_record
-from ablations.store.result import Fingerprints, Git, Provenance
+from ablations.store.result import Git, Provenance
 
+ROOT = PACKAGE.parent
 OWN_CODE = "operator"
 LIBRARIES = ("torch", "timm", "lightning", "hydra-core", "numpy")
 
@@ -36,22 +37,13 @@ def digest_files(root: Path, paths: Iterable[Path]) -> str:
 
 @cache
 def project_fingerprint() -> str:
-    return digest_files(ROOT, (path for package in PACKAGES for path in (ROOT / package).rglob("*.py")))
+    return digest_files(ROOT, project_files())
 
 
 def code_fingerprint(task: type) -> str:
     """A digest of the project's packages, and of the task's code if a user wrote it."""
-    own = load_own_code(task.__module__).identity()
+    own = code_identity(load_own_code(task.__module__))
     return project_fingerprint() + (f"+{fingerprint(own)}" if own else "")
-
-
-def own_fingerprints(config: DictConfig) -> Fingerprints:
-    """The fingerprints of a user's code, as it is hashed."""
-    arm = find_own_arm(config)
-    return Fingerprints(
-        operator=fingerprint(arm.code.identity()) if arm and not arm.only_renamed else "",
-        own_code={path: fingerprint(code.identity()) for path, code in find_own_code(config).values()},
-    )
 
 
 def keep_sources(sources: dict[str, Source], run: Path) -> None:
@@ -98,8 +90,7 @@ def snapshot_code(out: Path) -> Path:
     (out / "code").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out / "code") as scratch:
         draft = Path(scratch) / "code"
-        for package in PACKAGES:
-            shutil.copytree(ROOT / package, draft / package, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(PACKAGE, draft / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
         write_record(draft / "git.json", {"git": git_state()})
         # Named by all that it holds: band tables and the commit change while the Python files do not.
         snapshot = out / "code" / digest_files(draft, (path for path in draft.rglob("*") if path.is_file()))

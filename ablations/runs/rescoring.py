@@ -6,15 +6,17 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ablations.config.keys import flatten, plain, with_values
+from ablations.config.keys import plain, with_values
 from ablations.config.schema import Values
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.runs.agreement import changed_code
+from ablations.identity.agreement import changed_code
+from ablations.identity.hashing import fingerprint, readable
+from ablations.identity.own_code import RunCode
 from ablations.runs.display import default_style, show_scores
-from ablations.runs.provenance import OWN_CODE, own_fingerprints
+from ablations.runs.provenance import OWN_CODE
 from ablations.runs.runner import trained_module
-from ablations.store.identity import fingerprint, readable
+from ablations.store.migrations import settings_as_trained
 from ablations.store.records import read_record, write_record
 from ablations.store.result import Result, Scores
 from ablations.task import task_class
@@ -37,8 +39,9 @@ class StoredScores:
 def rescore(result: Result, config: DictConfig, options: Values, other_data: bool, out: Path) -> None:
     run, kind, hardware = result.folder, task_class(config), local_hardware(config.trainer)
     with importing():
-        now = own_fingerprints(config)
-    evaluation = kind.evaluation(kind, as_trained(config, result), hardware, result, options)
+        now = RunCode.of(config).fingerprints()
+    as_trained = with_values(config, settings_as_trained(result))
+    evaluation = kind.evaluation(kind, as_trained, hardware, result, options)
     task, changes = evaluation.task, evaluation.changes
     if evaluation.data_fingerprint != result.fingerprints.data and not other_data:
         other = " To score it as other data, add its kind: data=..." if kind.schema.other_data else ""
@@ -76,16 +79,6 @@ def rescore(result: Result, config: DictConfig, options: Values, other_data: boo
             else "These equal the run's own scores."
         )
     say(f"Wrote {', '.join(sorted(path.name for path in out.iterdir() if path.is_file()))} in {out}")
-
-
-def as_trained(config: DictConfig, stored: Result) -> DictConfig:
-    """The config that rebuilds a stored model.
-
-    An earlier release gave a mixer fewer arguments, and its weights need the same.
-    """
-    is_mixer = flatten(stored.config).get("attn._target_") == "models.attention.mixer.Mixer"
-    released = is_mixer and stored.fingerprints.corrections is None
-    return with_values(config, {"attn.interface": 1}) if released else config
 
 
 def holds_another_run(out: Path, run: Path) -> bool:

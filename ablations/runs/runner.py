@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ablations.console import say
 from ablations.errors import InputError
+from ablations.identity.hashing import fingerprint
 from ablations.runs.damage import mend, surviving_curves
 from ablations.runs.display import default_style
 from ablations.runs.locking import holding
@@ -19,7 +20,6 @@ from ablations.runs.unfinished import new_result, save_failure
 from ablations.store.curves import write_curves
 from ablations.store.files import atomically
 from ablations.store.folders import set_aside
-from ablations.store.identity import fingerprint
 from ablations.store.result import WEIGHTS, Result, Scores, StageResult, read_result
 from ablations.task import Task, load_weights
 from ablations.training.evaluation import Evaluator
@@ -77,8 +77,8 @@ def reuse(run: Run, result: Result, tags: Tags) -> None:
 def begin(run: Run, ranks: Ranks, stored: Result | None, backend: str | None) -> Result:
     for log in run.folder.glob("error-rank*.log"):
         log.replace(log.with_name(f"earlier-{log.name}"))
-    keep_sources(run.sources, run.folder)
-    if not stored and (reason := run.why_new()):
+    keep_sources(run.code.sources, run.folder)
+    if not stored and (reason := run.identity.why_new()):
         say(reason)
     result = new_result(run.folder, run.resolved_config)
     return replace(
@@ -86,7 +86,7 @@ def begin(run: Run, ranks: Ranks, stored: Result | None, backend: str | None) ->
         started=(stored or result).started,
         backend=backend,
         provenance=provenance(ranks.device, ranks.size),
-        fingerprints=replace(run.fingerprints, code=[code_fingerprint(type(run.task))]),
+        fingerprints=replace(run.identity.fingerprints, code=[code_fingerprint(type(run.task))]),
     ).save()
 
 

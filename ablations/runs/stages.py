@@ -4,11 +4,13 @@ import statistics
 from dataclasses import dataclass, replace
 
 from ablations.errors import InputError
+from ablations.identity.run import Stage
+from ablations.models.weights import save_weights
 from ablations.runs.damage import surviving_curves
 from ablations.runs.display import StageProgress
 from ablations.runs.locking import holding
 from ablations.runs.provenance import code_fingerprint
-from ablations.runs.run import Run, Stage
+from ablations.runs.run import Run
 from ablations.runs.tracking import Trackers
 from ablations.store.curves import Point, write_curves
 from ablations.store.files import atomically
@@ -19,7 +21,6 @@ from ablations.training.evaluation import Evaluator
 from ablations.training.hooks import build_callbacks
 from ablations.training.loop import Diverged, Loop
 from ablations.training.memory import make_room_for, peak_memory
-from models.weights import save_weights
 
 
 @dataclass
@@ -38,7 +39,10 @@ class Chain:
 
     def best(self, name: str, earlier: Stage | None) -> tuple[Stage, StageResult]:
         """Train every candidate, and return the one that validation prefers."""
-        candidates, (metric, direction) = self.run.candidates(name, earlier), self.run.chosen_by(name)
+        candidates, (metric, direction) = (
+            self.run.candidates(name, earlier),
+            self.run.chosen_by(name),
+        )
         results = [self.obtain(stage, earlier, alone=len(candidates) == 1) for stage in candidates]
         finished = [index for index, result in enumerate(results) if result.status == "finished"]
         if not finished:

@@ -12,10 +12,10 @@ from lightning.pytorch.loggers import WandbLogger
 
 from ablations.config.keys import flatten, plain
 from ablations.console import say
+from ablations.identity.hashing import fingerprint
 from ablations.runs.run import Run
 from ablations.runs.wandb_copies import Copies
 from ablations.store.curves import Point
-from ablations.store.identity import fingerprint
 from ablations.store.result import Result, Scores
 from ablations.training.hooks import build_loggers
 from ablations.training.signals import StopFlag, Stopped

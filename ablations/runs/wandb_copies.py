@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ablations.store.identity import fingerprint
+from ablations.identity.hashing import fingerprint
+from ablations.store.migrations import has_earlier_receipt
 
 
 class Copies:
@@ -16,10 +17,7 @@ class Copies:
         self.folder, self.mode = folder, settings["mode"]
         destination = fingerprint([settings["entity"] or os.environ.get("WANDB_ENTITY"), settings["project"]])
         self.receipt = folder / f"{run_id}.{self.mode}-{destination}-complete"
-        # The receipts of release 0.1.0 name no destination, so they stand for the recorded one.
-        as_recorded = all(settings[key] == recorded.get(key) for key in ("entity", "project"))
-        old_receipt = folder / f"{run_id}.{self.mode}-complete"
-        self.complete = self.receipt.exists() or (as_recorded and old_receipt.exists())
+        self.complete = self.receipt.exists() or has_earlier_receipt(folder, run_id, settings, recorded)
         any_offline_is_complete = any(folder.glob(f"{run_id}.offline*-complete"))
         self.partial = [] if any_offline_is_complete else list(folder.glob(f"offline-run-*-{run_id}"))
 

@@ -12,10 +12,10 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 from ablations.errors import InputError
 from ablations.store.files import write_text
+from ablations.store.migrations import format_of, upgraded
 
 T = TypeVar("T")
 
-FORMAT = 1
 OTHER_KEYS = "*"
 
 
@@ -54,16 +54,16 @@ def decode(kind: Any, value: Any, key: str = "") -> Any:
 
 
 def write_record(path: Path, record: Any) -> None:
-    stored = {"format": FORMAT, **(record if isinstance(record, dict) else encode(record))}
+    stored = {"format": format_of(path), **(record if isinstance(record, dict) else encode(record))}
     write_text(path, json.dumps(stored, indent=1, allow_nan=False, default=encode) + "\n")
 
 
 def read_record(path: Path, kind: type[T], fix: str = "Restore it, or delete it to redo the work.") -> T:
     try:
         stored = json.loads(path.read_bytes())
-        check_format(path, stored)
+        version = checked_format(path, stored)
         del stored["format"]
-        return decode(kind, stored)
+        return upgraded(path, version, decode(kind, stored))
     except InputError:
         raise
     except OSError as error:
@@ -72,13 +72,14 @@ def read_record(path: Path, kind: type[T], fix: str = "Restore it, or delete it 
         raise InputError(f"{path} is damaged ({error}). {fix}") from error
 
 
-def check_format(path: Path, stored: object) -> None:
+def checked_format(path: Path, stored: object) -> int:
     version = stored.get("format") if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise InputError(
             f"{path} is damaged: it states no format. Restore it, or delete it to redo the work."
         )
-    if version > FORMAT:
+    if version > (newest := format_of(path)):
         raise InputError(
-            f"{path} has format {version}, but this release reads up to {FORMAT}. Upgrade attn-arms."
+            f"{path} has format {version}, but this release reads up to {newest}. Upgrade attn-arms."
         )
+    return version

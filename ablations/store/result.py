@@ -24,7 +24,7 @@ class StageResult:
     name: str
     lr: float
     steps: int = 0
-    identity: str = ""  # the hash in its folder's name, if its release recorded that
+    identity: str = ""  # the hash in its folder's name
     code: list[str] = field(default_factory=list)  # each version that worked on it
     callbacks: list[str] = field(default_factory=list)  # likewise, the class of each callback
     status: Literal["finished", "diverged"] = "finished"
@@ -32,7 +32,7 @@ class StageResult:
     scores: Scores = field(default_factory=dict)  # on validation
     seconds: float = 0.0
     step_seconds: float = 0.0
-    data_wait_seconds: float | None = None  # for each step. Release 0.1.0 counted it into the step
+    data_wait_seconds: float | None = None  # for each step. If None, it was counted into the step
     busy_seconds: float | None = None  # of a step, on a card
     attention_backends: list[str] = field(default_factory=list)  # those of PyTorch's fused attention
     peak_memory_bytes: int = 0
@@ -60,7 +60,7 @@ class Fingerprints:
     consumed: dict[str, str] = field(default_factory=dict)  # "<stage> <steps>" -> a digest of all its batches
     operator: str = ""  # of the code of a user's own arm
     own_code: dict[str, str] = field(default_factory=dict)  # a user's import path -> its code's digest
-    corrections: list[str] | None = None  # see operators/corrections.py; None if the record predates them
+    corrections: list[str] | None = None  # see identity/corrections.py; None if none were looked for
 
 
 @dataclass(frozen=True, kw_only=True)

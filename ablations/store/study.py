@@ -112,8 +112,7 @@ class Study:
     runs: list[PlannedRun] = field(metadata={"key": "cells"})
     checks: list[Check]
     wandb: dict[str, str | None]  # project and entity
-    glossary: Glossary | None = None  # so that a report needs none of the task's code
-    # Release 0.1.0 stored none of these.
+    glossary: Glossary = field(default_factory=lambda: Glossary({}))  # so a report needs no task's code
     groups: dict[str, dict[str, str]] = field(default_factory=dict)  # each one's keys, with their values
     cautions: list[str] | None = None  # the task's own
     late_pairs: list[str] | None = None  # those that had finished before any plan compared them

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ablations.config.keys import is_under
+from ablations.models.initialisation import scramble
 from ablations.store.study import Check
 from ablations.studies.planning import GridRun, differing_keys
 from ablations.training.randomness import seeded
-from models.initialisation import scramble
 
 SAMPLES = 4
 NOT_OF_THE_MODEL = ("data", "trainer", "evaluation")  # nor are the stages' own sections
@@ -28,7 +28,7 @@ def effect_checks(arms: list[GridRun], starts: list[dict[str, str]], trains_here
     for (i, first), (j, second) in combinations(enumerate(arms), 2):
         alike = first.planned.group == second.planned.group and first.run.config.arm == second.run.config.arm
         if not (
-            alike and starts[i] == starts[j] and (trains_here or first.run.own_arm or first.run.own_code)
+            alike and starts[i] == starts[j] and (trains_here or first.run.code.arm or first.run.code.by_key)
         ):
             continue
         others = [*NOT_OF_THE_MODEL, *first.run.config.task.stages]

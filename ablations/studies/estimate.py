@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from rich import filesize
 
+from ablations.identity.run import Stage
 from ablations.launchers.job import Launcher
 from ablations.launchers.slots import make_slots
-from ablations.runs.run import Run, Stage
+from ablations.runs.run import Run
 from ablations.store.state import read_state
 from ablations.store.study import UNTUNED, Check, Plan
 from ablations.studies.costs import Cost, Costs

@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 
 from ablations.config.keys import plain
 from ablations.console import say
+from ablations.identity.hashing import fingerprint
 from ablations.launchers.job import Launcher
 from ablations.launchers.queue import QueuedJob, run_states
 from ablations.launchers.worker import UNSEEN_LOCK
 from ablations.runs.run import Run
 from ablations.store.folders import lock_of
-from ablations.store.identity import fingerprint
 from ablations.store.records import read_record, write_record
 from ablations.store.result import Result, StageResult
 from ablations.store.state import RunState

@@ -46,7 +46,7 @@ def prespecified_pairs(study: Study) -> dict[Pair, bool | None]:
 
 
 def begun_after_plan(study: Study, pair: Pair) -> bool:
-    """Whether a run of the pair began after the plan was written. For release 0.1.0, nothing else tells."""
+    """Whether a run of the pair began after the plan was written. That serves where no pair was dated."""
     written = (study.folder / "study.json").stat().st_mtime
     results = (read_state(study.folder_of(run)).result for run in (pair.run, pair.baseline))
     with suppress(ValueError):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ablations.config.command_line import command, key_of
 from ablations.config.keys import plain
-from ablations.store.identity import fingerprint, readable
+from ablations.identity.hashing import fingerprint, readable
 from ablations.store.study import Check, Plan, Study
 from ablations.studies.grid import Grid
 from ablations.studies.planning import GridRun, factors, group_values

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ablations.identity.hashing import fingerprint
+from ablations.identity.run import Stage
 from ablations.launchers.queue import SharedStage
-from ablations.runs.run import Objective, Run, Stage
-from ablations.store.identity import fingerprint
+from ablations.runs.run import Objective, Run
 from ablations.store.study import PlannedRun
 from ablations.studies.planning import GridRun
 

@@ -130,7 +130,7 @@ def jobs_for(study: Study, runs: list[GridRun], environment: dict[str, str]) -> 
             title=title,
             folder=folder,
             config=plain(run.resolved_config),
-            sources=run.sources,
+            sources=run.code.sources,
             environment=environment,
             run_folder=run.folder,
             tags=tags,

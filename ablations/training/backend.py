@@ -7,12 +7,12 @@ import torch
 from omegaconf import DictConfig
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import kernels
+from ablations import kernels
 from ablations.errors import InputError
+from ablations.kernels.backends.triton_support import shape_obstacle
 from ablations.training.hardware import Hardware
 from ablations.training.memory import buffers_restored
 from ablations.training.module import StageModule
-from kernels.backends.triton_support import shape_obstacle
 
 # What `scaled_dot_product_attention` turns into. Only its unfused form calls the last.
 SDPA_BACKENDS = {

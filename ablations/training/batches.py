@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from xxhash import xxh3_64_intdigest
 
 from ablations.errors import InputError
+from ablations.models.initialisation import derive_seed, digest
 from ablations.shortages import shortage
 from ablations.training.workers import count_workers, prepare_worker
-from models.initialisation import derive_seed, digest
 
 Batch = dict[str, Tensor]
 

@@ -9,10 +9,10 @@ import torch
 from omegaconf import DictConfig
 
 from ablations.data.imagery import evenly
+from ablations.models.initialisation import derive_seed
 from ablations.training.batches import Batch, loader, received
 from ablations.training.randomness import seed_device
 from ablations.training.ranks import Ranks
-from models.initialisation import derive_seed
 
 T = TypeVar("T")
 

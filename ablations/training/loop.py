@@ -14,19 +14,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from ablations.errors import InputError
+from ablations.models.initialisation import digests
 from ablations.store.curves import GRADIENT_NORM, Point, write_curves
 from ablations.store.files import atomically
-from ablations.store.records import FORMAT, check_format
+from ablations.store.migrations import format_of, upgraded
+from ablations.store.records import checked_format
 from ablations.training.batches import DIGEST, DIGESTS, Batches, loader
 from ablations.training.effective_rank import measuring_ranks
 from ablations.training.evaluation import Evaluator
 from ablations.training.module import StageModule
 from ablations.training.signals import Stopped
 from ablations.training.stopwatch import BUSY_WINDOW_SECONDS, Stopwatch, busy_share
-from models.initialisation import digests
 
 Listener = Callable[[int, list[Point]], None]  # hears of each finished step, and of the points it added
-LATER_HISTORY = ("consumed", "wait_seconds", "busy_seconds", "callbacks")  # under a key of their own
 
 
 class Diverged(Exception):
@@ -45,7 +45,7 @@ class History:
     busy_seconds: list[float] = field(default_factory=list)  # likewise: while a card ran a kernel
     seconds: float = 0.0
     loss_sum: float = 0.0  # over the steps since the last point
-    consumed: int | None = None  # a digest of all batches so far; None if release 0.1.0 began the stage
+    consumed: int | None = None  # a digest of all batches so far; None if the first ones were not recorded
 
 
 class Loop(Callback):
@@ -66,11 +66,11 @@ class Loop(Callback):
                 if entry := archive.testzip():  # PyTorch writes each entry's CRC, but checks none
                     raise zipfile.BadZipFile(entry)
             state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-            check_format(self.checkpoint, state)
+            state = upgraded(self.checkpoint, checked_format(self.checkpoint, state), state)
             self.module.network.load_state_dict(state["network"])
             self.module.optimizer.load_state_dict(state["optimizer"])
             self.module.step = state["step"]
-            self.history = History(**state["history"], **state.get("later_history", {}))  # not in 0.1.0
+            self.history = History(**state["history"])
         except InputError:
             raise
         except PermissionError as error:
@@ -86,13 +86,12 @@ class Loop(Callback):
         if not self.ranks.leads:
             return
         state: dict[str, Any] = {
-            "format": FORMAT,
+            "format": format_of(self.checkpoint),
             "step": self.module.step,
             "network": self.module.network.state_dict(),
             "optimizer": self.module.optimizer.state_dict(),
             "history": {**asdict(self.history), "points": [tuple(point) for point in self.history.points]},
         }
-        state["later_history"] = {key: state["history"].pop(key) for key in LATER_HISTORY}
         with atomically(self.checkpoint) as draft, draft.open("wb") as file:
             torch.save(state, file)  # given a path, it would not say why a write failed
         self.has_saved = True

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
+from ablations.kernels.block_sparse import attend
+from ablations.kernels.tiling import cached_tiling
 from ablations.training.batches import Batch, Batches
 from ablations.training.hardware import Hardware
 from ablations.training.memory import PeakMemory, lasting_bytes
 from ablations.training.module import StageModule
-from kernels.block_sparse import attend
-from kernels.tiling import cached_tiling
 
 STEPS_SEARCHED = 40  # for the largest batch, where steps differ in shape
 

@@ -10,12 +10,12 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 
 from ablations.config.keys import is_under
+from ablations.models.decay import marked_matrices
+from ablations.models.initialisation import derive_seed
 from ablations.training.batches import DIGEST, Batch, Batches, received
 from ablations.training.evaluation import Evaluator
 from ablations.training.optimisers import Recipe
 from ablations.training.randomness import seed_device, seeded
-from models.decay import marked_matrices
-from models.initialisation import derive_seed
 
 
 class StageModule(LightningModule, ABC):

@@ -14,8 +14,8 @@ from torch.nn.modules import module as hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ablations.models.initialisation import derive_seed
 from ablations.training.randomness import seeded
-from models.initialisation import derive_seed
 
 Build = Callable[[], nn.Module]
 

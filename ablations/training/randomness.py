@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 import torch
 
-from models.initialisation import derive_seed
+from ablations.models.initialisation import derive_seed
 
 CPU = torch.device("cpu")
 

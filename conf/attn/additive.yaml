@@ -1,5 +1,5 @@
 # Additive fusion.
-_target_: models.attention.additive.AdditiveAttention
+_target_: ablations.models.attention.additive.AdditiveAttention
 fusion_init_scale: ${fusion_init_scale}
 channel_head_dim: 4
 spatial_head_dim: null # dim / num_heads / channel_head_dim

@@ -1,5 +1,5 @@
 # Attention among the bands of each patch.
-_target_: models.attention.bands.BandAttention
+_target_: ablations.models.attention.bands.BandAttention
 qkv_bias: true
 qk_norm: false
 attn_drop: 0.0

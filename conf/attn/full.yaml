@@ -1,5 +1,5 @@
 # One softmax over the whole grid.
-_target_: models.attention.full.FullAttention
+_target_: ablations.models.attention.full.FullAttention
 qkv_bias: true
 qk_norm: false
 attn_drop: 0.0

@@ -1,5 +1,5 @@
 # Kronecker fusion.
-_target_: models.attention.less.LessAttention
+_target_: ablations.models.attention.less.LessAttention
 channel_head_dim: 4
 spatial_head_dim: null # dim / num_heads / channel_head_dim
 rank: 1

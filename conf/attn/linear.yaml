@@ -1,5 +1,5 @@
 # Kernelised attention over the whole grid.
-_target_: models.attention.linear.LinearAttention
+_target_: ablations.models.attention.linear.LinearAttention
 qkv_bias: true
 qk_norm: false
 attn_drop: 0.0

@@ -1,3 +1,3 @@
 # A control: each token gets the means of its row and its column.
-_target_: models.attention.mean.MeanMixing
+_target_: ablations.models.attention.mean.MeanMixing
 proj_drop: 0.0

@@ -1,3 +1,3 @@
 # A control: no token sees another.
-_target_: models.attention.none.NoMixing
+_target_: ablations.models.attention.none.NoMixing
 proj_drop: 0.0

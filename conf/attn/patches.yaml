@@ -1,5 +1,5 @@
 # Attention among the patches of each band.
-_target_: models.attention.patches.PatchAttention
+_target_: ablations.models.attention.patches.PatchAttention
 qkv_bias: true
 qk_norm: false
 attn_drop: 0.0

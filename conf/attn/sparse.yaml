@@ -1,5 +1,5 @@
 # Full attention, limited to the top-k tiles.
-_target_: models.attention.sparse.SparseAttention
+_target_: ablations.models.attention.sparse.SparseAttention
 topk: ${ltm.topk}
 tile: ${ltm.tile}
 select: ${oc.select:ltm.select,mean}

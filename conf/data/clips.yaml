@@ -1,4 +1,4 @@
-_target_: ablations.video.clips.Clips
+_target_: ablations.tasks.video.clips.Clips
 root: ??? # a folder of mp4 files, at any depth
 splits: null # a folder with train.txt, val.txt and test.txt; null goes by folder names, or by split_seed
 split_seed: 0

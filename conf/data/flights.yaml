@@ -1,4 +1,4 @@
-_target_: ablations.video.flights.Flights
+_target_: ablations.tasks.video.flights.Flights
 frames: 16
 context: 8 # frames that a rollout is given; it generates the rest
 size: 16 # the side of a frame, in pixels

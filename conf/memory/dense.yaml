@@ -1,2 +1,2 @@
 # The window, and every token of the whole past.
-_target_: models.video.memories.DenseMemory
+_target_: ablations.models.video.memories.DenseMemory

@@ -3,4 +3,4 @@ defaults:
   - ltm
   - _self_
 
-_target_: models.video.memories.LoneTileMemory
+_target_: ablations.models.video.memories.LoneTileMemory

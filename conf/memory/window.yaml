@@ -1,2 +1,2 @@
 # The window alone.
-_target_: models.video.memories.no_memory
+_target_: ablations.models.video.memories.no_memory

@@ -9,8 +9,8 @@ defaults:
   - optional infill@_global_: ${data} # how this task cuts the shipped kinds of data
 
 task:
-  _target_: ablations.infill.task.InfillTask
-  schema: ablations.infill.schema.SCHEMA
+  _target_: ablations.tasks.infill.task.InfillTask
+  schema: ablations.tasks.infill.schema.SCHEMA
   name: infill
   stages: [finetune] # the only stage; it starts from scratch
 

@@ -4,8 +4,8 @@ defaults:
   - _self_
 
 task:
-  _target_: ablations.own.task.OwnTask
-  schema: ablations.own.schema.SCHEMA
+  _target_: ablations.tasks.own.task.OwnTask
+  schema: ablations.tasks.own.schema.SCHEMA
   name: own
   stages: [fit]
 

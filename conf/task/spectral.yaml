@@ -8,8 +8,8 @@ defaults:
   - /data: indian_pines
 
 task:
-  _target_: ablations.spectral.task.SpectralTask
-  schema: ablations.spectral.schema.SCHEMA
+  _target_: ablations.tasks.spectral.task.SpectralTask
+  schema: ablations.tasks.spectral.schema.SCHEMA
   name: spectral
   stages: [pretrain, finetune]
 

@@ -8,8 +8,8 @@ defaults:
   - /data: recall
 
 task:
-  _target_: ablations.synthetic.task.SyntheticTask
-  schema: ablations.synthetic.schema.SCHEMA
+  _target_: ablations.tasks.synthetic.task.SyntheticTask
+  schema: ablations.tasks.synthetic.schema.SCHEMA
   name: synthetic
   stages: [finetune] # the only stage; it starts from scratch
 

@@ -7,8 +7,8 @@ defaults:
   - /data: flights
 
 task:
-  _target_: ablations.video.task.VideoTask
-  schema: ablations.video.schema.SCHEMA
+  _target_: ablations.tasks.video.task.VideoTask
+  schema: ablations.tasks.video.schema.SCHEMA
   name: video
   stages: [finetune] # the only stage; it starts from scratch
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from kernels.backends import listed_sizes
+from ablations.kernels.backends import listed_sizes
 
 # Elements in a piece's largest temporary. A CPU wants it in cache; a GPU wants few launches.
 CPU_PIECE = 2**19

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernels.backends import tile_map
+from ablations.kernels.backends import tile_map
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor) -> Tensor:

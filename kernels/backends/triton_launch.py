@@ -7,9 +7,9 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from kernels.backends import listed_sizes
-from kernels.backends import triton_kernels as kernels
-from kernels.settings import TRITON_STEP
+from ablations.kernels.backends import listed_sizes
+from ablations.kernels.backends import triton_kernels as kernels
+from ablations.kernels.settings import TRITON_STEP
 
 
 def launch_settings(kernel: Any, slots: int, width: int, hopper: bool) -> dict[str, Any]:

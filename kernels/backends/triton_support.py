@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from kernels.backends import Workload
+from ablations.kernels.backends import Workload
 
 
 def obstacle(work: Workload) -> str | None:

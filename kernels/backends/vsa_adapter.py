@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from kernels.backends import Workload, tile_map
+from ablations.kernels.backends import Workload, tile_map
 
 # Package -> the module and the function to call, in order of preference.
 _KERNELS = {

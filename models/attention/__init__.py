@@ -6,20 +6,20 @@ head in the band and spatial branches. In shapes, C and N include the CLS index 
 
 from typing import Any, Literal
 
-from models.attention.additive import AdditiveAttention
-from models.attention.axial import AxialAttention
-from models.attention.bands import BandAttention
-from models.attention.base import GridAttention, PatchGrid
-from models.attention.factorised import FactorisedAttention
-from models.attention.full import FullAttention
-from models.attention.less import LessAttention
-from models.attention.linear import LinearAttention
-from models.attention.mean import MeanMixing
-from models.attention.mixer import Mixer
-from models.attention.none import NoMixing
-from models.attention.patches import PatchAttention
-from models.attention.sparse import SparseAttention
-from models.counting import FLOPS_TOLERANCE
+from ablations.models.attention.additive import AdditiveAttention
+from ablations.models.attention.axial import AxialAttention
+from ablations.models.attention.bands import BandAttention
+from ablations.models.attention.base import GridAttention, PatchGrid
+from ablations.models.attention.factorised import FactorisedAttention
+from ablations.models.attention.full import FullAttention
+from ablations.models.attention.less import LessAttention
+from ablations.models.attention.linear import LinearAttention
+from ablations.models.attention.mean import MeanMixing
+from ablations.models.attention.mixer import Mixer
+from ablations.models.attention.none import NoMixing
+from ablations.models.attention.patches import PatchAttention
+from ablations.models.attention.sparse import SparseAttention
+from ablations.models.counting import FLOPS_TOLERANCE
 
 ARMS: dict[str, type[GridAttention]] = {
     "less": LessAttention,

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.attention.factorised import FactorisedAttention
-from models.initialisation import reset_linear
+from ablations.models.attention.factorised import FactorisedAttention
+from ablations.models.initialisation import reset_linear
 
 
 class AdditiveAttention(FactorisedAttention):

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from models.attention.bands import BandAttention
-from models.attention.base import GridAttention, PatchGrid, Rope
-from models.attention.patches import PatchAttention
+from ablations.models.attention.bands import BandAttention
+from ablations.models.attention.base import GridAttention, PatchGrid, Rope
+from ablations.models.attention.patches import PatchAttention
 
 
 class AxialAttention(GridAttention):

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from models.attention.base import PatchGrid
-from models.attention.full import FullAttention
+from ablations.models.attention.base import PatchGrid
+from ablations.models.attention.full import FullAttention
 
 
 class BandAttention(FullAttention):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.counting import Count, count_flops
+from ablations.models.counting import Count, count_flops
 
 # (sin_hw, cos_hw, sin_c, cos_c): [B,N,w_s] twice and [B,C,w_c] twice, without CLS. B may be 1.
 Rope = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -5,8 +5,16 @@ from abc import abstractmethod
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.attention.base import GridAttention, PatchGrid, Rope, head_norm, layer_norm, rotate, with_cls
-from models.attention.pooling import LowDimPool, QueryPool
+from ablations.models.attention.base import (
+    GridAttention,
+    PatchGrid,
+    Rope,
+    head_norm,
+    layer_norm,
+    rotate,
+    with_cls,
+)
+from ablations.models.attention.pooling import LowDimPool, QueryPool
 
 
 class AxisAttention(nn.Module):

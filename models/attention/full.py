@@ -4,7 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.attention.base import GridAttention, PatchGrid, Rope, head_norm, refuse_mask, rotate, with_cls
+from ablations.models.attention.base import (
+    GridAttention,
+    PatchGrid,
+    Rope,
+    head_norm,
+    refuse_mask,
+    rotate,
+    with_cls,
+)
 
 
 class FullAttention(GridAttention):

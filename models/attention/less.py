@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.attention.factorised import FactorisedAttention
+from ablations.models.attention.factorised import FactorisedAttention
 
 
 class LessAttention(FactorisedAttention):

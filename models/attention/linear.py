@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.attention.base import PatchGrid, Rope, refuse_attn_drop, refuse_mask, rotate
-from models.attention.full import FullAttention, grid_angles
+from ablations.models.attention.base import PatchGrid, Rope, refuse_attn_drop, refuse_mask, rotate
+from ablations.models.attention.full import FullAttention, grid_angles
 
 
 class LinearAttention(FullAttention):

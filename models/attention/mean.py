@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from models.attention.base import GridAttention, PatchGrid, Rope, refuse_mask
+from ablations.models.attention.base import GridAttention, PatchGrid, Rope, refuse_mask
 
 
 class MeanMixing(GridAttention):

@@ -9,9 +9,16 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.attention.base import GridAttention, PatchGrid, Rope, refuse_attn_drop, refuse_mask, rotate
-from models.attention.full import grid_angles
-from models.attention.signatures import Call, Constructor, OperatorError, parameters_of, required
+from ablations.models.attention.base import (
+    GridAttention,
+    PatchGrid,
+    Rope,
+    refuse_attn_drop,
+    refuse_mask,
+    rotate,
+)
+from ablations.models.attention.full import grid_angles
+from ablations.models.attention.signatures import Call, Constructor, OperatorError, parameters_of, required
 
 # How the grid "b c n d" is laid out as sequences.
 LAYOUTS = {"grid": "b (c n) d", "bands": "(b n) c d", "patches": "(b c) n d"}

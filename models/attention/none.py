@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from models.attention.base import GridAttention, PatchGrid, Rope
+from ablations.models.attention.base import GridAttention, PatchGrid, Rope
 
 
 class NoMixing(GridAttention):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.attention.base import head_norm, layer_norm
+from ablations.models.attention.base import head_norm, layer_norm
 
 
 class Standardise(torch.autograd.Function):

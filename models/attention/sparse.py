@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import kernels
-from kernels.selectors import find_selector
-from models.attention.base import PatchGrid, refuse_attn_drop
-from models.attention.full import FullAttention, as_sequence
+from ablations import kernels
+from ablations.kernels.selectors import find_selector
+from ablations.models.attention.base import PatchGrid, refuse_attn_drop
+from ablations.models.attention.full import FullAttention, as_sequence
 
 
 class SparseAttention(FullAttention):

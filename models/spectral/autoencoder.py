@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from models.spectral.encoder import SpectralEncoder, to_patches
-from models.spectral.positions import Places
-from models.spectral.transformer import (
+from ablations.models.spectral.encoder import SpectralEncoder, to_patches
+from ablations.models.spectral.positions import Places
+from ablations.models.spectral.transformer import (
     REAL_TOKENS,
     Architecture,
     Arm,

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from models.attention import AdditiveAttention, FactorisedAttention, LessAttention
-from models.initialisation import initialise
+from ablations.models.attention import AdditiveAttention, FactorisedAttention, LessAttention
+from ablations.models.initialisation import initialise
 
 Forward = Callable[[nn.Module], object]  # runs a model on the batch
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from models.attention.base import PatchGrid
-from models.spectral.positions import Places
-from models.spectral.transformer import (
+from ablations.models.attention.base import PatchGrid
+from ablations.models.spectral.positions import Places
+from ablations.models.spectral.transformer import (
     REAL_TOKENS,
     Architecture,
     Arm,

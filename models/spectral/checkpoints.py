@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from models.attention import ARMS, GridAttention
-from models.attention.mixer import Mixer
-from models.spectral.encoder import SpectralEncoder
-from models.spectral.transformer import Architecture
-from models.weights import read_weights, save_weights
+from ablations.import_paths import advice_on_error, moved
+from ablations.models.attention import ARMS, GridAttention
+from ablations.models.spectral.encoder import SpectralEncoder
+from ablations.models.spectral.transformer import Architecture
+from ablations.models.weights import read_weights, save_weights
 
-FORMAT = 1
+FORMAT = 2
 LESSVIT_RANGE_NM = (418.24, 2445.53)  # EnMAP's first and last band
 LESSVIT_UNUSED = ("decoder.", "encoder.radar_patch_embed.", "encoder.pos_chan_embed.periods_")
 
@@ -28,15 +28,10 @@ def save_encoder(encoder: SpectralEncoder, folder: Path, inputs: dict[str, Any])
     """
     assert isinstance(encoder.arm, partial), "only an arm given as partial(cls, **options) can be stored"
     arm = type(encoder.operator)
-    architecture = asdict(encoder.architecture)
-    del architecture["mlp_drop"]  # format 1 has no place for it, and it changes no output in eval mode
-    options = encoder.arm.keywords
-    if isinstance(encoder.operator, Mixer) and encoder.operator.newly_given:
-        options = options | {"interface": 2}
     config = {
         "format": FORMAT,
-        "architecture": architecture,
-        "arm": {"class": f"{arm.__module__}.{arm.__qualname__}", "options": options},
+        "architecture": asdict(encoder.architecture),
+        "arm": {"class": f"{arm.__module__}.{arm.__qualname__}", "options": encoder.arm.keywords},
         "inputs": inputs,
     }
     folder.mkdir(exist_ok=True)
@@ -50,19 +45,29 @@ def load_encoder(folder: str | Path) -> SpectralEncoder:
     config = read_config(folder)
     if "format" not in config:
         return load_lessvit(folder)
-    if config["format"] != FORMAT:
+    if config["format"] not in (1, FORMAT):
         raise ValueError(f"{folder} has format {config['format']}, which this release cannot read. Upgrade.")
     try:
-        arm = pkgutil.resolve_name(config["arm"]["class"])
+        path, options = config["arm"]["class"], config["arm"]["options"]
+        if config["format"] == 1:
+            path, options = in_format_2(path, options)
+        arm = pkgutil.resolve_name(path)
         if not issubclass(arm, GridAttention):
             raise TypeError(f"{arm} is no arm")
-        options = ({"interface": 1} if arm is Mixer else {}) | config["arm"]["options"]
         encoder = SpectralEncoder(Architecture(**config["architecture"]), partial(arm, **options))
     except (KeyError, TypeError, ImportError, AttributeError) as error:
+        cause = advice_on_error(error) or f"{error!r}."
         raise ValueError(
-            f"{folder / 'config.json'} describes no encoder that can be built: {error!r}."
+            f"{folder / 'config.json'} describes no encoder that can be built: {cause}"
         ) from error
     return filled(encoder, read_tensors(folder), folder)
+
+
+def in_format_2(path: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """An arm of format 1, where `models` was ours, and a mixer had `interface=1` unless it said otherwise."""
+    if path == "models.attention.mixer.Mixer":
+        options = {"interface": 1} | options | {"module": moved(options["module"])}
+    return moved(path), options
 
 
 def load_lessvit(folder: str | Path) -> SpectralEncoder:

@@ -3,9 +3,9 @@
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.spectral.encoder import SpectralEncoder
-from models.spectral.transformer import GLOBAL_SUMMARY, PATCH_SUMMARIES, REAL_TOKENS
-from models.spectral.upsampling import UpsamplingHead
+from ablations.models.spectral.encoder import SpectralEncoder
+from ablations.models.spectral.transformer import GLOBAL_SUMMARY, PATCH_SUMMARIES, REAL_TOKENS
+from ablations.models.spectral.upsampling import UpsamplingHead
 
 READOUTS = {"mean": REAL_TOKENS, "cls": PATCH_SUMMARIES}
 

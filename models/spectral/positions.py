@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.attention.base import PatchGrid, Rope
+from ablations.models.attention.base import PatchGrid, Rope
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from timm.layers import DropPath, LayerScale, Mlp
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models.attention import is_shipped, trusted_flops
-from models.attention.base import GridAttention, PatchGrid, Rope, layer_norm
-from models.attention.mixer import Mixer
-from models.spectral import positions
-from models.spectral.positions import Places
+from ablations.models.attention import is_shipped, trusted_flops
+from ablations.models.attention.base import GridAttention, PatchGrid, Rope, layer_norm
+from ablations.models.attention.mixer import Mixer
+from ablations.models.spectral import positions
+from ablations.models.spectral.positions import Places
 
 Arm = Callable[[int, int], GridAttention]  # (dim, num_heads) -> a new operator
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.video.memories import TileCache
-from models.video.transformer import Camera, VideoTransformer
+from ablations.models.video.memories import TileCache
+from ablations.models.video.transformer import Camera, VideoTransformer
 
 SHIFT = 5.0
 

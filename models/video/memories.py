@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import kernels
-from kernels.block_sparse import attend
-from kernels.selection import random_tiles
-from kernels.selectors import find_selector
-from kernels.tiling import cached_tiling
-from models.initialisation import derive_seed
-from models.video.dense import DenseCache, Grid, dense_attention, dense_pairs
+from ablations import kernels
+from ablations.kernels.block_sparse import attend
+from ablations.kernels.selection import random_tiles
+from ablations.kernels.selectors import find_selector
+from ablations.kernels.tiling import cached_tiling
+from ablations.models.initialisation import derive_seed
+from ablations.models.video.dense import DenseCache, Grid, dense_attention, dense_pairs
 
 PHILOX_STEP = 4  # a CUDA generator's offset moves in multiples of this
 

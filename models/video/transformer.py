@@ -14,9 +14,9 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models.attention.base import rotate
-from models.video.dense import DenseCache, Grid, dense_attention, dense_pairs
-from models.video.memories import Cache, Memory
+from ablations.models.attention.base import rotate
+from ablations.models.video.dense import DenseCache, Grid, dense_attention, dense_pairs
+from ablations.models.video.memories import Cache, Memory
 
 COLOURS = 3
 LEVEL_FEATURES = 16

@@ -9,7 +9,7 @@ from ablations.data import caching
 from ablations.data.chips import Chips
 from ablations.data.imagery import SPLITS
 from ablations.errors import InputError
-from ablations.spectral.task import SpectralTask
+from ablations.tasks.spectral.task import SpectralTask
 from tests.commands import result_of
 from tests.data.fields import (
     SMALL,

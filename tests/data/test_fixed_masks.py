@@ -10,8 +10,8 @@ from torchmetrics.functional.classification import multiclass_accuracy, multicla
 
 import ablations
 from ablations.data.fixed_masks import held_out
-from ablations.spectral.scores import confusion_matrix, map_scores
 from ablations.store.confusion import read_confusion
+from ablations.tasks.spectral.scores import confusion_matrix, map_scores
 from tests.commands import QUICK, evaluate, refusal, train
 from tests.data.fields import SMALL, make_fields, write_scene
 from tests.spectral.building import run_of

@@ -9,7 +9,7 @@ from ablations.data import caching
 from ablations.data.files import open_image, open_labels, open_video
 from ablations.errors import InputError
 from ablations.task import forget_files, shared
-from ablations.video.clip_files import Controls, find_clips
+from ablations.tasks.video.clip_files import Controls, find_clips
 from tests.data.fields import make_fields, write_scene
 from tests.files import writers
 from tests.spectral.building import run_of

@@ -7,7 +7,7 @@ from ablations.config.command_line import for_hydra
 from ablations.data import caching
 from ablations.data.imagery import SPLITS, UNLABELLED
 from ablations.data.scene import scene_from_files
-from ablations.spectral.task import SpectralTask
+from ablations.tasks.spectral.task import SpectralTask
 from tests.commands import refusal, result_of, train
 from tests.data.fields import (
     SMALL,

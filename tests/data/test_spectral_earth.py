@@ -12,9 +12,9 @@ from ablations.data.files import read_statistics
 from ablations.data.imagery import UNLABELLED
 from ablations.data.spectral_earth import TASKS, SpectralEarth
 from ablations.errors import InputError
-from ablations.spectral.batches import present
-from ablations.spectral.scores import mean_average_precision
 from ablations.store.study import find_study
+from ablations.tasks.spectral.batches import present
+from ablations.tasks.spectral.scores import mean_average_precision
 from tests.commands import grid_of, result_of, run_folders, train
 from tests.data.fields import assert_same_batches, evaluated, write_spectral_earth
 from tests.files import writers

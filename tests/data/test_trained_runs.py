@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import models
+from ablations import models
 from ablations.data.imagery import TRANSFER
 from ablations.data.scene import scene_from_files
 from ablations.data.sensors import Sensor
-from ablations.spectral import class_map
-from ablations.spectral.adapted import AdaptedImagery
 from ablations.store.result import WEIGHTS
+from ablations.tasks.spectral import class_map
+from ablations.tasks.spectral.adapted import AdaptedImagery
 from tests.commands import ROOT, evaluate, refusal, result_of, train
 from tests.data.fields import (
     CODES,

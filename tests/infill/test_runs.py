@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import ablations
-from ablations.infill.samples import InfillBatches
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.store.curves import read_curves
+from ablations.tasks.infill.samples import InfillBatches
 from tests.commands import QUICK, evaluate, finish, only_run, refusal, result_of, spawn, train
 from tests.data.fields import make_fields, printed, write_chips, write_scene
 from tests.spectral.building import run_of, started

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ablations.data.raster import MemoryImage
-from ablations.infill import samples
-from ablations.infill.references import RIDGE, covariances, reference_scores
 from ablations.task import forget_files
+from ablations.tasks.infill import samples
+from ablations.tasks.infill.references import RIDGE, covariances, reference_scores
 from tests.data.fields import make_fields, write_chips, write_scene
 from tests.spectral.building import run_of
 

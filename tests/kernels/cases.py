@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from kernels import block_sparse_attention, verify_backend
-from kernels.verify import compare_with_reference, output_and_gradients
+from ablations.kernels import block_sparse_attention, verify_backend
+from ablations.kernels.verify import compare_with_reference, output_and_gradients
 
 
 @dataclass(frozen=True)

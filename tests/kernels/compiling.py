@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kernels.backends.triton_launch import launch_settings
+from ablations.kernels.backends.triton_launch import launch_settings
 
 POINTER_TYPES = {
     **dict.fromkeys(["log_sums", "row_means"], "fp32"),

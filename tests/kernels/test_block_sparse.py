@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kernels import block_sparse_attention, resolve_backend, verify_backend
-from kernels.backends import gathered, triton_support
-from kernels.verify import output_and_gradients
+from ablations.kernels import block_sparse_attention, resolve_backend, verify_backend
+from ablations.kernels.backends import gathered, triton_support
+from ablations.kernels.verify import output_and_gradients
 from tests.kernels.cases import CASES, Case, check_any_layout, check_case, check_nothing_listed
 
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernels import LtmCache, ltm_attention
+from ablations.kernels import LtmCache, ltm_attention
 from tests.kernels.layouts import SEEDS, draw_inputs, draw_settings
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kernels import LtmCache, ltm_attention, resolve_backend, verify_backend
-from kernels.verify import output_and_gradients
+from ablations.kernels import LtmCache, ltm_attention, resolve_backend, verify_backend
+from ablations.kernels.verify import output_and_gradients
 from tests.kernels.cases import CASES, Case, check_any_layout, check_case, check_nothing_listed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]

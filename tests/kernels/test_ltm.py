@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from kernels import attended_pairs, ltm_attention, tile_boxes, tile_density, tile_numbers
-from kernels.tiling import cached_tiling
+from ablations.kernels import attended_pairs, ltm_attention, tile_boxes, tile_density, tile_numbers
+from ablations.kernels.tiling import cached_tiling
 from tests.kernels.layouts import SEEDS, allowed_tokens, chunk_of_token, draw_inputs, draw_settings, in_mode
 
 VECTORS = Path(__file__).parents[1] / "vectors" / "ltm"
@@ -231,5 +231,5 @@ def test_selecting_in_pieces_changes_no_choice(monkeypatch, seed, mode):
     settings = in_mode(draw_settings(seed), mode)
     inputs = draw_inputs(seed, settings["grid"], 1 + settings["teacher_forcing"])
     at_once = choice(*inputs, **settings)
-    monkeypatch.setattr("kernels.selectors.CPU_SCORES", 40)
+    monkeypatch.setattr("ablations.kernels.selectors.CPU_SCORES", 40)
     assert torch.equal(choice(*inputs, **settings), at_once)

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from kernels import LTMAttentionProcessor, build_ltm_metadata
+from ablations.kernels import LTMAttentionProcessor, build_ltm_metadata
 from tests.kernels.layouts import draw_inputs, draw_settings
 from tests.kernels.test_ltm import VECTORS
 

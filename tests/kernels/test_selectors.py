@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from ablations.kernels import SELECTORS, LtmCache, ltm_attention, selectors
 from ablations.training.memory import PeakMemory
-from kernels import SELECTORS, LtmCache, ltm_attention, selectors
 from tests.kernels.layouts import allowed_tokens, draw_inputs, draw_settings, in_mode
 from tests.kernels.test_ltm import MODES, SMALL, choice, numbers_of_tokens, token_mask
 

@@ -7,8 +7,8 @@ from omegaconf import OmegaConf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-import kernels
-from kernels import attended_pairs, check_settings, tile_density
+from ablations import kernels
+from ablations.kernels import attended_pairs, check_settings, tile_density
 
 
 @pytest.mark.parametrize(
@@ -46,9 +46,7 @@ def test_costs_on_whole_tiles():
 
 
 def test_settings_are_checked_without_torch(pytestconfig):
-    script = (
-        "import kernels, sys; kernels.check_settings(tile=[1,8,8], topk=4); print('torch' in sys.modules)"
-    )
+    script = "import sys; from ablations import kernels; kernels.check_settings(tile=[1,8,8], topk=4); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath) == b"False\n"
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from kernels import ltm_attention, tile_numbers, use_ltm
+from ablations.kernels import ltm_attention, tile_numbers, use_ltm
 
 GRID, TILE, TILES = (1, 5, 6), (1, 2, 4), 6  # with partial tiles
 switch = partial(use_ltm, grid=GRID, tile=TILE, prefix=1)

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from kernels.backends import triton_kernels
+from ablations.kernels.backends import triton_kernels
 from tests.kernels.compiling import build, resources
 
 KERNELS = ["forward", "backward_queries", "backward_keys"]

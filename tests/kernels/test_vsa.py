@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernels import block_sparse_attention, resolve_backend
-from kernels.backends import reference, vsa_adapter
+from ablations.kernels import block_sparse_attention, resolve_backend
+from ablations.kernels.backends import reference, vsa_adapter
 from tests.kernels.cases import CASES
 
 STAND_IN = """

@@ -6,7 +6,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from kernels.backends.vsa_adapter import _KERNELS
+from ablations.kernels.backends.vsa_adapter import _KERNELS
 
 WHEELS = sorted((Path(__file__).parents[2] / "build/vsa").glob("*.whl"))
 

@@ -8,12 +8,12 @@ import torch
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from models.initialisation import initialise
-from models.spectral.autoencoder import MaskedAutoencoder
-from models.spectral.encoder import SpectralEncoder
-from models.spectral.transformer import Architecture
-from models.video import transformer as video
-from models.video.memories import DenseMemory, RandomMemory, TileMemory, no_memory
+from ablations.models.initialisation import initialise
+from ablations.models.spectral.autoencoder import MaskedAutoencoder
+from ablations.models.spectral.encoder import SpectralEncoder
+from ablations.models.spectral.transformer import Architecture
+from ablations.models.video import transformer as video
+from ablations.models.video.memories import DenseMemory, RandomMemory, TileMemory, no_memory
 
 ARM_FILES = {path.stem: path for path in sorted((Path(__file__).parents[2] / "conf/attn").glob("*.yaml"))}
 MEMORIES = {"window": no_memory, "ltm": TileMemory, "random": RandomMemory, "dense": DenseMemory}

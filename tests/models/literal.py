@@ -2,7 +2,7 @@
 
 import torch
 
-from models.attention import LessAttention
+from ablations.models.attention import LessAttention
 
 
 def rotated(u, sin, cos):

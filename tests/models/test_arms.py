@@ -8,9 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+from ablations.models import build_attention
+from ablations.models.attention import ARMS
 from ablations.operators.settings import SHIPPED_ARMS
-from models import build_attention
-from models.attention import ARMS
 from tests.models.building import ARM_FILES, arm_factory, noise, random_rope, scrambled
 from tests.models.literal import literal_forward, pool
 

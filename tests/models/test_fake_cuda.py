@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from kernels.tiling import cached_tiling
-from models.spectral.autoencoder import MaskedAutoencoder, reconstruction_loss
-from models.spectral.encoder import SpectralEncoder
-from models.spectral.heads import Classifier, Segmenter
-from models.video import memories
-from models.video.flow import flow_losses
+from ablations.kernels.tiling import cached_tiling
+from ablations.models.spectral.autoencoder import MaskedAutoencoder, reconstruction_loss
+from ablations.models.spectral.encoder import SpectralEncoder
+from ablations.models.spectral.heads import Classifier, Segmenter
+from ablations.models.video import memories
+from ablations.models.video.flow import flow_losses
 from tests.models.building import ARM_FILES, MEMORIES, TINY, arm_factory, clip, video_model
 
 CARD = torch.device("cuda", 0)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from models.spectral.autoencoder import reconstruction_loss
-from models.video.flow import flow_losses
-from models.video.transformer import Camera
+from ablations.models.spectral.autoencoder import reconstruction_loss
+from ablations.models.video.flow import flow_losses
+from ablations.models.video.transformer import Camera
 from tests.models.building import ARM_FILES, MEMORIES, autoencoder, clip, noise, video_model, wavelengths
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]

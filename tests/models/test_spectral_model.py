@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from models import load_encoder
-from models.spectral.autoencoder import reconstruction_loss
-from models.spectral.checkpoints import save_encoder
-from models.spectral.heads import Classifier, Segmenter
-from models.spectral.positions import Places, absolute_code, perception_field, rotary_tables
-from models.spectral.transformer import GLOBAL_SUMMARY, PATCH_SUMMARIES, REAL_TOKENS
-from models.spectral.upsampling import PieceNorm, UpsamplingHead
+from ablations.models import load_encoder
+from ablations.models.spectral.autoencoder import reconstruction_loss
+from ablations.models.spectral.checkpoints import save_encoder
+from ablations.models.spectral.heads import Classifier, Segmenter
+from ablations.models.spectral.positions import Places, absolute_code, perception_field, rotary_tables
+from ablations.models.spectral.transformer import GLOBAL_SUMMARY, PATCH_SUMMARIES, REAL_TOKENS
+from ablations.models.spectral.upsampling import PieceNorm, UpsamplingHead
 from tests.models.building import ARM_FILES, autoencoder, encoder, noise, wavelengths
 from tests.models.test_arms import counted_flops
 

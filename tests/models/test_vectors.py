@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from models import build_attention, load_encoder, load_lessvit
+from ablations.models import build_attention, load_encoder, load_lessvit
 
 VECTORS = Path(__file__).parents[1] / "vectors"
 
@@ -78,7 +78,7 @@ def test_older_checkpoints_load(checkpoint):
         ("config.json", lambda data: data[:20], "config.json is missing or damaged"),
         ("config.json", lambda data: data.replace(b'"depth": 2', b'"depth": 3'), "do not fit.*blocks.2"),
         ("config.json", lambda data: data.replace(b"embed_dim", b"width"), "not a LESSViT config.*embed_dim"),
-        ("config.json", lambda data: b'{"format": 2}', "format 2"),
+        ("config.json", lambda data: b'{"format": 3}', "format 3"),
     ],
 )
 def test_damaged_checkpoints_are_named(checkpoint, file, damage, message):

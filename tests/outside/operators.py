@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from models.attention import FullAttention, GridAttention
+from ablations.models.attention import FullAttention, GridAttention
 
 
 class Multihead(nn.Module):

@@ -6,11 +6,11 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.testing import assert_close
 
+from ablations.models.attention import ARMS, trusted_flops
+from ablations.models.attention.mixer import Mixer
+from ablations.models.decay import marked_matrices
+from ablations.models.spectral.positions import Places, rotary_tables
 from ablations.training.optimisers import Recipe
-from models.attention import ARMS, trusted_flops
-from models.attention.mixer import Mixer
-from models.decay import marked_matrices
-from models.spectral.positions import Places, rotary_tables
 from tests.outside.operators import Marked
 
 HOME = "tests.outside.operators"

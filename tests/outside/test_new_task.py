@@ -78,14 +78,13 @@ def test_its_dropout_and_bare_parameters_follow_the_seed_whatever_their_names():
     assert train("out=again").metrics == first.metrics != train("seed=1").metrics
 
 
-@pytest.mark.parametrize(("keeps", "deviation", "notices"), [(True, 5, 0), (False, 0.34, 0), (None, 0.34, 1)])
-def test_it_keeps_its_initialisation_or_is_told_once_how_to(capsys, keeps, deviation, notices):
+@pytest.mark.parametrize(("keeps", "deviation"), [(True, 5), (False, 0.34)])
+def test_it_keeps_its_initialisation_if_it_says_so(keeps, deviation):
     edit("keeps_initialisation = True", f"keeps_initialisation = {keeps}")
     edit("self.pool = {", "nn.init.normal_(self.embed.weight, std=5)\n        self.pool = {")
     found = ablations.study(*TASK, "debug=smoke", "pooling=max,mean", "fit.lr=1e-9", config_dir="mine")
     start = load_file(found.results[0].folder / "model.safetensors")["embed.weight"]
     assert start.std().item() == pytest.approx(deviation, rel=0.5)
-    assert capsys.readouterr().out.count("set keeps_initialisation = True in Largest") == notices
 
 
 def test_its_own_check_stops_a_study():

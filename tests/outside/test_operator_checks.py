@@ -8,8 +8,8 @@ import torch
 
 import ablations
 from ablations import InputError
+from ablations.models.spectral.transformer import GLOBAL_SUMMARY
 from ablations.operators.reach import head_check
-from models.spectral.transformer import GLOBAL_SUMMARY
 from tests.commands import QUICK, arms, refusal, run_folders, train
 from tests.spectral.building import run_of, started
 

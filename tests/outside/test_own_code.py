@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ablations
-from ablations.config.own_code import Source, load_own_code, pinning
+from ablations.identity.pinning import Source, load_own_code, pinning
 from ablations.reports.audit import same_code
 from tests.commands import QUICK, ROOT, result_of
 from tests.outside.test_own_operator import edit, folder_of
@@ -19,7 +19,7 @@ from tests.spectral.building import run_of
 TINY = ("task=synthetic", *QUICK, "model.depth=1")
 EXTENDED = """
 from dataclasses import replace
-from ablations.synthetic.task import SyntheticTask
+from ablations.tasks.synthetic.task import SyntheticTask
 
 SCHEMA = replace(
     SyntheticTask.schema,
@@ -88,7 +88,7 @@ def test_a_users_data_class_has_its_code_and_all_its_settings_hashed():
     folders = [folder_of(), folder_of(own), folder_of(own, "data.split_seed=1")]
     edit(Path("ground.py"), "others", "rest")
     assert len({*folders, folder_of(own)}) == 4
-    assert run_of(own).sources.keys() == {"ground"}
+    assert run_of(own).code.sources.keys() == {"ground"}
 
 
 @pytest.mark.parametrize(
@@ -102,12 +102,12 @@ def test_a_users_data_class_has_its_code_and_all_its_settings_hashed():
 )
 def test_a_helper_is_seen_however_it_is_imported_and_whoever_imported_it_first(text):
     write(first=text, second=text, vendor__helper="VALUE = 1")
-    imports = list(sys.path), list(sys.meta_path), importlib._bootstrap._gcd_import
+    imports = list(sys.path), list(sys.meta_path), importlib.import_module
     with pinning():
         for name in ("first", "second"):
             sent = load_own_code(name).sources
             assert {Path(source.file).name for source in sent.values()} == {f"{name}.py", "helper.py"}
-    assert (sys.path, sys.meta_path, importlib._bootstrap._gcd_import) == imports
+    assert (sys.path, sys.meta_path, importlib.import_module) == imports
     assert not {"first", "helper", "vendor", "vendor.helper"} & sys.modules.keys()
 
     write(second="raise SystemExit", vendor__helper="VALUE = 2")
@@ -152,7 +152,7 @@ def test_the_code_check_compares_the_code_that_both_runs_name():
     def fingerprints(name):
         with pinning():
             return replace(
-                run_of(*TINY, "attn=mixer", f"attn.module={name}.Gated").fingerprints, code=["one"]
+                run_of(*TINY, "attn=mixer", f"attn.module={name}.Gated").identity.fingerprints, code=["one"]
             )
 
     for name in ("mine", "yours"):
@@ -185,7 +185,7 @@ def test_a_shipped_arm_takes_no_folder_of_a_users_operator_of_release_0_1_0():
     shutil.copytree(next(old.glob("stages/pretrain-less-*")), plain.stages[0].folder)
 
     new = run_of("attn=linear")
-    assert not set(new.folders) & set(plain.folders) and "another operator" in new.why_new()
+    assert not set(new.folders) & set(plain.folders) and "another operator" in new.identity.why_new()
     assert run_of("attn=linear", "finetune.lr=1e-5").stages[0] == new.stages[0]
     shutil.rmtree(plain.folder)  # its stage is still there
     assert run_of("attn=linear").folders == new.folders

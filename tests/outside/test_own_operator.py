@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import ablations
-from ablations.config.own_code import pinning
+from ablations.identity.pinning import pinning
 from ablations.launchers import worker
 from tests.commands import QUICK, ROOT, evaluate, finish, only_run, result_of, run_folders, spawn, train
 from tests.data.fields import make_fields, write_scene
@@ -97,7 +97,7 @@ def test_the_identity_holds_the_path_every_option_and_each_imported_module(mine)
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     arm = ("attn=mixer", "attn.module=lab.layers.own.build")
-    assert list(run_of(*arm).own_arm.code.packages) == ["timm"]
+    assert list(run_of(*arm).code.arm.code.packages) == ["timm"]
     folders = [folder_of(*arm), *(folder_of(*arm, f"+attn.options.backend={name}") for name in "ab")]
     folders.append(folder_of(*arm, "attn.over=bands"))
     for file, old, new in (mine, "=5", "=7"), ("lab/layers/near.py", "one", "two"), ("lab/far.py", "3", "5"):
@@ -116,16 +116,19 @@ def test_the_identity_holds_the_path_every_option_and_each_imported_module(mine)
 def test_an_installed_package_is_known_by_its_version(monkeypatch):
     arm = ("attn=mixer", "attn.module=timm.layers.Attention")
     before = folder_of(*arm)
-    monkeypatch.setattr("ablations.config.sources.version_of", lambda package: "99.0")
+    monkeypatch.setattr("ablations.identity.own_code.version_of", lambda package: "99.0")
     assert folder_of(*arm) != before
 
 
 def test_another_target_is_another_run_but_a_released_folder_with_that_target_serves(tmp_path):
-    target, out = "attn._target_=models.attention.bands.BandAttention", f"out={tmp_path}"
+    target, out = "attn._target_=ablations.models.attention.bands.BandAttention", f"out={tmp_path}"
     released = folder_of("attn=full", out)  # release 0.1.0 gave every `_target_` this folder
     assert folder_of("attn=full", target, out) != released
     released.mkdir()
-    for stored, serves in ("models.attention.full.FullAttention", False), (target.partition("=")[2], True):
+    for stored, serves in (
+        ("ablations.models.attention.full.FullAttention", False),
+        (target.partition("=")[2], True),
+    ):
         result = {"format": 1, "status": "finished", "metrics": {}, "config": {"attn": {"_target_": stored}}}
         (released / "result.json").write_text(json.dumps(result))
         assert (folder_of("attn=full", target, out) == released) is serves

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import ablations
 from ablations.api.train import compose_run
-from ablations.config.own_code import pinning
+from ablations.identity.pinning import pinning
 from ablations.runs.run import Run
 from ablations.task import forget_files
 from ablations.training.hardware import local_hardware

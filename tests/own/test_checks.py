@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ablations
-from ablations.own.leakage import leakage_check
+from ablations.tasks.own.leakage import leakage_check
 from tests.commands import refusal
 from tests.own.folder import check, said, study, task_of, train, write
 
@@ -111,7 +111,7 @@ def loss(model, batch): return usual(model, batch[0])
 def test_leakage_passes_only_where_every_sample_was_compared(monkeypatch):
     assert leakage_check(task_of(augment=True).splits).outcome == "unverified"
     assert leakage_check(splits := task_of().splits).outcome == "passed"
-    monkeypatch.setattr("ablations.own.leakage.MOST_SEARCHED", 10)
+    monkeypatch.setattr("ablations.tasks.own.leakage.MOST_SEARCHED", 10)
     assert "only 22 of 36 samples" in leakage_check(splits).detail
 
 

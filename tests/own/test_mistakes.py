@@ -2,7 +2,6 @@
 
 import re
 import traceback
-from pathlib import Path
 
 import pytest
 
@@ -75,15 +74,6 @@ def test_an_exception_of_the_user_keeps_its_traceback(function):
         train()
     last = traceback.extract_tb(caught.tb)[-1]
     assert caught.type is ValueError and last.filename.endswith("toy.py") and function.startswith(last.name)
-
-
-def test_a_package_of_the_user_that_ours_hides_is_named():
-    Path("models").mkdir()
-    Path("models/gpt.py").touch()
-    write("from models.gpt import GPT")
-    for overrides in ([], ["own.module=models/gpt.py"]):
-        with pytest.raises((ImportError, ablations.InputError), match="called models, which hides yours"):
-            train(*overrides)
 
 
 def test_options_go_to_the_functions_that_name_them_and_the_rest_to_keywords():

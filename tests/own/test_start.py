@@ -8,8 +8,8 @@ import timm
 import torch
 from torch import nn
 
+from ablations.models.initialisation import digests
 from ablations.training.own_start import built_from_seed, names_in_order
-from models.initialisation import digests
 
 DIM = 24
 

@@ -153,11 +153,3 @@ def test_help_does_not_wait_for_heavy_libraries():
         "import sys, ablations.commands.arms; print({'torch', 'pandas', 'scipy', 'PIL'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
-
-
-def test_another_package_named_kernels_is_named_as_the_cause(tmp_path):
-    (tmp_path / "kernels").mkdir()
-    (tmp_path / "kernels/__init__.py").touch()
-    code = f"import sys; sys.path.insert(1, {str(ROOT)!r}); import ablations"
-    found = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, text=True, capture_output=True)
-    assert found.returncode and "pip uninstall kernels" in found.stderr

@@ -15,17 +15,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import ablations
-import kernels
-from ablations import InputError
+from ablations import InputError, kernels
+from ablations.kernels.selection import recall_gains
+from ablations.kernels.selectors import mean
+from ablations.kernels.tiling import cached_tiling
 from ablations.probing import timing
 from ablations.probing.layers import deal_tiles
 from ablations.probing.result import ProbeResult, Trial
 from ablations.probing.settings import Layout, Setting, default_tiles
 from ablations.probing.wording import detail
 from ablations.training.memory import PeakMemory
-from kernels.selection import recall_gains
-from kernels.selectors import mean
-from kernels.tiling import cached_tiling
 from tests.kernels.test_switch import vit
 
 GRID, TILE = (1, 4, 6), (1, 2, 2)
@@ -95,7 +94,7 @@ def test_the_choice_is_the_cheapest_row_whose_upper_end_is_within_and_its_code_a
     assert run(max_error=table.error[2]).choice.topk == 5
     found = run(max_error=table.error_high[2])
     assert found.choice.topk == 3
-    names = {"kernels": kernels, "model": model, "batch": batch}
+    names = {"ablations": ablations, "model": model, "batch": batch}
     exec(f"{found.code}\n    output = model(batch)", names)
     errors = (names["output"] - model(batch)).norm(dim=(1, 2)) / model(batch).norm(dim=(1, 2))
     assert errors.mean().item() == pytest.approx(found.choice.error)
@@ -168,8 +167,8 @@ def test_dense_outputs_are_computed_once_for_each_input():
 
 
 def test_memory_grows_neither_with_the_settings_nor_with_the_square_of_the_tokens(monkeypatch):
-    monkeypatch.setattr("kernels.selectors.CPU_SCORES", 2**15)
-    monkeypatch.setattr("kernels.backends.gathered.CPU_PIECE", 2**15)
+    monkeypatch.setattr("ablations.kernels.selectors.CPU_SCORES", 2**15)
+    monkeypatch.setattr("ablations.kernels.backends.gathered.CPU_PIECE", 2**15)
 
     def model(x):
         return F.scaled_dot_product_attention(*[F.scaled_dot_product_attention(x, x, x)] * 3)

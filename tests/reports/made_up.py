@@ -7,7 +7,7 @@ from matplotlib.image import imsave
 
 from ablations.store.curves import Point, write_curves
 from ablations.store.records import write_record
-from ablations.store.study import Check, Plan, PlannedRun, Question, Study
+from ablations.store.study import Check, Plan, PlannedRun, Question, Study, load_study
 
 METRIC = "test/id/miou"
 BAND_SETS = {"id": 1.0, "shift": 0.9, "unseen": 0.7, "all": 1.05}
@@ -101,7 +101,7 @@ def make_study(out, scores=SCORES, *, groups=("",), steps=0, checks=(), baseline
         late_pairs=[],
     )
     study.save()
-    return study
+    return load_study(folder)
 
 
 def run_of(study, label, seed):

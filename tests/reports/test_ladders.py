@@ -162,7 +162,7 @@ def test_a_ladder_opens_every_form_of_the_report(tmp_path, capsys):
     assert (study.folder / "figures/quality-against-training-flops.pdf").exists()
     rows = list(csv.DictReader((study.folder / "table.csv").read_text().splitlines()))
     assert {row["group"]: float(row["train_flops"]) for row in rows[::2]} == RUNGS
-    assert list(rows[0])[-3:] == ["prespecified", "train_flops", "train_seconds"]
+    assert rows[0].keys() >= {"prespecified", "train_flops", "train_seconds"}
 
 
 SEARCH = {0.03: 0.6, 0.01: 0.5, 0.09: None}

@@ -61,7 +61,7 @@ def test_an_inconclusive_verdict_says_what_it_would_take(tmp_path):
         ({"status": "failed", "cause": "out of memory"}, "failed (out of memory)"),
         ({"status": "diverged", "cause": "the loss is nan"}, "diverged (the loss is nan)"),
         ({"status": "running"}, "interrupted"),
-        ({"format": 2}, "Upgrade attn-arms"),
+        ({"format": 3}, "Upgrade attn-arms"),
         ({"metrics": {METRIC: "high"}}, "is damaged"),
         ({"metrics": {METRIC: float("nan")}}, "without a finite test/id/miou"),
         ({"metrics": {}}, "without a finite test/id/miou"),

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ablations.spectral.modules import Segmentation
-from models import load_encoder
-from models.weights import read_weights, save_weights
+from ablations.models import load_encoder
+from ablations.models.weights import read_weights, save_weights
+from ablations.tasks.spectral.modules import Segmentation
 from tests.commands import evaluate, only_run, refusal, result_of, train
 from tests.data.fields import printed
 

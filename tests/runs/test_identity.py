@@ -7,6 +7,7 @@ import pytest
 from ablations.api.train import compose_run
 from ablations.config.keys import flatten, is_under, plain, with_values
 from ablations.config.schema import shipped_schemas
+from ablations.identity.run import exemptions
 from ablations.runs.run import Run
 from tests.spectral.building import run_of
 
@@ -129,7 +130,7 @@ def test_every_setting_of_a_shipped_task_is_in_the_identity_unless_it_is_exempt(
     schema, words = shipped_schemas()[task], (f"task={task}", "debug=smoke")
     words += ("own.module=tests.own.toy", "+own.options.dim=8") if task == "own" else ()
     values = plain(compose_run(*words).config)
-    exempt = set.intersection(*(set(schema.exemptions(values, stage)) for stage in values["task"]["stages"]))
+    exempt = set.intersection(*(set(exemptions(schema, values, stage)) for stage in values["task"]["stages"]))
     exempt |= {f"{stage}.epochs" for stage in values["task"]["stages"]}
     found = {key for key, changed in effects(words) if not changed}
     for arm in schema.shipped_arms.keys() & {"additive", "sparse", "random"}:  # they have keys of their own

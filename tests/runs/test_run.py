@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from ablations.runs import stages
-from ablations.spectral.modules import Segmentation
 from ablations.store.curves import read_curves
+from ablations.tasks.spectral.modules import Segmentation
 from tests.commands import evaluate, only_run, refusal, result_of, run_folders, train
 
 
@@ -32,7 +32,7 @@ def weights(out):
 def test_a_run_leaves_its_record(finished):
     run = only_run(finished)
     result = result_of(run)
-    assert [result[key] for key in ("format", "status", "arm", "seed")] == [1, "finished", "additive", 0]
+    assert [result[key] for key in ("format", "status", "arm", "seed")] == [2, "finished", "additive", 0]
     for bands in ("id", "shift", "unseen", "all"):
         assert {f"test/{bands}/{kind}" for kind in ("miou", "oa", "loss")} <= result["metrics"].keys()
         assert any(name.startswith(f"test/{bands}/iou/") for name in result["metrics"])
@@ -72,10 +72,10 @@ def test_eval_names_what_is_wrong_with_the_folder(out):
     assert f"such as run={run}" in refusal(evaluate, f"run={out}")
     (run / "model.safetensors").write_bytes(b"cut short")
     assert "model.safetensors is missing or damaged" in refusal(evaluate, f"run={run}")
-    (run / "result.json").write_text('{"format": 2}')
-    assert "has format 2" in refusal(evaluate, f"run={run}")
-    assert "has format 2" in refusal(train, out, "attn=additive")
-    assert (run / "result.json").read_text() == '{"format": 2}'
+    (run / "result.json").write_text('{"format": 3}')
+    assert "has format 3" in refusal(evaluate, f"run={run}")
+    assert "has format 3" in refusal(train, out, "attn=additive")
+    assert (run / "result.json").read_text() == '{"format": 3}'
 
 
 def test_finished_work_is_reused_and_a_code_change_is_said(out, capsys, monkeypatch):

@@ -11,10 +11,10 @@ from omegaconf import OmegaConf
 
 from ablations.commands.entry import plain_exits
 from ablations.data.files.access import reading
-from ablations.spectral.modules import Segmentation
+from ablations.models.weights import save_weights
 from ablations.store.files import write_text
+from ablations.tasks.spectral.modules import Segmentation
 from ablations.training.batches import loader, received
-from models.weights import save_weights
 from tests.commands import only_run, refusal, result_of, train
 
 TINY = ("pretrain.steps=0", "model.depth=1", "finetune.band_share=[0.05,0.05]")

@@ -3,7 +3,7 @@
 import os
 import time
 
-from models.attention import FullAttention
+from ablations.models.attention import FullAttention
 
 PASS = "a training pass"
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ablations.spectral.modules import Segmentation
+from ablations.tasks.spectral.modules import Segmentation
 from ablations.training.network import point_gloo_at_other_nodes
 from tests.commands import ROOT, refusal, result_of, run_folders, train
 from tests.slurm.cluster import ON_SLURM

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ablations.runs.provenance import PACKAGES, code_fingerprint, digest_files
+from ablations.import_paths import LINKED
+from ablations.runs.provenance import code_fingerprint, digest_files
 from ablations.store.study import find_study
 from ablations.task import Task
 from tests.commands import ROOT, arms, refusal, wait_for
@@ -22,8 +23,10 @@ pytestmark = pytest.mark.slurm
 
 def test_a_job_array_runs_the_code_and_config_of_its_submission(tmp_path, capsys):
     project, out = tmp_path / "a project", tmp_path / "the runs"
-    for folder in (*PACKAGES, "conf", "sweeps"):
-        shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in ("ablations", *LINKED):
+        shutil.copytree(
+            ROOT / folder, project / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     shutil.copy(ROOT / "train.py", project)
     (project / "models/novelty.py").write_text("# Tells this copy from the installed project.\n")
     submitted = digest_files(project, python_files(project))
@@ -64,7 +67,9 @@ def test_a_job_array_runs_the_code_and_config_of_its_submission(tmp_path, capsys
 
 
 def python_files(project):
-    return [path for package in PACKAGES for path in (project / package).rglob("*.py")]
+    return [
+        path for name in ("", "models", "kernels") for path in (project / "ablations" / name).rglob("*.py")
+    ]
 
 
 def test_after_ctrl_c_the_same_command_waits_and_submits_only_what_was_lost(tmp_path, monkeypatch, capsys):

@@ -9,8 +9,8 @@ from ablations.data.band_sets import band_sets
 from ablations.data.imagery import SPLITS
 from ablations.data.raster import MemoryImage, MemoryLabels
 from ablations.data.scene import Scene
-from ablations.spectral.batches import SpectralBatches
-from ablations.spectral.scores import confusion_matrix, map_scores
+from ablations.tasks.spectral.batches import SpectralBatches
+from ablations.tasks.spectral.scores import confusion_matrix, map_scores
 from tests.spectral.building import run_of, started
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from models.attention import FactorisedAttention
+from ablations.models.attention import FactorisedAttention
 from tests.spectral.building import run_of, started
 
 

@@ -1,6 +1,8 @@
 """What release 0.1.0 (commit 544ef6f) really wrote, by way of `0.1.0/make`."""
 
+import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import ablations
 from ablations.store.records import encode, read_record
 from ablations.store.result import Result, StageResult
 from ablations.store.study import Study
+from ablations.studies.pilot_jobs import Timings
 from tests.commands import ROOT, arms, evaluate, result_of, run_folders
 
 HERE = Path(__file__).parent
@@ -37,13 +40,18 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize(("name", "kind"), [("result", Result), ("stage", StageResult), ("study", Study)])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("result", Result), ("stage", StageResult), ("study", Study), ("timings/*", Timings)]
+)
 def test_its_records_open_whole(name, kind):
     paths = list(HERE.rglob(f"{name}.json"))
     assert paths
     for path in paths:
         again = json.loads(json.dumps(encode(read_record(path, kind)), default=encode))
-        assert holds({"format": 1, **again}, json.loads(path.read_text()))
+        stored = re.sub(
+            r'"ablations\.(?=infill|own|spectral|synthetic|video)', '"ablations.tasks.', path.read_text()
+        )
+        assert holds({"format": 1, **again}, json.loads(stored.replace('"models.', '"ablations.models.')))
 
 
 def test_the_same_commands_reuse_its_runs_and_its_study(finished):
@@ -85,10 +93,11 @@ def test_its_study_is_reported_as_it_was(finished, capsys):
     old, new = (json.loads(texts.pop("report.json")) for texts in (before, after))
     # Today's report says more: what that release did not record, and what a reader must know.
     old["verification"][2]["detail"] += (
-        " For 1, of unequal length or from release 0.1.0, that rests on the first two batches."
+        " For 1, of unequal length or partly recorded, only two batches were compared."
     )
     assert set(old.pop("cautions")) <= set(new["cautions"]) and holds(new, old)
     assert new["comparisons"][0]["prespecified"] is None and "mosaics" in " ".join(new["cautions"])
+    assert holds(*(list(csv.DictReader(texts.pop("table.csv").splitlines())) for texts in (after, before)))
     for name, text in before.items():
         assert all(line in after[name] for line in text.splitlines()), name
     arms("status", finished)
@@ -98,7 +107,10 @@ def test_its_study_is_reported_as_it_was(finished, capsys):
 def test_a_users_copy_of_its_task_file_still_names_the_same_run(finished, tmp_path):
     (tmp_path / "task").mkdir()
     (tmp_path / "task/mine.yaml").write_text(
-        (ROOT / "conf/task/video.yaml").read_text().replace("  schema:", "  # schema:")
+        (ROOT / "conf/task/video.yaml")
+        .read_text()
+        .replace("  schema:", "  # schema:")
+        .replace(".tasks.", ".")
     )
     (tmp_path / "model/tiny").mkdir(parents=True)
     shutil.copy(ROOT / "conf/model/tiny/video.yaml", tmp_path / "model/tiny/mine.yaml")

@@ -7,7 +7,7 @@ from lightning.fabric.utilities import rank_zero_only
 
 import ablations
 from ablations.api.train import compose_run
-from ablations.synthetic.module import SkillModule
+from ablations.tasks.synthetic.module import SkillModule
 from tests.commands import QUICK, ROOT, grid_of, only_run, refusal, train
 
 TINY = ("task=synthetic", "model.depth=1")
@@ -77,14 +77,16 @@ def test_what_would_not_hold_is_refused(tmp_path, overrides, message):
 def test_a_users_file_wins_over_a_shipped_one_also_as_a_parent(tmp_path):
     write(
         tmp_path,
-        attn__linear="_target_: models.attention.full.FullAttention\n",
+        attn__linear="_target_: ablations.models.attention.full.FullAttention\n",
         attn__child="defaults: [linear, _self_]\nqk_norm: true\n",
         attn__full="defaults: [full, _self_]\n",
         sweep__synthetic="hydra: {sweeper: {params: {attn: 'linear,child'}}}",
     )
     for place in (["-cd", tmp_path], [f"hydra.searchpath=[file://{tmp_path}]"]):
         points = grid_of(tmp_path, *place, "sweep=synthetic").points
-        assert [point.config.attn._target_ for point in points] == ["models.attention.full.FullAttention"] * 2
+        assert [point.config.attn._target_ for point in points] == [
+            "ablations.models.attention.full.FullAttention"
+        ] * 2
     assert "give yours another name" in refusal(grid_of, tmp_path, "-cd", tmp_path, "attn=full")
 
 

@@ -7,9 +7,9 @@ import torch
 from ablations.data.imagery import Region
 from ablations.data.raster import Window
 from ablations.data.scene import Scene
-from ablations.spectral import task as spectral_task
-from ablations.spectral.task import SpectralTask
-from models.attention import AdditiveAttention, FullAttention, SparseAttention
+from ablations.models.attention import AdditiveAttention, FullAttention, SparseAttention
+from ablations.tasks.spectral import task as spectral_task
+from ablations.tasks.spectral.task import SpectralTask
 from tests.commands import QUICK, arms, refusal, train
 
 

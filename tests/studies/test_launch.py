@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from ablations.spectral.modules import Segmentation
+from ablations.models.attention import FullAttention
 from ablations.store.study import find_study
-from models.attention import FullAttention
+from ablations.tasks.spectral.modules import Segmentation
 from tests.commands import QUICK, arms, call, grid_of, refusal, result_of, run_folders, train, train_command
 
 SMALL = ("model.depth=1", "finetune.band_share=[0.1,0.1]", "trainer.validations=1")

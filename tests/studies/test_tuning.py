@@ -10,7 +10,7 @@ import ablations
 from ablations.launchers import local
 from ablations.store.study import Trial, find_study
 from ablations.studies.search import search
-from ablations.synthetic.module import SkillModule
+from ablations.tasks.synthetic.module import SkillModule
 from tests.commands import QUICK, arms, grid_of, refusal, result_of, run_folders, train
 
 TINY = ("task=synthetic", *QUICK, "model.depth=1", "trainer.validations=1")

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ablations
 from ablations.operators.settings import SHIPPED_ARMS
-from ablations.synthetic.skills import UNSCORED, Parity, Recall, Shift
+from ablations.tasks.synthetic.skills import UNSCORED, Parity, Recall, Shift
 from tests.commands import QUICK, refusal, train
 from tests.spectral.building import run_of, started
 

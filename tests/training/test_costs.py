@@ -12,8 +12,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import ablations
 from ablations.runs.fitting import USABLE, estimate_of, fewest_pieces
-from ablations.spectral.batches import SpectralBatches
 from ablations.studies.costs import measure_cost
+from ablations.tasks.spectral.batches import SpectralBatches
 from ablations.training import loop, stopwatch
 from ablations.training.memory import peak_memory
 from ablations.training.memory_estimate import FusedKernels

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ablations
-from ablations.spectral.batches import SpectralBatches
 from ablations.store.curves import read_curves
+from ablations.tasks.spectral.batches import SpectralBatches
 from ablations.training.effective_rank import effective_rank
 from tests.commands import QUICK
 from tests.spectral.building import run_of

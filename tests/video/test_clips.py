@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from ablations.errors import InputError
-from ablations.video.clips import Clips
+from ablations.tasks.video.clips import Clips
 from tests.commands import only_run, refusal, result_of, train
 from tests.files.writers import write_minecraft, write_real_estate, write_video
 

@@ -4,13 +4,13 @@ import torch
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from ablations.data.raster import Window
-from ablations.video import flights as flights_module
-from ablations.video.batches import VideoBatches
-from ablations.video.flights import Flights
-from ablations.video.references import reference_scores
-from ablations.video.scores import Attempt, Choices, pooled, summarise, tally_attempt
-from ablations.video.visits import find_visits
-from kernels import tile_numbers
+from ablations.kernels import tile_numbers
+from ablations.tasks.video import flights as flights_module
+from ablations.tasks.video.batches import VideoBatches
+from ablations.tasks.video.flights import Flights
+from ablations.tasks.video.references import reference_scores
+from ablations.tasks.video.scores import Attempt, Choices, pooled, summarise, tally_attempt
+from ablations.tasks.video.visits import find_visits
 
 
 @pytest.fixture(scope="module")

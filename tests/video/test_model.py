@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from models.initialisation import initialise
-from models.video.dense import dense_attention
-from models.video.flow import flow_losses, roll_out, shifted
-from models.video.memories import DenseMemory, LoneTileMemory, RandomMemory, TileMemory, no_memory
-from models.video.transformer import Architecture, Camera, VideoTransformer
+from ablations.models.initialisation import initialise
+from ablations.models.video.dense import dense_attention
+from ablations.models.video.flow import flow_losses, roll_out, shifted
+from ablations.models.video.memories import DenseMemory, LoneTileMemory, RandomMemory, TileMemory, no_memory
+from ablations.models.video.transformer import Architecture, Camera, VideoTransformer
 
 MEMORIES = ("window", "ltm", "ltm_only", "random", "dense")
 CONTROLS, PATCH = 3, 2

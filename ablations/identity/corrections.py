@@ -1,0 +1,24 @@
+"""Where a user's operator once trained wrongly.
+
+Its code and settings are the same, so only a correction in the hash keeps such a run from being reused.
+"""
+
+from collections.abc import Iterable
+
+from omegaconf import DictConfig
+from torch import nn
+
+from ablations.models.attention.mixer import Mixer
+from ablations.models.decay import marked_matrices
+
+
+def corrections(networks: Iterable[nn.Module], config: DictConfig) -> dict[str, str]:
+    """The corrections that change this run: each one's hashed name, and what was wrong before it."""
+    model = nn.ModuleList(networks)
+    found = {}
+    if given := [name for part in model.modules() if isinstance(part, Mixer) for name in part.newly_given]:
+        found["arguments"] = f"the mixer was not given {', '.join(dict.fromkeys(given))}"
+    decays = any(config[stage].weight_decay for stage in config.task.stages)
+    if decays and (marked := marked_matrices(model)):
+        found["decay"] = f"{next(iter(marked)).rpartition('.')[2]} decayed, though it is marked not to"
+    return found

@@ -1,0 +1,221 @@
+"""A user's own code. It is read once for each command, and what was read is both hashed and run.
+
+So neither an edit in mid-study, nor a module that a notebook imported earlier, nor a stale .pyc can put
+other code behind a hash.
+"""
+
+import importlib
+import linecache
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import resolve_name, spec_from_file_location
+from pathlib import Path
+from types import CodeType, FrameType, ModuleType
+
+from ablations.console import say
+from ablations.errors import InputError
+from ablations.identity.sources import (
+    OwnCode,
+    Source,
+    find,
+    follow_imports,
+    in_site_packages,
+    parents,
+)
+from ablations.import_paths import advice_on_error, in_harness
+
+EVERY_ARM_USES = {"torch", "numpy"}  # their versions are recorded with each run, and not hashed
+PLAIN_IMPORT = importlib.import_module
+
+
+class PinnedLoader(SourceFileLoader):
+    def __init__(self, name: str, source: Source, loading: list[str]) -> None:
+        super().__init__(name, source.file)
+        self.text, self.loading = source.text, loading
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.text, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self.loading.append(self.name)
+        try:
+            super().exec_module(module)
+        finally:
+            self.loading.pop()
+
+
+class CurrentFolder:
+    """An import hook for modules in the working folder. It is asked last, so that they hide no library."""
+
+    def __init__(self) -> None:
+        self.found: set[str] = set()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec = None if path else PathFinder.find_spec(name, [str(Path.cwd())])
+        self.found |= {name} if spec and name not in sys.modules else set()
+        return spec
+
+
+class Pins:
+    """An import hook that runs a user's modules as they were read, under their real file names."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+        self.loaded: dict[str, OwnCode] = {}  # by import path
+        self.loading: list[str] = []  # the modules whose top levels are running
+        self.unwritten: dict[str, set[str]] = defaultdict(set)  # by the module that imported them
+        self.modules: dict[str, ModuleType] = {}  # between two jobs
+        self.folder, self.added_path, self.installed = CurrentFolder(), list[str](), False
+
+    def install(self) -> None:
+        if self.installed:
+            return
+        importlib.invalidate_caches()
+        self.path = list(sys.path)
+        sys.path += self.added_path
+        sys.meta_path[:] = [self, *sys.meta_path, self.folder]
+        importlib.import_module = import_module
+        self.hidden, self.installed = take_modules({*self.sources, *self.modules}), True
+        put_modules(self.modules)
+
+    def remove(self) -> None:
+        if not self.installed:
+            return
+        self.modules, self.installed = take_modules({*self.sources, *self.folder.found}), False
+        put_modules(self.hidden)
+        importlib.import_module = PLAIN_IMPORT
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in (self, self.folder)]
+        if self.sources:  # a library that was first imported meanwhile still needs what it added
+            self.added_path = [place for place in sys.path if place not in self.path]
+            sys.path[:] = [*self.path, *filter(in_site_packages, self.added_path)]
+        for file, _ in self.sources.values():
+            linecache.cache.pop(file, None)
+
+    def pin(self, sources: dict[str, Source]) -> None:
+        self.hidden |= take_modules(sources.keys() - self.sources.keys())
+        self.sources |= sources
+        for file, text in sources.values():  # for tracebacks
+            linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        self.notice(name)
+        if source := self.sources.get(name):
+            return spec_from_file_location(name, source.file, loader=PinnedLoader(name, source, self.loading))
+        return None
+
+    def notice(self, name: str) -> None:
+        """Record an import that the source does not show: by a computed name, or by a new `sys.path`."""
+        if not (importer := self.importer()) or not (code := follow_imports([name], self.sources)).sources:
+            return
+        if self.loading:
+            self.unwritten[self.loading[-1]].add(name)
+        if (unseen := code.sources.keys() - self.sources.keys()) and not self.loading:
+            say(
+                f"{importer} imports {max(unseen)} only as it runs, in a way that cannot be foreseen, so "
+                f"edits to that are not noticed. Import it at the top of {self.sources[importer].file}.",
+                "yellow",
+            )
+        self.pin(code.sources)
+
+    def importer(self) -> str | None:
+        """The user's module that asks for the present import, if one does."""
+        frame: FrameType | None = sys._getframe(3) if self.sources else None
+        while frame and (name := frame.f_globals.get("__name__", "")) not in self.sources:
+            if name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith("hydra."):
+                return None
+            frame = frame.f_back
+        return name if frame else None
+
+    def load(self, path: str) -> OwnCode:
+        self.install()
+        names = parents(path)
+        if "__main__" in names and not find("__main__", self.sources):
+            raise InputError(
+                f"{path} is defined in no file, so edits to it cannot be seen. Move it into one."
+            )
+        self.pin(follow_imports(names, self.sources).sources)
+        for name in names:
+            if name in self.sources:
+                importlib.import_module(name)
+        paths, code = set(names), follow_imports(names, self.sources)
+        while more := {name for module in code.sources for name in self.unwritten[module]} - paths:
+            paths |= more
+            code = follow_imports(paths, self.sources)
+        self.pin(code.sources)
+        return OwnCode(code.sources, code.packages - (EVERY_ARM_USES - set(names)))
+
+
+PINS = Pins()
+DEPTH = 0  # of `pinning` blocks
+
+
+def import_module(name: str, package: str | None = None) -> ModuleType:
+    """`importlib.import_module` while code is pinned. No hook hears of a module that is loaded already."""
+    if PINS.installed:
+        PINS.notice(resolve_name(name, package))
+    return PLAIN_IMPORT(name, package)
+
+
+@contextmanager
+def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
+    """Pin the user's code for one command or job, and restore Python's imports afterwards.
+
+    A job passes the `sources` that it was sent. A block inside another changes nothing. Jobs that follow each
+    other share the modules that they agree on.
+    """
+    global PINS, DEPTH
+    if not DEPTH:
+        PINS.remove()
+        if sources is None or any(PINS.sources.get(name, sent) != sent for name, sent in sources.items()):
+            PINS = Pins()
+    PINS.install()
+    PINS.pin(sources or {})
+    DEPTH += 1
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        if advice := advice_on_error(error):
+            raise InputError(advice) from error
+        raise
+    finally:
+        DEPTH -= 1
+        if not DEPTH:
+            PINS.remove()
+
+
+def load_own_code(*paths: str) -> OwnCode:
+    """Pin and import the user's modules behind these import paths. Their exceptions pass as they are."""
+    code = OwnCode()
+    for path in paths:
+        if path not in PINS.loaded and not in_harness(path):
+            PINS.loaded[path] = PINS.load(path)
+        code |= PINS.loaded.get(path, OwnCode())
+    return code
+
+
+def pinned_files() -> set[str]:
+    return {source.file for source in PINS.sources.values()}
+
+
+def take_modules(packages: Collection[str]) -> dict[str, ModuleType]:
+    """Remove these packages and their submodules from `sys.modules`, and return them.
+
+    The running script stays.
+    """
+    within = tuple(f"{name}." for name in packages if name != "__main__")
+    taken = {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(within)}
+    for parent, _, leaf in (name.rpartition(".") for name in taken):
+        if parent in sys.modules:
+            vars(sys.modules[parent]).pop(leaf, None)
+    return taken
+
+
+def put_modules(modules: dict[str, ModuleType]) -> None:
+    for name, module in modules.items():
+        parent, _, leaf = name.rpartition(".")
+        if parent in sys.modules and parent not in modules:
+            setattr(sys.modules[parent], leaf, module)
+    sys.modules.update(modules)

@@ -1,0 +1,199 @@
+"""What makes two runs the same: config, code and data go in, and the names of their folders come out.
+
+A run is a chain of stages, and a stage is reused if its hash is. That hash covers:
+
+    settings   all but the exempt ones below, as the task has resolved them
+    code       the source of each module of the user's that a setting names or that one of those imports,
+               and the versions of installed packages (`own_code.py`). What was hashed is what runs
+               (`pinning.py`). The project's own code is recorded, but not hashed
+    data       its content, as `Task.data_identity` gives it, so that files may move
+    the past   the hash of the stage before it, and any stored weights that it starts from
+
+A run's hash adds how its stages are chosen and tested. A folder whose record disagrees with the run that
+asks for it is refused (`agreement.py`). Hashes do not change between releases (`store/migrations.py`), unless
+a stored result was wrong (`corrections.py`).
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig
+
+from ablations.config.keys import flatten, plain, without
+from ablations.config.schema import HOOKS, Schema, Values
+from ablations.errors import InputError
+from ablations.identity.agreement import disagreement, name_is_taken, why_not_reused
+from ablations.identity.hashing import fingerprint, merged, readable
+from ablations.identity.own_code import RunCode, code_identity
+from ablations.import_paths import in_harness
+from ablations.store.migrations import without_first_exemptions
+from ablations.store.result import Fingerprints
+from ablations.store.state import read_state
+
+if TYPE_CHECKING:
+    from ablations.task import Task
+    from ablations.training.optimisers import Recipe
+
+# The settings that no hash covers -> the reason.
+EXEMPT = {
+    **dict.fromkeys(["out", "fresh", "parallel"], "it says where and when a run trains"),
+    **dict.fromkeys(["wandb", *HOOKS, "trainer.log_every", "trainer.validations"], "it only watches"),
+    "trainer.checkpoint_every": "a resumed run equals an unbroken one",
+    **{
+        f"trainer.{key}": "it shares out or speeds up the same computation"
+        for key in (
+            *("accelerator", "devices", "nodes", "workers", "accumulate", "gpu_memory_gb"),
+            *("activation_checkpointing", "compile"),
+        )
+    },
+    "evaluation.batch_size": "each sample is scored once, whatever its batch",
+    "trainer.precision": "the precision that it comes to is hashed",
+    "evaluation.val_samples": "it is hashed as `val_samples`",
+    "evaluation.test_samples": "it is hashed for the run, and changes no stage",
+    "plan": "it chooses runs and judges them. What chooses among learning rates is hashed for the run",
+    "task.stages": "each stage hashes its name and the stage before it",
+    **dict.fromkeys(["task._target_", "task.schema"], "a user's is hashed with its code"),
+}
+
+
+def exemptions(schema: Schema, values: Values, stage: str) -> dict[str, str]:
+    """All settings that stay out of this stage's hash, each with the reason."""
+    owners = {name: name for name in values["task"]["stages"]} | schema.stage_of
+    found = {section: f"it is hashed for {owner}" for section, owner in owners.items() if owner != stage}
+    found[f"{stage}.epochs"] = "the steps that it comes to are hashed"
+    found[f"{schema.arm_key}._target_"] = "a shipped arm is hashed by its name, and any other by its path"
+    if schema.fingerprinted and in_harness(values["data"]["_target_"]):
+        keys = [f"data.{key}" for key in ("_target_", *schema.fingerprinted)]
+        found |= dict.fromkeys(keys, "the data that it gives is hashed")
+    return EXEMPT | found | schema.exempt
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    recipe: "Recipe"
+    identity: str
+    folder: Path
+
+
+def learning_rates(config: DictConfig, stage: str) -> list[float]:
+    """Where `lr` is a list, a stage has one candidate for each of its values."""
+    lrs = plain(config[stage].lr)
+    return sorted(map(float, lrs if isinstance(lrs, list) else [lrs]))
+
+
+class Identity:
+    """The `folder` of a run, and all `stages` that it might train, whichever candidates win."""
+
+    def __init__(
+        self, config: DictConfig, schema: Schema, code: RunCode, task: "Task", chosen_by: Mapping[str, Any]
+    ) -> None:
+        """`chosen_by` tells, for each stage with several candidates, what chooses among them."""
+        self.config, self.schema, self.code, self.task, self.chosen_by = config, schema, code, task, chosen_by
+        self.out, self.name = Path(config.out), f"{readable(config.arm)}-seed{config.seed}"
+        values = self.without_added(plain(task.config))
+        self.settings = {stage: self.hashed_settings(values, stage) for stage in task.stages}
+        self.name_folders(self.arm_identity() if code.has_own_operator else None)
+        key = f"{schema.arm_key}._target_"
+        if not code.has_own_operator and (target := flatten(values).get(key)) and self.must_hash(key, target):
+            self.name_folders(self.arm_identity() if code.arm else [[target], None, []])
+        self.refuse_other_record()
+
+    def name_folders(self, operator: object) -> None:
+        self.operator, self.stages = operator, list[Stage]()
+        layer: list = [None]
+        for name in self.task.stages:
+            layer = [stage for earlier in layer for stage in self.candidates(name, earlier)]
+            self.stages += layer
+        identity = {
+            "stages": [stage.identity for stage in layer],
+            "chosen_by": self.chosen_by,
+            "test_samples": self.config.evaluation.test_samples,
+        }
+        self.folder = self.out / f"{self.name}-{fingerprint(identity)}"
+
+    def candidates(self, name: str, earlier: Stage | None) -> list[Stage]:
+        """The stage of this name after `earlier`, at each of its learning rates."""
+        settings = dict(self.settings[name])
+        section = settings.pop(name)
+        data = flatten({"data": settings.pop("data")} if "data" in settings else {})
+        derived = {
+            "stage": name,
+            "earlier": earlier and earlier.identity,
+            "operator": self.operator,
+            "code": self.other_code_identity(name),
+            "corrections": sorted(self.task.corrections) or None,
+            "precision": self.task.hardware.precision,
+            "val_samples": self.config.evaluation.val_samples,
+            "data": merged(data, self.task.data_identity(name)),
+        }
+        shared, stages = merged(settings, derived, self.task.model_identity(name)), []
+        for lr in learning_rates(self.config, name):
+            recipe = self.task.recipe(name, lr)
+            identity = fingerprint(merged(shared, {"recipe": section | asdict(recipe)}))
+            folder = self.out / "stages" / f"{name}-{self.name}-{identity}"
+            stages.append(Stage(name, recipe, identity, folder))
+        return stages
+
+    def without_added(self, values: Values) -> Values:
+        flat = flatten(values)
+        return without(values, [key for key, old in self.schema.added.items() if flat.get(key) == old])
+
+    def hashed_settings(self, values: Values, stage: str) -> Values:
+        """Every setting that is not exempt, nested as in the config."""
+        settings, key = without(values, exemptions(self.schema, values, stage)), self.schema.arm_key
+        if self.code.has_own_operator:
+            return settings | {key: without_first_exemptions(values[key])}  # `arm_identity` has all of it
+        return {key: {}} | settings if key in values else settings
+
+    def arm_identity(self) -> list[Any]:
+        """The paths, settings and code of an arm that the project does not ship under that name."""
+        arm, key = self.code.arm, self.schema.arm_key
+        assert arm is not None
+        options = json.dumps(self.without_added({key: arm.section})[key], sort_keys=True)
+        return [arm.paths, None if arm.only_renamed else options, code_identity(arm.code)]
+
+    def other_code_identity(self, stage: str) -> Values | None:
+        """The identity of all the user's code that is not the arm's."""
+        of_arm, named = self.code.arm.paths if self.code.arm else (), self.code.by_key.items()
+        if not (
+            own := {key: [path, code_identity(code)] for key, (path, code) in named if path not in of_arm}
+        ):
+            return None
+        # A setting without a rule goes to that code as it is, and there null differs from a default.
+        rules, settings = self.schema.all_rules(self.task.stages), flatten(self.settings[stage])
+        return own | {"nulls": sorted(key for key in settings.keys() - rules if settings[key] is None)}
+
+    def must_hash(self, key: str, target: str) -> bool:
+        """Whether a shipped operator's path must be hashed, as its arm's name may mean another in `out`."""
+        if (stored := read_state(self.folder).result) and stored.config:
+            return flatten(stored.config).get(key) != target
+        stages = [stage.folder for stage in self.stages]
+        return bool(self.code.arm) or name_is_taken(self.out, self.name, self.config.arm, key, target, stages)
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        """What a run's record keeps of its code and data, to be compared with later."""
+        data, corrections = self.task.data_fingerprint(), sorted(self.task.corrections)
+        return replace(self.code.fingerprints(), data=data, corrections=corrections)
+
+    def refuse_other_record(self) -> None:
+        if self.config.fresh or not (stored := read_state(self.folder).result):
+            return
+        settings = {key: value for own in self.settings.values() for key, value in flatten(own).items()}
+        # These have several spellings: rates in any order, and steps as epochs.
+        spelled = {f"{stage}.{key}" for stage in self.task.stages for key in ("lr", "steps")}
+        if reason := disagreement(stored, without(settings, spelled), self.fingerprints):
+            raise InputError(f"{self.folder} holds another run: {reason}. Move it away, or add fresh=true.")
+
+    def why_new(self) -> str | None:
+        """What to tell a user who may expect an earlier run to be reused."""
+        if self.operator and not self.code.arm:
+            return f"Here, another operator was trained as {self.config.arm}, so this is a new run."
+        if not (paths := {key: path for key, (path, _) in self.code.by_key.items()}):
+            return None
+        return why_not_reused(self.out, self.name, paths, self.fingerprints, self.task.corrections)

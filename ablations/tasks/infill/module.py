@@ -1,0 +1,52 @@
+"""The squared error over hidden, valid pixels."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from torch import Tensor, nn
+
+from ablations.errors import InputError
+from ablations.models.spectral.positions import Places
+from ablations.operators.cell_task import CellModule
+from ablations.tasks.infill.samples import HELD_OUT, InfillBatches
+from ablations.training.batches import Batch
+from ablations.training.evaluation import Evaluator
+
+
+class InfillModule(CellModule):
+    batches: InfillBatches
+
+    def run(self, batch: Batch, network: nn.Module) -> Tensor:
+        sampler = self.batches.sampler
+        places = Places.whole(batch["wavelengths_nm"], (sampler.side,) * 2, sampler.imagery.resolution_m)
+        return network(batch["cells"], places).float()
+
+    def errors(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each sample's sum of squared errors, and its number of scored pixels."""
+        scored = batch["scored"]
+        squares = (self.run(batch, self.network) - batch["targets"]).square() * scored
+        return squares.sum((1, 2, 3)), scored.sum((1, 2, 3))
+
+    def loss(self, batch: Batch) -> Tensor:
+        squares, pixels = self.errors(batch)
+        return (squares / pixels.clamp(min=1)).mean()
+
+    def tally(self, batch: Batch) -> tuple[float, int]:
+        squares, pixels = self.errors(batch)
+        return squares.double().sum().item(), int(pixels.sum())
+
+    def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
+        samples = split, HELD_OUT[split], partial(self.batches.evaluation, split)
+        scores = pooled_error(split, evaluator.measure(*samples, self.tally))
+        return scores | self.tile_scores(evaluator, *samples)
+
+
+def pooled_error(split: str, tallies: Iterable[tuple[float, int]]) -> dict[str, float]:
+    """A split's mean squared error, from sums of squared errors with their numbers of pixels."""
+    squares, pixels = map(sum, zip(*tallies, strict=True))
+    if not pixels:
+        raise InputError(
+            f"The {split} samples hide no valid pixel, so there is nothing to score. "
+            f"Raise evaluation.{split}_samples or infill.share, or use a cube with less no-data."
+        )
+    return {f"{split}/mse": squares / pixels}

@@ -1,0 +1,102 @@
+"""The infill task's settings and metrics. Nothing here imports torch."""
+
+from collections.abc import Collection
+
+from ablations.config.glossary import Glossary, Measure
+from ablations.config.rules import COUNT, NULL, number, one_of
+from ablations.config.schema import Schema, Values
+from ablations.data.settings import IMAGERY_KEYS, IMAGERY_RULES
+from ablations.errors import InputError
+from ablations.operators.settings import (
+    ARM_EXEMPT,
+    CELL_RULES,
+    FUSION_KEYS,
+    SHIPPED_ARMS,
+    settle_arm,
+    unused_by_arm,
+)
+from ablations.operators.tiles import own_selector
+
+CUBES = (
+    "ablations.data.indian_pines.indian_pines",
+    "ablations.data.scene.scene_from_files",
+    "ablations.data.chips.Chips",
+)
+LABEL_FILES = ("labels", "train_labels", "test_labels")
+# The data's settings that only the spectral task reads, and why this one does not.
+NOT_READ = {
+    **dict.fromkeys(
+        [*LABEL_FILES, *(f"{key}_variable" for key in LABEL_FILES), "unlabelled"],
+        "task=infill needs no labels",
+    ),
+    "train_bands": "task=infill draws from all bands",
+}
+MOSAIC = "finetune.mosaic"  # data=chips turns it off, for the spectral task
+RULES = {
+    **CELL_RULES,
+    "model.patch_size": COUNT,
+    "infill": {
+        "hide": one_of("cells", "bands", "patches"),
+        "share": number(lambda share: 0 < share < 1, "above 0 and below 1"),
+        "bands": COUNT | one_of("auto"),
+    },
+    "data": IMAGERY_RULES,
+    MOSAIC: COUNT | NULL,
+}
+
+
+def settle(values: Values, overridden: Collection[str]) -> None:
+    data, patch_size = values["data"], values["model"]["patch_size"]
+    if data.get("_target_") not in CUBES:
+        raise InputError("task=infill hides parts of a cube. Set data=indian_pines, scene or chips.")
+    if data["window"] % patch_size:
+        raise InputError(
+            f"model.patch_size={patch_size} does not divide data.window={data['window']}. "
+            "Change one of the two."
+        )
+    # Labels that a data file of the user's names stay, so that the run can say that it leaves them out.
+    values["data"] = {
+        key: value for key, value in data.items() if key not in NOT_READ or (key in LABEL_FILES and value)
+    }
+    values["finetune"].pop("mosaic", None)
+    settle_arm(values)
+
+
+def unused(values: Values, interpolated: Collection[str]) -> dict[str, str]:
+    of_data = {f"data.{key}": reason for key, reason in NOT_READ.items()}
+    return unused_by_arm(values, interpolated) | of_data | {MOSAIC: "task=infill trains on whole windows"}
+
+
+SCHEMA = Schema(
+    arm_key="attn",
+    glossary=Glossary(
+        measures={
+            "mse": Measure("mean squared error", "min", margin=0.005),
+            "mass_recall": Measure("mass recall", "max"),
+        },
+        stages={"finetune": "Training"},
+        groups={
+            "infill.hide=cells": "dead or noisy pixels",
+            "infill.hide=bands": "a sensor with fewer bands",
+            "infill.hide=patches": "cloud",
+        },
+    ),
+    rules=RULES,
+    open_sections=("attn", "data"),
+    settle=settle,
+    unused=unused,
+    added={"attn.select": "mean"},
+    exempt=ARM_EXEMPT,
+    fingerprinted=IMAGERY_KEYS,
+    shipped_arms=SHIPPED_ARMS,
+    module_key="attn.module",
+    own_parts=own_selector,
+    mlp_keys=("model.mlp_ratio", "model.dim"),
+    baseline="less",
+    sweep="infill",
+    checks=("Scale", "Structure"),
+    check_keys={"Scale": FUSION_KEYS},
+    batch_keys=("infill", "model.patch_size"),
+    weight_keys=("model.layer_scale",),
+    group_keys={"fusion": "fusion_init_scale"},
+)

@@ -1,0 +1,53 @@
+"""A model's prediction for a whole scene, written piece by piece."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ablations.config.keys import with_values
+from ablations.data.files import write_class_map
+from ablations.data.imagery import Region, Tiling, occupied
+from ablations.data.raster import NO_CODE, Image, Window
+from ablations.tasks.spectral.modules import Segmentation
+from ablations.tasks.spectral.picture import within
+from ablations.training.evaluation import Evaluator
+from ablations.training.module import StageModule
+
+PIECE_SIDE = 128
+
+
+def predict_scene(
+    module: StageModule, image: Image, codes: np.ndarray, evaluator: Evaluator, path: Path
+) -> None:
+    """`codes` has the user's code for each class. All ranks call it; rank 0 writes."""
+    assert isinstance(module, Segmentation)
+    settings = with_values(evaluator.settings, {"test_samples": None})
+    pieces = predicted_pieces(module, image, codes, replace(evaluator, settings=settings))
+    if evaluator.ranks.leads:
+        write_class_map(path, image, pieces)
+    else:
+        deque(pieces, maxlen=0)
+
+
+def predicted_pieces(
+    module: Segmentation, image: Image, codes: np.ndarray, evaluator: Evaluator
+) -> Iterator[tuple[Window, np.ndarray]]:
+    batches = module.batches
+    size, bands = batches.size, batches.trained_bands
+    side = size * max(4, PIECE_SIDE // size)
+    for piece in image.extent.tiles(side, side):
+        region = Region(image, None, piece)
+        valid = np.isfinite(batches.imagery.read(region, piece, bands)).any(0)
+        tiles = Tiling([region], size, occupied(valid, size).ravel())
+        maps = evaluator.measure(
+            "test", len(tiles), partial(batches.evaluation, tiles, bands), module.predict
+        )
+        predicted = np.full(valid.shape, NO_CODE)
+        for index, classes in enumerate(classes for batch in maps for classes in batch):
+            window = tiles[index][1]
+            predicted[within(piece, window)] = codes[classes[: window.height, : window.width]]
+        yield piece, np.where(valid, predicted, NO_CODE)

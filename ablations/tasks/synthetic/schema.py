@@ -1,0 +1,91 @@
+"""The synthetic task's settings and metrics. Nothing here imports torch."""
+
+from collections.abc import Collection
+
+from ablations.config.glossary import Glossary, Measure
+from ablations.config.rules import COUNT, SWITCH, one_of, whole
+from ablations.config.schema import Schema, Values
+from ablations.errors import InputError
+from ablations.operators.settings import (
+    ARM_EXEMPT,
+    CELL_RULES,
+    FUSION_KEYS,
+    SHIPPED_ARMS,
+    settle_arm,
+    unused_by_arm,
+)
+from ablations.operators.tiles import own_selector
+
+SKILLS = "ablations.tasks.synthetic.skills"
+MOST_FEATURES = 2**22  # in one grid
+RULES = {
+    **CELL_RULES,
+    "model.bare": SWITCH | one_of("auto"),
+    "data": {"bands": whole(2), "patches": COUNT, "symbols": whole(2)},
+}
+
+
+def settle(values: Values, overridden: Collection[str]) -> None:
+    data, model = values["data"], values["model"]
+    if not {"bands", "patches"} <= data.keys():
+        raise InputError("task=synthetic draws its own grids. Set data=recall, shift or parity.")
+    if data["bands"] * data["patches"] * (2 * data["bands"] + data.get("symbols", 0)) > MOST_FEATURES:
+        raise InputError(
+            f"A grid would hold over {MOST_FEATURES:,} numbers. Lower data.bands, patches or symbols."
+        )
+    if model["bare"] == "auto":
+        model["bare"] = data["_target_"] == f"{SKILLS}.Parity"
+    if model["bare"]:
+        model |= {"depth": 1, "mlp_ratio": 0}
+    settle_arm(values)
+
+
+def unused(values: Values, interpolated: Collection[str]) -> dict[str, str]:
+    fixed = ["model.depth", "model.mlp_ratio"] if values["model"]["bare"] else []
+    reason = "the bare model has one block and no MLP (model.bare=false gives the usual one)"
+    return unused_by_arm(values, interpolated) | dict.fromkeys(fixed, reason)
+
+
+def cautions(values: Values) -> list[str]:
+    if not values["model"]["bare"]:
+        return []
+    skill = values["data"]["_target_"].rpartition(".")[2].lower()
+    return [
+        f"data={skill} uses a bare model: one block, with no MLP or final norm. An MLP can form the product "
+        "that an operator lacks, and so close the gap; model.bare=false shows that."
+    ]
+
+
+SCHEMA = Schema(
+    arm_key="attn",
+    glossary=Glossary(
+        measures={
+            "accuracy": Measure("accuracy", "max"),
+            "mass_recall": Measure("mass recall", "max"),
+            "loss": Measure("loss", "min"),
+        },
+        stages={"finetune": "Training"},
+        groups={
+            "data=recall": "look-up by content",
+            "data=shift": "look-up by position",
+            "data=parity": "product of both axes",
+        },
+    ),
+    rules=RULES,
+    open_sections=("attn", "data"),
+    settle=settle,
+    unused=unused,
+    cautions=cautions,
+    added={"attn.select": "mean"},
+    exempt=ARM_EXEMPT | {"task.name": "it is hashed as `task`"},
+    shipped_arms=SHIPPED_ARMS,
+    module_key="attn.module",
+    own_parts=own_selector,
+    mlp_keys=("model.mlp_ratio", "model.dim"),
+    baseline="less",
+    sweep="synthetic",
+    checks=("Scale", "Structure"),
+    check_keys={"Scale": FUSION_KEYS},
+    weight_keys=("model.layer_scale",),
+    group_keys={"fusion": "fusion_init_scale"},
+)

@@ -1,0 +1,172 @@
+"""Camera flights over Indian Pines in false colour, which leave a place and return to it."""
+
+import hashlib
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from einops import rearrange
+
+from ablations.data.indian_pines import load_rasters
+from ablations.data.preview import COLOUR_INFRARED_NM
+from ablations.data.raster import Window
+from ablations.errors import InputError
+from ablations.tasks.video.footage import SPLITS, Episode, Footage, held_out_length
+from ablations.tasks.video.paths import stay_away, wander
+from ablations.tasks.video.visits import find_visits
+from ablations.training.batches import stream
+
+REGIONS = {"train": Window(68, 0, 77, 145), "val": Window(0, 81, 64, 64), "test": Window(0, 0, 64, 77)}
+FLIGHTS = {"train": 512, "val": 32, "test": 128}
+ROOM = 64  # a path over the scene fits a square of this side, and so every region
+LEAST_REVISITS, LEAST_FIRST_VISITS = 0.2, 0.05  # shares of a flight's generated pixels
+ATTEMPTS = 20  # for each flight, on average
+
+
+class Flights(Footage):
+    """The camera sees `size` x `size` pixels, and moves by multiples of `stride` pixels."""
+
+    controls = 2  # the move that led to the frame
+    absence: int
+
+    def __init__(
+        self,
+        *,
+        frames: int,
+        context: int,
+        size: int,
+        stride: int,
+        absence: int,
+        positions: str = "ground",
+        pieces: int | None = None,
+        test_frames: int | None = None,
+        test_context: int | None = None,
+    ) -> None:
+        if test_frames is not None:
+            ground: dict[str, Any] = {
+                "size": size,
+                "stride": stride,
+                "positions": positions,
+                "pieces": pieces,
+            }
+            self.short = Flights(frames=frames, context=context, absence=absence, **ground)
+        super().__init__(*held_out_length(frames, context, test_frames, test_context), size, size)
+        if size % stride or size > ROOM // 2:
+            raise InputError(
+                f"data.size={size} must be a multiple of data.stride={stride}, and at most {ROOM // 2} "
+                "so that the camera can leave a place. Change it."
+            )
+        self.stride, self.absence, self.pieces = stride, absence, pieces
+        self.tells_offsets = positions == "ground"
+        # Ground that is laid has no edge, so a longer flight gets as much of it for each frame.
+        self.room = round(ROOM * math.sqrt(self.frames / frames)) if pieces else ROOM
+        self.scene = false_colour_scene()
+        self.paths: dict[str, list[np.ndarray]] = {split: self.draw_paths(split) for split in SPLITS}
+
+    def draw_paths(self, split: str) -> list[np.ndarray]:
+        """Offsets [F,2] in pixels. Only paths with enough of both kinds of visit are kept."""
+        if split == "train" and isinstance(self.short, Flights):
+            return self.short.paths[split]
+        random, paths = stream("paths", split), []
+        view, room = self.height // self.stride, (self.room - self.height) // self.stride
+        course = random, self.frames, self.context, room, max(1, 3 * view // 4)
+        for attempt in range(ATTEMPTS * FLIGHTS[split]):
+            path = stay_away(*course, view) if self.short else wander(*course)
+            visits = find_visits(path, view, view, self.context, self.absence)
+            revisits, first_visits = (
+                mask[self.context :].mean() for mask in (visits.revisit, visits.first_visit)
+            )
+            # A long flight may leave no ground unseen.
+            if revisits >= LEAST_REVISITS and (self.short or first_visits >= LEAST_FIRST_VISITS):
+                paths.append((path - path.min(0)) * self.stride)
+            if len(paths) == FLIGHTS[split]:
+                return paths
+            if attempt > ATTEMPTS * (len(paths) + 25):
+                break
+        if self.short:
+            raise InputError(
+                f"Too few flights of data.test_frames={self.frames} with {self.context} given frames return "
+                "to ground that they left.\nGenerate about 8 frames (data.test_context), or lower data.size."
+            )
+        raise InputError(
+            f"Too few flights of data.frames={self.frames} with data.context={self.context} find both new "
+            f"ground and ground left more than data.absence={self.absence} frames ago.\n"
+            "Give about half of 12 to 32 frames as context, or lower data.absence or data.size."
+        )
+
+    def count(self, split: str) -> int:
+        return len(self.paths[split])
+
+    def training(self, index: int, random: np.random.Generator) -> Episode:
+        turns, flipped = divmod(int(random.integers(8)), 2)
+        ground = ground_of(self.scene, "train")
+        return self.fly(np.rot90(ground[::-1] if flipped else ground, turns), "train", index, random)
+
+    def held_out(self, split: str, index: int) -> Episode:
+        return self.fly_held_out(self.scene, split, index)
+
+    def fly_held_out(self, scene: np.ndarray, split: str, index: int) -> Episode:
+        return self.fly(ground_of(scene, split), split, index, stream("start", split, index))
+
+    def fly(self, ground: np.ndarray, split: str, index: int, random: np.random.Generator) -> Episode:
+        """Offsets count from the first frame, so they do not tell where in the scene a flight is."""
+        path, size = self.paths[split][index], self.height
+        if self.pieces:
+            ground = patchwork(ground, self.pieces, max(size // 2, 1), self.room, random)
+        corners = path + random.integers(ground.shape[:2] - path.max(0) - size + 1)
+        frames = np.stack([ground[row : row + size, column : column + size] for row, column in corners])
+        moves = np.diff(path, axis=0, prepend=path[:1]) / size
+        return Episode(frames, moves.astype(np.float32), path - path[0])
+
+    def leaks(self) -> list[str]:
+        """Flies the held-out flights over a scene in which each pixel holds its own number."""
+        numbers = np.arange(self.scene[..., 0].size).reshape(self.scene.shape[:2])
+        seen, found = {"train": ground_of(numbers, "train").ravel()}, []
+        for split in SPLITS[1:]:
+            flown = [self.fly_held_out(numbers, split, index).frames for index in range(self.count(split))]
+            for other, pixels in seen.items():
+                found += [
+                    f"{split} flight {index}, which crosses {other} ground"
+                    for index in np.flatnonzero(np.isin(flown, pixels).any((1, 2, 3)))
+                ]
+            seen[split] = np.unique(flown)
+        return found + (self.short.leaks() if self.short else [])
+
+    @cached_property
+    def digest(self) -> str:
+        paths = np.concatenate([path for split in SPLITS for path in self.paths[split]])
+        return hashlib.sha256(self.scene.tobytes() + paths.tobytes()).hexdigest()
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {
+            "flights": self.digest,
+            "regions": REGIONS,
+            "absence": self.absence,
+            "pieces": self.pieces,
+            "positions": None if self.tells_offsets else "frame",
+        }
+
+
+def ground_of(scene: np.ndarray, split: str) -> np.ndarray:
+    return scene[REGIONS[split].slices]
+
+
+def false_colour_scene() -> np.ndarray:
+    """uint8 [rows,columns,3], stretched from the 2nd to the 98th percentile of the training ground."""
+    image = load_rasters()[0]
+    assert image.wavelengths_nm is not None
+    bands = np.abs(image.wavelengths_nm - np.array(COLOUR_INFRARED_NM)[:, None]).argmin(1)
+    scene = np.moveaxis(image.read(image.extent, bands), 0, -1)
+    low, high = np.percentile(ground_of(scene, "train"), [2, 98], axis=(0, 1))
+    return np.rint(255 * ((scene - low) / (high - low)).clip(0, 1)).astype(np.uint8)
+
+
+def patchwork(
+    ground: np.ndarray, pieces: int, side: int, room: int, random: np.random.Generator
+) -> np.ndarray:
+    """A square of at least `room` pixels, laid at random from a few squares of the ground."""
+    corners = random.integers(np.array(ground.shape[:2]) - side + 1, size=(pieces, 2))
+    squares = np.stack([ground[row : row + side, column : column + side] for row, column in corners])
+    laid = squares[random.integers(pieces, size=(-(-room // side),) * 2)]
+    return rearrange(laid, "rows columns y x ... -> (rows y) (columns x) ...")

@@ -1,1 +1,0 @@
-"""Config groups for Hydra."""

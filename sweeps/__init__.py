@@ -1,1 +1,0 @@
-"""Studies: each file holds a grid and its plan."""
