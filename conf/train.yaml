@@ -15,6 +15,7 @@ seed: 0
 out: runs
 fresh: false # start over, and keep the old folders aside
 parallel: auto # how many runs of a study this machine trains at once; auto gives each core or GPU one
+detach: false # with a SLURM launcher, return once the first jobs are in; the study finishes by itself
 
 evaluation:
   batch_size: 16
@@ -22,9 +23,11 @@ evaluation:
   test_samples: null
 
 wandb:
-  mode: offline # online, offline or disabled
-  project: attn-arms
+  mode: offline # online, offline or disabled. WANDB_MODE may turn it down, but never up
+  project: null # by default WANDB_PROJECT, or else attn-arms
   entity: null
+  tags: []
+  notes: null
 
 # Lightning's own, by name (docs/hooks.md). They are recorded, but are no part of a run's identity.
 callbacks: {}
@@ -37,6 +40,7 @@ presets:
 
 # What a study fixes before it runs. null takes the default (docs/studies.md).
 plan:
+  name: null # the study keeps one folder and one W&B group under this name, as seeds and arms are added
   varies: null
   by: []
   baseline: null

@@ -1,5 +1,6 @@
 """The settings that every run has, and what a task says of its own."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
@@ -58,6 +59,7 @@ COMMON_RULES: Values = {
     "seed": whole(0),
     "out": PATH,
     "fresh": SWITCH,
+    "detach": SWITCH,
     "parallel": COUNT | one_of("auto"),
     "arm": TEXT,
     "task": {
@@ -76,8 +78,20 @@ COMMON_RULES: Values = {
         "workers": whole(0) | one_of("auto"),
         "gpu_memory_gb": POSITIVE | NULL,
     },
-    "wandb": {"mode": one_of("offline", "online", "disabled"), "project": TEXT, "entity": TEXT | NULL},
+    "wandb": {
+        "mode": one_of("offline", "online", "disabled"),
+        **dict.fromkeys(["project", "entity"], TEXT | NULL),
+        "tags": list_of(
+            TEXT, "a list of names of up to 64 characters", lambda tags: all(len(t) < 65 for t in tags)
+        ),
+        "notes": Rule(TEXT.accepts, "a text in quotes") | NULL,
+    },
     "plan": {
+        "name": Rule(
+            lambda name: isinstance(name, str) and bool(re.fullmatch(r"\w[\w.-]{0,39}", name)),
+            "a name of up to 40 letters, digits, dots, hyphens and underscores",
+        )
+        | NULL,
         "varies": KEYS | NULL,
         "by": KEYS,
         "baseline": TEXT | NULL,

@@ -1,6 +1,7 @@
 """From what Hydra composed to the settings of one run."""
 
 import copy
+import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -92,6 +93,7 @@ def resolve(composed: Composed) -> Settings:
             values[stage]["steps"] = None
     if module := flatten(values).get(schema.module_key):
         values["arm"] = module.replace(":", ".").rpartition(".")[2]
+    values["wandb"]["project"] = values["wandb"]["project"] or os.environ.get("WANDB_PROJECT") or "attn-arms"
     schema.settle(values, overrides)
     check_stages(values, values["trainer"]["nodes"] * values["trainer"]["devices"])
     make_paths_absolute(values, rules)

@@ -85,7 +85,7 @@ class Run:
     @property
     def derived(self) -> dict[str, Any]:
         trainer = {f"trainer.{key}": value for key, value in asdict(self.hardware).items()}
-        return trainer | {"plan.metric": self.objective.metric, "fresh": False}
+        return trainer | {"plan.metric": self.objective.metric, "fresh": False, "detach": False}
 
     @property
     def folders(self) -> list[Path]:

@@ -205,7 +205,9 @@ def refuse_disagreement(plan: Values, points: list[Settings]) -> None:
     """Refuse a swept file that brings a plan of its own, which the study would ignore."""
 
     def shared(point: Settings, plan: Values) -> Values:
-        return flatten({"plan": plan} | {key: point.config[key] for key in ("out", "fresh", "parallel")})
+        return flatten(
+            {"plan": plan} | {key: point.config[key] for key in ("out", "fresh", "parallel", "detach")}
+        )
 
     read_already = {key: plan[key] for key in ("arms", "ladder") if key in plan}
     usual = shared(points[0], points[0].composed.values["plan"] | read_already)
