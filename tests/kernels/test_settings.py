@@ -46,8 +46,10 @@ def test_costs_on_whole_tiles():
 
 
 def test_settings_are_checked_without_torch(pytestconfig):
-    script = "import sys; from ablations import kernels\n"
+    script = (
+        "import sys; from ablations import kernels\n"
         "kernels.check_settings(tile=[1,8,8], topk=4); print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath) == b"False\n"
 
 
