@@ -1,11 +1,10 @@
 """Rasters cached for reading at random: a training step may want hundreds of tiny windows."""
 
-import os
 import pickle
 import shutil
 import tempfile
 import weakref
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import IO, Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from ablations.console import say
 from ablations.data.files.rasters import FileImage
+from ablations.data.files.stored import RawCube
 from ablations.data.raster import Image, Labels, MemoryImage, MemoryLabels, Window
 
 MEMORY_BYTES = 2**27
@@ -42,12 +42,7 @@ def in_memory(image: Image) -> MemoryImage:
 def quick_labels(labels: Labels) -> Labels:
     if 8 * labels.rows * labels.columns > MEMORY_BYTES // 4:
         return labels
-    return MemoryLabels(
-        name=labels.name,
-        rows=labels.rows,
-        columns=labels.columns,
-        codes=held_once(labels.read(labels.extent)),
-    )
+    return MemoryLabels.of(labels.name, held_once(labels.read(labels.extent)))
 
 
 def quick_image(image: Image) -> Image:
@@ -72,25 +67,13 @@ class UnpackedImage(Image):
     original: Image
     file: IO[bytes]  # float32 [rows, columns, bands]; it has no name, so that no crash can leave it behind
 
-    def offset(self, row: int, column: int) -> int:
-        return 4 * (row * self.columns + column) * self.bands
-
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
-        values = np.empty((len(bands), window.height, window.width), np.float32)
-        for row in range(window.height):
-            line = os.pread(
-                self.file.fileno(), self.offset(0, window.width), self.offset(window.row + row, window.column)
-            )
-            values[:, row] = np.frombuffer(line, np.float32).reshape(window.width, self.bands).T[bands]
-        return values
+        shape = self.rows, self.columns, self.bands
+        return RawCube(self.file.fileno(), 0, shape, np.dtype(np.float32), "rcb").read(window, bands)
 
     def __reduce__(self) -> Any:
         """A worker that is spawned, not forked, cannot inherit the file."""
-        return _same, (self.original,)
-
-
-def _same(image: Image) -> Image:
-    return image
+        return replace, (self.original,)
 
 
 def unpacked(image: Image, chunk: tuple[int, int]) -> UnpackedImage:
@@ -104,7 +87,7 @@ def unpacked(image: Image, chunk: tuple[int, int]) -> UnpackedImage:
         for piece in chunks.tiles(rows, width):
             lines = image.read(piece, np.arange(image.bands)).transpose(1, 2, 0)
             for row, line in enumerate(lines, piece.row):
-                copy.file.seek(copy.offset(row, piece.column))
+                copy.file.seek(4 * (row * image.columns + piece.column) * image.bands)
                 copy.file.write(stored := line.tobytes())
                 digest.update(stored)
     copy.file.flush()

@@ -1,22 +1,27 @@
 """A folder of images, with masks of the same names."""
 
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from ablations.data import caching
-from ablations.data.chip_files import listed_splits, pair_files, some
-from ablations.data.files import check_aligned, open_image, open_labels, read_wavelengths
+from ablations.data.files import RASTER_SUFFIXES, check_aligned, open_image, open_labels, read_wavelengths
+from ablations.data.files.access import files_under, some
+from ablations.data.files.alignment import on_shared_ground
 from ablations.data.imagery import SPLITS, TRANSFER, Origin, Region, corner, digest
 from ablations.data.raster import Image
 from ablations.data.scan import Digests, Part, ScannedImagery
-from ablations.data.splits import split_blocks
+from ablations.data.splits import read_lists, split_blocks
 from ablations.errors import InputError
 
 WAVELENGTH_TOLERANCE_NM = 1.0  # a sensor's calibration drifts between acquisitions
+ENVI_SUFFIXES = (".img", ".dat", ".bsq", ".bil", ".bip", ".raw", ".bin")
+ENDING = re.compile(f"({'|'.join(map(re.escape, (*RASTER_SUFFIXES, *ENVI_SUFFIXES)))})+$", re.I)
+LIST_NAME = re.compile(r"(train|val|test)(ing|id|idation)?\.(txt|csv|tsv)", re.I)
 
 
 class Chips(ScannedImagery):
@@ -84,7 +89,9 @@ class Chips(ScannedImagery):
         labelled = next(iter(chips.values())).labels is not None
         self.name_classes(str(self.root / "labels") if labelled else None, {})
         self.assign(
-            self.from_lists(parts, listed, split_seed) if listed else self.at_random(parts, split_seed)
+            self.from_lists(parts, listed, split_seed)
+            if listed
+            else self.at_random(list(parts.values()), split_seed)
         )
         every = sorted(pixels for pixels, _ in self.digests.values())
         self.origin = Origin(digest(every), self.identity("pretrain")["chips"])
@@ -114,19 +121,19 @@ class Chips(ScannedImagery):
             split: [parts[name] for name in sorted(parts.keys() & listed.get(split, []))] for split in SPLITS
         }
         if "val" not in listed and splits["train"]:
-            drawn = self.at_random(dict(enumerate(splits["train"])), seed)
+            drawn = self.at_random(splits["train"], seed)
             splits |= {"train": drawn["train"] + drawn["test"], "val": drawn["val"]}
             self.notices.append(f"There is no val list, so {len(drawn['val'])} training chips validate.")
         return splits | {TRANSFER: splits["test"]}
 
-    def at_random(self, parts: dict[Any, Part], seed: int) -> dict[str, list[Part]]:
+    def at_random(self, parts: list[Part], seed: int) -> dict[str, list[Part]]:
         """Split the chips at random, balanced by class. Copies of one image stay together."""
-        distinct = {self.digests[part][0]: part for part in parts.values()}
-        counts = self.class_counts(list(distinct.values()))
-        chosen = dict(zip(distinct, split_blocks(counts, seed), strict=True))
-        return {TRANSFER: list(parts.values())} | {
-            split: [part for part in parts.values() if chosen[self.digests[part][0]] == index]
-            for index, split in enumerate(SPLITS)
+        distinct = {self.digests[part][0]: part for part in parts}
+        split_of = dict(
+            zip(distinct, split_blocks(self.class_counts(list(distinct.values())), seed), strict=True)
+        )
+        return {TRANSFER: parts} | {
+            split: [part for part in parts if split_of[self.digests[part][0]] == split] for split in SPLITS
         }
 
     def check_trainable(self) -> None:
@@ -205,26 +212,76 @@ def check_same_sensor(first: Image, image: Image) -> None:
         )
 
 
-def on_shared_ground(images: list[Image], others: list[Image]) -> list[Image]:
-    """The images whose centre is less than a side away from that of another in the same CRS."""
-    places: dict[str, tuple[list[Image], list[Image]]] = {}
-    for role, group in enumerate((images, others)):
-        for image in group:
-            if image.georeferencing and {"crs", "transform"} <= image.georeferencing.keys():
-                places.setdefault(image.georeferencing["crs"], ([], []))[role].append(image)
-    shared = []
-    for ours, theirs in places.values():
-        if ours and theirs:
-            here, there = (np.array([footprint(image) for image in group]) for group in (ours, theirs))
-            distances, nearest = KDTree(there[:, :2]).query(here[:, :2], p=np.inf)
-            close = distances < 0.999 * (here[:, 2] + there[nearest, 2]) / 2
-            shared += [ours[index] for index in np.flatnonzero(close)]
-    return shared
+def chip_name(path: str) -> str:
+    """A chip's path without its extension, in one Unicode form: macOS stores accents apart."""
+    return ENDING.sub("", unicodedata.normalize("NFC", path))
 
 
-def footprint(image: Image) -> tuple[float, float, float]:
-    """The centre and the shorter side, in the units of the CRS."""
-    assert image.georeferencing is not None
-    transform = image.georeferencing["transform"]
-    x, y = np.reshape(tuple(transform)[:6], (2, 3)) @ (image.columns / 2, image.rows / 2, 1)
-    return x, y, min(image.columns * abs(transform.a), image.rows * abs(transform.e))
+def pair_files(root: Path, with_masks: bool = True) -> tuple[dict[str, tuple[Path, Path | None]], list[str]]:
+    """Each chip's image and mask by its name, in order, and notices."""
+    if not (root / "images").is_dir():
+        raise InputError(
+            f"{root} has no folder images/. Set data.root to the folder that holds images/ and labels/."
+        )
+    images, notices = rasters_in(root / "images")
+    has_masks = (root / "labels").is_dir()
+    if has_masks and not with_masks:
+        notices.append(f"{root / 'labels'} is not read: this task needs no labels.")
+    if with_masks and not has_masks:
+        notices.append(f"{root} has no folder labels/, so there is only pretraining.")
+    if not (with_masks and has_masks):
+        return {name: (path, None) for name, path in images.items()}, notices
+    masks, more = rasters_in(root / "labels")
+    for ours, theirs, kind, folder in ((images, masks, "mask", "labels"), (masks, images, "image", "images")):
+        if alone := ours.keys() - theirs.keys():
+            raise InputError(
+                f"{root / folder} has no {kind} of the same name as {some([ours[name] for name in alone])}. "
+                f"Add the {kind}, or move the file away."
+            )
+    return {name: (path, masks[name]) for name, path in images.items()}, notices + more
+
+
+def rasters_in(folder: Path) -> tuple[dict[str, Path], list[str]]:
+    found: dict[str, Path] = {}
+    others = []
+    # Headers come last, since one beside a GeoTIFF only describes it.
+    for path in sorted(files_under(folder), key=lambda path: (path.suffix.lower() == ".hdr", path)):
+        name, suffix = chip_name(path.relative_to(folder).as_posix()), path.suffix.lower()
+        if suffix not in RASTER_SUFFIXES:
+            others.append(path)
+        elif found.setdefault(name, path) != path and suffix != ".hdr":
+            raise InputError(f"{found[name]} and {path} are both the chip {name}. Keep one.")
+    if not found:
+        raise InputError(f"{folder} holds no raster. Its files must end in {', '.join(RASTER_SUFFIXES)}.")
+    # ENVI's data, world files and the like carry the name of their raster.
+    stems = {path.with_name(path.name.partition(".")[0]) for path in found.values()}
+    stray = [path for path in others if path.with_name(path.name.partition(".")[0]) not in stems]
+    notices = [f"Files in no known format are not used: {some(stray)}."] if stray else []
+    return dict(sorted(found.items())), notices
+
+
+def listed_splits(
+    root: Path, splits: str | None, chips: Collection[str]
+) -> tuple[Path | None, dict[str, list[str]]]:
+    """The folder of the lists, if there are any, and the chips in each."""
+
+    def resolve(entry: str, path: Path) -> str:
+        name = chip_name(entry)
+        if name not in chips:  # perhaps a longer path to the image or its mask
+            name = re.sub(r"^(.*/)?(images|labels)/", "", name)
+        if name not in chips:
+            raise InputError(f"{path} lists {entry}, which is not in images/. Correct or remove that line.")
+        return name
+
+    for folder in [Path(splits)] if splits else [root / "splits", root]:
+        lists: dict[str, Path] = {}
+        for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+            if (found := LIST_NAME.fullmatch(path.name)) and lists.setdefault(found[1].lower(), path) != path:
+                raise InputError(f"{lists[found[1].lower()]} and {path} list the same split. Keep one.")
+        if lists:
+            return folder, read_lists(lists, resolve)
+        if folder != root and (splits or folder.is_dir()):
+            raise InputError(
+                f"{folder} holds no train.txt, val.txt or test.txt. Set data.splits to their folder."
+            )
+    return None, {}

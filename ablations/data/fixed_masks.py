@@ -53,9 +53,7 @@ class MaskedScene(ScannedImagery):
         parts = {}
         for split, mask in kept.items():
             name = test_labels.name if split == "test" else train_labels.name
-            labels = MemoryLabels(
-                name=name, rows=image.rows, columns=image.columns, codes=np.where(mask, codes, NO_CODE)
-            )
+            labels = MemoryLabels.of(name, np.where(mask, codes, NO_CODE))
             digests.pixels = Digests().pixels  # each split scans the same ones
             part = self.scan(Region(self.image, labels, image.extent), digests)
             parts[split] = [replace(part, useful=dict.fromkeys(part.useful, part.useful["finetune"]))]
@@ -66,12 +64,9 @@ class MaskedScene(ScannedImagery):
 
     def check_trainable(self) -> None:
         if empty := self.empty_splits():
-            key, need = (
-                ("test_labels", "a labelled pixel")
-                if "test" in empty
-                else ("train_labels", "two pixels of one class")
-            )
-            raise InputError(f"The {empty[-1]} split is empty. data.{key} needs {need} with valid data.")
+            needs = {"test": "test_labels needs a labelled pixel"}
+            need = needs.get(empty[-1], "train_labels needs two pixels of one class")
+            raise InputError(f"The {empty[-1]} split is empty. data.{need} with valid data.")
         super().check_trainable()
 
     def identity(self, stage: str) -> dict[str, Any]:
@@ -102,9 +97,8 @@ def open_masks(
         return None
     if not (train_labels and test_labels):
         raise InputError("Fixed masks need both data.train_labels and data.test_labels. Name the two files.")
-    return open_labels(train_labels, variable=train_labels_variable), open_labels(
-        test_labels, variable=test_labels_variable
-    )
+    train = open_labels(train_labels, variable=train_labels_variable)
+    return train, open_labels(test_labels, variable=test_labels_variable)
 
 
 def held_out(codes: np.ndarray, labelled: np.ndarray, seed: int) -> np.ndarray:
@@ -112,8 +106,7 @@ def held_out(codes: np.ndarray, labelled: np.ndarray, seed: int) -> np.ndarray:
     random, chosen = np.random.default_rng(seed), np.zeros(codes.size, bool)
     places = random.permutation(np.flatnonzero(labelled))
     classes = codes.ravel()[places]
-    for own in np.split(
-        places[np.argsort(classes, kind="stable")], np.unique(classes, return_counts=True)[1].cumsum()[:-1]
-    ):
+    for code in np.unique(classes):
+        own = places[classes == code]
         chosen[own[: min(max(round(VALIDATION_SHARE * len(own)), 1), len(own) - 1)]] = True
     return chosen.reshape(codes.shape)

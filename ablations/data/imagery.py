@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ablations.data.band_sets import band_sets
 from ablations.data.raster import Image, Labels, Window
 
 SPLITS = ("train", "val", "test")
@@ -21,6 +20,8 @@ MEASURED_SIDE = 64
 VIEW_SIDE = 256
 
 Statistics = tuple[np.ndarray, np.ndarray]  # each usable band's mean and deviation
+SWIR_FROM_NM = 1000
+FEWEST_TO_SPLIT = 6
 
 
 class Origin(NamedTuple):
@@ -199,3 +200,21 @@ def evenly(count: int, most: int | None) -> list[int]:
     """At most that many of the indices below `count`, evenly spaced."""
     kept = count if most is None else min(count, most)
     return [index * count // kept for index in range(kept)]
+
+
+def band_sets(wavelengths_nm: np.ndarray) -> dict[str, np.ndarray]:
+    """Ascending indices into the sorted wavelengths. `id` leans to short waves, `shift` to long ones."""
+    every = np.arange(len(wavelengths_nm))
+    if len(every) < FEWEST_TO_SPLIT:
+        return {"id": every, "all": every}
+    cut = int(np.searchsorted(wavelengths_nm, SWIR_FROM_NM))
+    if min(cut, len(every) - cut) < max(3, len(every) // 5):
+        cut = len(every) // 2  # the sensor covers (nearly) one side only
+    short, long = every[:cut], every[cut:]
+    seen = np.concatenate([spread(short, len(short) * 4 // 5), spread(long, len(long) * 2 // 5)])
+    shift = np.concatenate([spread(short, len(short) * 2 // 5), spread(long, len(long) * 4 // 5)])
+    return {"id": seen, "shift": shift, "unseen": np.setdiff1d(every, seen), "all": every}
+
+
+def spread(indices: np.ndarray, count: int) -> np.ndarray:
+    return np.linspace(indices[0], indices[-1], count).round().astype(np.int64)

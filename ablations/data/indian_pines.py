@@ -39,12 +39,8 @@ def load_rasters() -> tuple[MemoryImage, MemoryLabels]:
     cube = np.ascontiguousarray(np.moveaxis(scene.tensor, -1, 0), dtype=np.float32)
     # tensorly's own wavelengths are wrong from index 103 on; these are the AVIRIS calibration's.
     table = np.loadtxt(Path(__file__).parent / "bands/indian_pines.csv", delimiter=",", skiprows=1)
-    bands, rows, columns = cube.shape
-    common: dict[str, Any] = {"name": "Indian Pines", "rows": rows, "columns": columns}
-    image = MemoryImage(
-        **common, bands=bands, dtype="uint16", wavelengths_nm=table[:, 0], resolution_m=20.0, cube=cube
-    )
-    return image, MemoryLabels(**common, codes=np.asarray(scene.ticks[0], dtype=np.int64))
+    image = MemoryImage.of("Indian Pines", cube, "uint16", wavelengths_nm=table[:, 0], resolution_m=20.0)
+    return image, MemoryLabels.of(image.name, np.asarray(scene.ticks[0], dtype=np.int64))
 
 
 def indian_pines(

@@ -1,6 +1,7 @@
 """What a cube holds, for programs and for people."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,10 @@ def describe(image: Image) -> dict[str, Any]:
     empty = np.isnan(low) | (flat if (low < high).any() else flat & (low == 0))
     usable = ~empty
     usable[list(image.bad_bands)] = False
+    holed = np.flatnonzero(usable & gaps)
+    lacking = (
+        sum(int(np.isnan(part).any(axis=0).sum()) for part in _pixels(image, holed)) if holed.size else 0
+    )
     return {
         "file": image.name,
         "rows": image.rows,
@@ -36,9 +41,7 @@ def describe(image: Image) -> dict[str, Any]:
         "bad_bands": list(image.bad_bands),
         "empty_bands": np.flatnonzero(empty).tolist(),
         "usable_bands": int(usable.sum()),
-        "no_data_share": _no_data_share(image, np.flatnonzero(usable & gaps))
-        if usable.any() or not gaps.any()
-        else 1.0,
+        "no_data_share": lacking / (image.rows * image.columns) if usable.any() else float(gaps.any()),
         "value_range": [float(low[usable].min()), float(high[usable].max())] if usable.any() else None,
         "resolution_m": image.resolution_m,
         "georeferenced": image.georeferencing is not None,
@@ -79,39 +82,26 @@ def show(image: Image, preview: Path) -> None:
     print(f"  {'preview':<14}{preview}")
 
 
-def _tile_side(bands: int) -> int:
-    """A power of two, so that reads line up with the tiles of a file."""
-    return 2 ** int(math.log2(VALUES_PER_READ / bands) / 2)
+def _pixels(image: Image, bands: np.ndarray) -> Iterator[np.ndarray]:
+    """All pixels, as [bands, n] at a time. Sides are powers of two, to line up with a file's tiles."""
+    side = 2 ** int(math.log2(VALUES_PER_READ / len(bands)) / 2)
+    return (image.read(tile, bands).reshape(len(bands), -1) for tile in image.extent.tiles(side, side))
 
 
 def _survey(image: Image) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each band's least and greatest value (NaN if it has none), and whether it lacks any pixel."""
     low, high = np.full((2, image.bands), np.nan)
     gaps = np.zeros(image.bands, bool)
-    side = _tile_side(image.bands)
-    for tile in image.extent.tiles(side, side):
-        values = image.read(tile, np.arange(image.bands)).reshape(image.bands, -1)
+    for values in _pixels(image, np.arange(image.bands)):
         low = np.fmin(low, np.fmin.reduce(values, axis=1))
         high = np.fmax(high, np.fmax.reduce(values, axis=1))
         gaps |= np.isnan(values).any(axis=1)
     return low, high, gaps
 
 
-def _no_data_share(image: Image, bands: np.ndarray) -> float:
-    if not bands.size:
-        return 0.0
-    side = _tile_side(len(bands))
-    lacking = sum(
-        int(np.isnan(image.read(tile, bands)).any(axis=0).sum()) for tile in image.extent.tiles(side, side)
-    )
-    return lacking / (image.rows * image.columns)
-
-
 def _runs(bands: list[int]) -> str:
     if not bands:
         return "none"
     runs = np.split(bands, np.flatnonzero(np.diff(bands) > 1) + 1)
-    return (
-        ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
-        + " (counted from 0)"
-    )
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+    return f"{', '.join(spans)} (counted from 0)"

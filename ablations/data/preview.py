@@ -8,14 +8,9 @@ COLOUR_INFRARED_NM = (850.0, 660.0, 560.0)  # shown as red, green and blue
 LONGEST_SIDE = 1024
 
 
-def preview_stride(image: Image, longest_side: int = LONGEST_SIDE) -> int:
-    """Pixel [i, j] of the preview is pixel [i * stride, j * stride] of the image."""
-    return -(-max(image.rows, image.columns) // longest_side)
-
-
 def false_colour(image: Image, longest_side: int = LONGEST_SIDE) -> np.ndarray:
     """uint8 [h, w, 3], each channel stretched from its 2nd to its 98th percentile. No data is black."""
-    stride = preview_stride(image, longest_side)
+    stride = -(-max(image.rows, image.columns) // longest_side)
     bands = _shown_bands(image)
     values = np.empty((3, -(-image.rows // stride), -(-image.columns // stride)), np.float32)
     for tile in image.extent.tiles(stride * max(1, 256 // stride), stride * max(1, 4096 // stride)):

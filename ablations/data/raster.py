@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,11 @@ class Window(NamedTuple):
     @property
     def slices(self) -> tuple[slice, slice]:
         return slice(self.row, self.row + self.height), slice(self.column, self.column + self.width)
+
+    @property
+    def ranges(self) -> tuple[tuple[int, int], ...]:
+        """As rasterio takes a window."""
+        return (self.row, self.row + self.height), (self.column, self.column + self.width)
 
     def tiles(self, height: int, width: int) -> Iterator["Window"]:
         """Cover this window in row-major order; tiles at the far edges are smaller."""
@@ -67,6 +72,11 @@ class Labels(Raster):
 class MemoryImage(Image):
     cube: np.ndarray  # float32 [bands, rows, columns]
 
+    @classmethod
+    def of(cls, name: str, cube: np.ndarray, dtype: str = "float32", **stated: Any) -> Self:
+        bands, rows, columns = cube.shape
+        return cls(name=name, bands=bands, rows=rows, columns=columns, dtype=dtype, cube=cube, **stated)
+
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
         return self.cube[bands, *window.slices]
 
@@ -74,6 +84,10 @@ class MemoryImage(Image):
 @dataclass(kw_only=True, eq=False)
 class MemoryLabels(Labels):
     codes: np.ndarray  # int64 [rows, columns]
+
+    @classmethod
+    def of(cls, name: str, codes: np.ndarray) -> Self:
+        return cls(name=name, rows=codes.shape[0], columns=codes.shape[1], codes=codes)
 
     def read(self, window: Window) -> np.ndarray:
         return self.codes[window.slices]

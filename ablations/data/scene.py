@@ -64,8 +64,7 @@ class Scene(ScannedImagery):
         self.name_classes(labels.name if labels else None, class_names or {})
         chosen = split_blocks(self.class_counts(parts), split_seed)
         splits = {
-            split: [part for part, own in zip(parts, chosen, strict=True) if own == index]
-            for index, split in enumerate(SPLITS)
+            split: [part for part, at in zip(parts, chosen, strict=True) if at == split] for split in SPLITS
         }
         self.assign(splits | {TRANSFER: parts})
         self.label_digest = digests.labels.hexdigest()
@@ -95,11 +94,8 @@ class Scene(ScannedImagery):
 
     def view(self) -> Region:
         """The whole scene if it is small, else the surroundings of a test block."""
-        parts = (
-            self.parts["finetune", "test"]
-            or self.parts["pretrain", "test"]
-            or self.parts["pretrain", TRANSFER]
-        )
+        candidates = ("finetune", "test"), ("pretrain", "test"), ("pretrain", TRANSFER)
+        parts = next(filter(None, map(self.parts.get, candidates)))
         block = parts[len(parts) // 2].region.window
         side = max(VIEW_SIDE, 2 * self.window)
         row = 0 if self.image.rows <= side else block.row
@@ -140,14 +136,15 @@ def scene_from_files(
     cube = open_image(
         image, variable=variable, band_axis=band_axis, wavelengths=wavelengths, label_shape=shape
     )
-    common: dict[str, Any] = {
-        "window": window,
-        "split_seed": split_seed,
-        "resolution_m": resolution_m,
-        "unlabelled": unlabelled,
-    }
-    return (
-        MaskedScene(cube, *masks, **common)
-        if masks
-        else Scene(cube, label_map, block=block, gap=gap, self_supervised=self_supervised, **common)
+    common: dict[str, Any] = {"window": window, "resolution_m": resolution_m, "unlabelled": unlabelled}
+    if masks:
+        return MaskedScene(cube, *masks, split_seed=split_seed, **common)
+    return Scene(
+        cube,
+        label_map,
+        block=block,
+        gap=gap,
+        split_seed=split_seed,
+        self_supervised=self_supervised,
+        **common,
     )

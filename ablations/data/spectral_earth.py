@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from ablations.data.chip_files import some
 from ablations.data.files import (
     check_aligned,
     open_image,
@@ -22,7 +21,7 @@ from ablations.data.files import (
     read_statistics,
     read_wavelengths,
 )
-from ablations.data.files.access import reading, version
+from ablations.data.files.access import reading, some, version
 from ablations.data.files.plain_tiff import open_plain_tiff
 from ablations.data.imagery import (
     SPLITS,
@@ -37,6 +36,7 @@ from ablations.data.imagery import (
     evenly,
 )
 from ablations.data.raster import Image, Window
+from ablations.data.splits import read_lists
 from ablations.data.tile_cache import TileCache
 from ablations.errors import InputError
 
@@ -161,12 +161,7 @@ class SpectralEarth(Imagery):
         return self.root / "splits" / task / f"{split}.txt"
 
     def task_ids(self, task: str) -> dict[str, list[str]]:
-        ids = {split: sorted(read_names(self.split_list(task, split))) for split in SPLITS}
-        for first, second in (("train", "val"), ("train", "test"), ("val", "test")):
-            if both := set(ids[first]) & set(ids[second]):
-                raise InputError(
-                    f"{min(both)} is in both {self.split_list(task, first)} and {second}.txt. Keep it in one."
-                )
+        ids = read_lists({split: self.split_list(task, split) for split in SPLITS})
         # The lists are the benchmark, so they stand as they are.
         if shared := locations_of(ids["train"]) & locations_of(ids["val"] + ids["test"]):
             self.notices.append(
@@ -258,9 +253,7 @@ class SpectralEarth(Imagery):
         """Every name, and the contents of a few files."""
         if stage not in self.identities:
             names = (
-                self.ids
-                if stage == "finetune"
-                else {s: own.names.tolist() for s, own in self.unlabelled.items()}
+                self.ids if stage == "finetune" else {s: self.unlabelled[s].names.tolist() for s in SPLITS}
             )
             contents = hashlib.sha256()
             for regions in (self.regions(stage, split) for split in SPLITS):

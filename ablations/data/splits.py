@@ -1,12 +1,19 @@
-"""Assign whole blocks to splits. Splitting by pixel would leak: neighbours share their label."""
+"""Assign whole blocks, chips or clips to splits. By pixel it would leak: neighbours share their label."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
+
+from ablations.data.files import read_names
+from ablations.data.imagery import SPLITS
+from ablations.errors import InputError
 
 SHARES = np.array([0.60, 0.15, 0.25])  # train, val, test
 
 
-def split_blocks(class_counts: np.ndarray, seed: int) -> np.ndarray:
-    """Pixels of each class in each block [blocks, classes] -> each block's split, 0 to 2.
+def split_blocks(class_counts: np.ndarray, seed: int) -> list[str]:
+    """Pixels of each class in each block [blocks, classes] -> each block's split.
 
     Blocks are placed one by one, those with the rarest classes first, where they bring the splits'
     shares of each class closest to SHARES. Labelled and unlabelled blocks count as two more classes.
@@ -22,4 +29,16 @@ def split_blocks(class_counts: np.ndarray, seed: int) -> np.ndarray:
         # The growth of sum((held - share)^2 / share), less what is the same for every split.
         splits[block] = np.argmin((2 * held + portions[block]) @ portions[block] / SHARES)
         held[splits[block]] += portions[block]
-    return splits
+    return [SPLITS[index] for index in splits]
+
+
+def read_lists(
+    lists: Mapping[str, Path], resolve: Callable[[str, Path], str] = lambda entry, path: entry
+) -> dict[str, list[str]]:
+    """Each split's names, sorted. `resolve` gives the name that a list's entry stands for, or refuses it."""
+    owners: dict[str, str] = {}
+    for split, path in lists.items():
+        for entry in read_names(path):
+            if (owner := owners.setdefault(resolve(entry, path), split)) != split:
+                raise InputError(f"{entry} is in both {lists[owner]} and {path}. Keep it in one.")
+    return {split: sorted(name for name, owner in owners.items() if owner == split) for split in lists}

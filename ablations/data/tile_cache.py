@@ -17,7 +17,7 @@ from filelock import FileLock
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
 
 from ablations.console import say
-from ablations.data.files.access import reading, unchanged, version
+from ablations.data.files.access import reading, version
 from ablations.data.files.geotiff import TiffSource
 from ablations.data.files.plain_tiff import has_sidecar
 from ablations.data.files.rasters import FileImage
@@ -82,8 +82,7 @@ class TileCache:
         band_bytes = image.rows * image.columns * np.dtype(image.dtype).itemsize
         if not self.reserve(copy, len(header) + image.bands * (band_bytes + CHECKSUM_BYTES)):
             return False
-        with unchanged(image.stamp), reading(image.name):
-            stored = image.source.read(image.extent, np.arange(image.bands))
+        stored = image.read_stored(image.extent, np.arange(image.bands))
         with copy.open("r+b") as file:
             file.write(header)
             for band, values in enumerate(np.ascontiguousarray(stored, image.dtype)):
@@ -130,4 +129,4 @@ def read_copy(copy: Path, seed: int, window: Window, bands: np.ndarray) -> np.nd
         source = CopiedBands(
             file.fileno(), file.tell(), (fields["rows"], fields["columns"]), fields["dtype"], seed
         )
-        return FileImage(name=str(copy), source=source, chunk=None, **fields).read(window, bands)
+        return FileImage(name=str(copy), source=source, **fields).read(window, bands)

@@ -4,10 +4,9 @@ from math import isfinite
 
 import torch
 
-from ablations.probing.measuring import Reference, Survey
+from ablations.probing.measuring import Reference, Survey, clock_for
 from ablations.probing.result import Trial
 from ablations.probing.settings import spelled
-from ablations.probing.timing import clock_for
 from ablations.reports.wording import counted
 
 FEW_INPUTS = 8

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ablations.console import printable, say
+from ablations.data.files.access import files_under
 from ablations.errors import InputError
 from ablations.reports.wording import counted, listing
 
@@ -29,11 +30,7 @@ def find_images(folder: Path, most: int) -> list[Path]:
     """The images beneath a folder, except hidden ones. Of more than `most`, an evenly spaced sample."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.\nGive --images a folder of images.")
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if not (path.is_dir() or any(part.startswith(".") for part in path.relative_to(folder).parts))
-    ]
+    files = list(files_under(folder))
     images = [path for path in files if path.suffix.lower() in SUFFIXES]
     others = printable(listing((path.name for path in files if path.suffix.lower() not in SUFFIXES), 3))
     if not images:

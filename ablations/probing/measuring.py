@@ -1,11 +1,12 @@
 """Try each setting on each batch, against the model's dense output."""
 
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ from ablations.kernels.switch import as_ltm_inputs, sparse_call, use_ltm
 from ablations.probing.passes import Measure, count_inputs, own_errors, relative_errors, run_pass, tensors_in
 from ablations.probing.result import Trial
 from ablations.probing.settings import Layout, Setting
-from ablations.probing.timing import least_seconds
+
+FEWEST_ROUNDS, MOST_ROUNDS = 4, 24
+SECONDS_EACH = 0.5  # after the fewest rounds, a work gets about this long
 
 
 class Survey(Interception):
@@ -158,3 +161,27 @@ def measure_speedups(subject: Subject, survey: Survey, settings: list[Setting]) 
         least = np.array(least_seconds([call.dense, *works], call.query.device))
         seconds += survey.counts[shapes] * least
     return (seconds[0] / seconds[1:]).tolist()
+
+
+def clock_for(device: torch.device) -> Callable[[], float]:
+    """The clock to time with.
+
+    On one CPU thread it is the thread's own, which other processes do not advance.
+    """
+    return time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+
+
+def least_seconds(works: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """Each work's best time. They take turns, so that a change in the machine's load hits all alike."""
+    clock, synchronise = clock_for(device), torch.get_device_module(device).synchronize
+    best, deadline = [inf] * len(works), clock() + SECONDS_EACH * len(works)
+    for done in range(MOST_ROUNDS):
+        if done >= FEWEST_ROUNDS and clock() > deadline:
+            break
+        for index, work in enumerate(works):
+            synchronise(device)
+            start = clock()
+            work()
+            synchronise(device)
+            best[index] = min(best[index], clock() - start)
+    return [max(seconds, 1e-9) for seconds in best]

@@ -1,11 +1,9 @@
 """A probe's result in the terminal and in its folder."""
 
-import csv
-import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import isfinite
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -71,7 +69,8 @@ def default_folder(found: ProbeResult) -> Path:
 def write_files(found: ProbeResult, folder: Path) -> None:
     with writing_into(folder):
         write_record(folder / "probe.json", summarise(found))
-        write_text(folder / "probe.csv", to_csv(found))
+        table = found.table.assign(tile=["x".join(map(str, trial.setting.tile)) for trial in found.trials])
+        write_text(folder / "probe.csv", table.to_csv(columns=wording.COLUMNS, index=False))
         pictures = illustrate(found)
         write_text(folder / "probe.html", render_page(found, pictures))
         (folder / "figures").mkdir(exist_ok=True)
@@ -83,15 +82,6 @@ def write_files(found: ProbeResult, folder: Path) -> None:
                         draft.write_bytes(getattr(pictures[stem].plot, kind))
                 else:
                     path.unlink(missing_ok=True)  # an earlier probe's
-
-
-def to_csv(found: ProbeResult) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, wording.COLUMNS, lineterminator="\n")
-    writer.writeheader()
-    for trial in found.trials:
-        writer.writerow(without_nan(trial.row()) | {"tile": "x".join(map(str, trial.setting.tile))})
-    return text.getvalue()
 
 
 def summarise(found: ProbeResult) -> dict[str, Any]:
@@ -111,15 +101,7 @@ def summarise(found: ProbeResult) -> dict[str, Any]:
         "facts": found.facts,
         "cautions": found.cautions,
     }
-    return without_nan(summary)
-
-
-def without_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_nan(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(without_nan, value))
-    return None if isinstance(value, float) and not isfinite(value) else value
+    return json.loads(json.dumps(summary), parse_constant=lambda _: None)  # strict JSON has no NaN
 
 
 def render_page(found: ProbeResult, pictures: dict[str, Picture]) -> str:

@@ -111,7 +111,7 @@ def test_every_format_gives_the_same_reads(tmp_path, monkeypatch, name, case):
     # The paths that large files take: seeking past gaps, and reading in pieces.
     monkeypatch.setattr(stored, "SKIPPED_BYTES", 8)
     monkeypatch.setattr(rasters, "CACHED_VALUES", 100)
-    monkeypatch.setattr(stored, "PIECE_BYTES", 300)
+    monkeypatch.setattr(stored, "READ_BYTES", 300)
     assert_reads_the_cube(pickle.loads(pickle.dumps(image)))
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ablations.data.preview import false_colour, preview_stride
+from ablations.data.preview import false_colour
 from ablations.data.raster import MemoryImage
 
 
@@ -38,7 +38,6 @@ def test_other_cubes_show_three_different_bands(wavelengths):
 
 def test_a_large_image_is_sampled_at_its_stride():
     image = in_memory(noise(1, 601, 4500))
-    assert preview_stride(image, 700) == 7
     np.testing.assert_array_equal(false_colour(image, 700)[..., 0], grey(image.cube[0, ::7, ::7]))
 
 

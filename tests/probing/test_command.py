@@ -11,7 +11,7 @@ import timm
 import torch
 from PIL import Image
 
-from ablations.probing import timing
+from ablations.probing import measuring
 from ablations.probing.images import find_images, read_image
 from tests.commands import ROOT, arms, refusal
 
@@ -40,7 +40,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 @pytest.fixture(autouse=True)
 def photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(timing, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(measuring, "MOST_ROUNDS", 1)
     (folder := tmp_path / "photos").mkdir()
     for number, name in enumerate(["a.png", "b.JPG", "c é.webp"]):
         Image.fromarray(np.roll(PIXELS, number, 1)).save(folder / name)

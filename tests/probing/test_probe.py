@@ -19,7 +19,7 @@ from ablations import InputError, kernels
 from ablations.kernels.selection import recall_gains
 from ablations.kernels.selectors import mean
 from ablations.kernels.tiling import cached_tiling
-from ablations.probing import timing
+from ablations.probing import measuring
 from ablations.probing.layers import deal_tiles
 from ablations.probing.result import ProbeResult, Trial
 from ablations.probing.settings import Layout, Setting, default_tiles
@@ -34,7 +34,7 @@ probe = partial(ablations.probe, grid=GRID, prefix=1, tiles=[TILE], keep=[0.5], 
 @pytest.fixture(autouse=True)
 def quick(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(timing, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(measuring, "MOST_ROUNDS", 1)
 
 
 class Layers(nn.Module):

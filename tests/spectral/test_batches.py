@@ -5,8 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ablations.data.band_sets import band_sets
-from ablations.data.imagery import SPLITS
+from ablations.data.imagery import SPLITS, band_sets
 from ablations.data.raster import MemoryImage, MemoryLabels
 from ablations.data.scene import Scene
 from ablations.tasks.spectral.batches import SpectralBatches

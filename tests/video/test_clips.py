@@ -71,7 +71,7 @@ def test_lists_set_the_split_however_they_were_saved(folder, tmp_path):
     clips = load(folder, splits=tmp_path)
     assert names(clips) == {"train": ["b", "d/f.x"], "val": ["d/é"], "test": ["c 1"]}
     assert "1 of 5 clips are in no list" in clips.notices[0]
-    for text, message in ("b.mp4", "listed in .*train.txt and again"), ("z.mp4", "no clip under data.root"):
+    for text, message in ("b.mp4", "b.mp4 is in both .*train.txt and"), ("z.mp4", "no clip under data.root"):
         (tmp_path / "test.txt").write_text(text)
         with pytest.raises(InputError, match=message):
             load(folder, splits=tmp_path)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +45,20 @@ def reading(path: str | Path) -> Iterator[None]:
             f"Cannot read {path} ({cause}). It is truncated, damaged or in another format: "
             "copy or export it again."
         ) from error
+
+
+def files_under(root: Path) -> Iterator[Path]:
+    """The files beneath a folder, through links too. Hidden ones, such as macOS's `._` twins, are no data."""
+    if root.is_symlink() and any(root.samefile(above) for above in root.parents):
+        raise InputError(f"{root} links to a folder that holds it. Remove the link.")
+    with reading(root):
+        visible = sorted(path for path in root.iterdir() if not path.name.startswith("."))
+    for path in visible:
+        yield from files_under(path) if path.is_dir() else [path]
+
+
+def some(names: Collection[str] | Collection[Path]) -> str:
+    return min(map(str, names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def check_complete(path: Path, needed: int) -> None:

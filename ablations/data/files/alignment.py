@@ -1,12 +1,14 @@
-"""Whether a label map lies on an image's grid."""
+"""How rasters lie to each other on the map: labels on their image's grid, and chips on the same ground."""
 
+from collections import defaultdict
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from ablations.data.files.access import reading
 from ablations.data.files.gdal import parse_crs
-from ablations.data.raster import Raster
+from ablations.data.raster import Image, Raster
 from ablations.errors import InputError
 
 FIX = "Crop, resample or reproject the labels to the image's grid."
@@ -79,3 +81,26 @@ def _reproject(points: np.ndarray, source: Any, target: Any) -> np.ndarray:
 
 def _name(crs: Any) -> str:
     return ":".join(crs.to_authority() or ()) or crs.to_proj4()
+
+
+def on_shared_ground(images: list[Image], others: list[Image]) -> list[Image]:
+    """The images whose centre is less than a side away from that of another in the same CRS."""
+    from scipy.spatial import KDTree
+
+    shared: list[Image] = []
+    ours, theirs = _footprints(images), _footprints(others)
+    for crs in ours.keys() & theirs.keys():
+        here, there = (np.array(list(group[crs].values())) for group in (ours, theirs))
+        distances, nearest = KDTree(there[:, :2]).query(here[:, :2], p=np.inf)
+        shared += compress(ours[crs], distances < 0.999 * (here[:, 2] + there[nearest, 2]) / 2)
+    return shared
+
+
+def _footprints(images: list[Image]) -> dict[str, dict[Image, tuple[float, float, float]]]:
+    """By CRS, each image's centre and shorter side, in the units of that CRS."""
+    found: dict[str, dict] = defaultdict(dict)
+    for image in images:
+        if (stated := image.georeferencing) and "crs" in stated and (grid := stated.get("transform")):
+            x, y = np.reshape(tuple(grid)[:6], (2, 3)) @ (image.columns / 2, image.rows / 2, 1)
+            found[stated["crs"]][image] = x, y, min(image.columns * abs(grid.a), image.rows * abs(grid.e))
+    return found

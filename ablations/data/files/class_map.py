@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ablations.data.files.gdal import open_dataset
-from ablations.data.files.geotiff import open_geotiff
-from ablations.data.files.variables import Wanted
+from ablations.data.files.rasters import open_labels
 from ablations.data.raster import NO_CODE, Image, Window
 from ablations.errors import InputError
 from ablations.store.files import atomically
@@ -21,37 +20,26 @@ def write_class_map(path: Path, image: Image, windows_and_codes: Iterable[tuple[
     """Write int64 [height, width] codes on the image's grid. Pixels with NO_CODE or no window are no-data."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # The type depends on every code, so the windows wait on disk, at about a byte a pixel.
-    with tempfile.TemporaryFile(dir=path.parent) as spool, atomically(path) as draft:
+    with tempfile.TemporaryFile(dir=path.parent) as spool, atomically(path.absolute()) as draft:
         seen: set[int] = set()
-        count = 0
+        windows = []
         for window, codes in windows_and_codes:
             present, indices = np.unique(codes, return_inverse=True)
-            indices = indices.reshape(window.height, window.width).astype(np.min_scalar_type(len(present)))
-            for part in (np.array(window), present, indices):
-                np.save(spool, part)
+            np.save(spool, present)
+            np.save(spool, indices.reshape(window[2:]).astype(np.min_scalar_type(len(present))))
             seen.update(present.tolist())
-            count += 1
+            windows.append(window)
         dtype, no_data = _storage(seen - {NO_CODE})
         spool.seek(0)
-        profile = {
-            "height": image.rows,
-            "width": image.columns,
-            "count": 1,
-            "dtype": dtype,
-            "nodata": no_data,
-        }
-        with open_dataset(
-            draft.absolute(), "w", driver="GTiff", **profile, **LAYOUT, **image.georeferencing or {}
-        ) as file:
-            for _ in range(count):
-                (row, column, height, width), present, indices = (np.load(spool) for _ in range(3))
+        grid = {"height": image.rows, "width": image.columns, **LAYOUT, **(image.georeferencing or {})}
+        with open_dataset(draft, "w", driver="GTiff", count=1, dtype=dtype, nodata=no_data, **grid) as file:
+            for window in windows:
+                present, indices = np.load(spool), np.load(spool)
                 stored = np.where(present == NO_CODE, no_data, present).astype(dtype)
-                file.write(stored[indices], 1, window=((row, row + height), (column, column + width)))
-        try:
-            open_geotiff(
-                draft.absolute(), Wanted(cube=False)
-            )  # GDAL only logs a failure to write the last blocks
-        except (InputError, OSError, EOFError) as error:
+                file.write(stored[indices], 1, window=window.ranges)
+        try:  # GDAL only logs a failure to write the last blocks
+            open_labels(draft)
+        except InputError as error:
             raise InputError(f"Cannot write all of {path}. Check that its disk has room.") from error
 
 

@@ -7,7 +7,6 @@ stops at a long line. GDAL still interprets the map keys.
 import math
 import re
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from ablations.data.files.access import check_bands, read_text
 from ablations.data.files.gdal import georeferencing_of, open_dataset
-from ablations.data.files.stored import Arranged, Array, Contents, FlatArray, StatedWavelengths
+from ablations.data.files.stored import Contents, RawCube, StatedWavelengths
 from ablations.data.files.units import from_band_names
 from ablations.errors import InputError
 
@@ -56,11 +55,8 @@ class Header:
             self.fields[name] = value.strip("{}").strip()
 
     def wrong(self, key: str, expected: str) -> InputError:
-        found = (
-            f"has `{key} = {' '.join(self.fields[key][:40].split())}`"
-            if key in self.fields
-            else f"lacks `{key}`"
-        )
+        value = " ".join(self.fields.get(key, "")[:40].split())
+        found = f"has `{key} = {value}`" if key in self.fields else f"lacks `{key}`"
         return InputError(f"{self.path} {found}. Correct the header: it should be {expected}.")
 
     def integer(self, key: str, default: str = "") -> int:
@@ -140,20 +136,6 @@ class Header:
         return InputError(f"{self.path} has `{key} = {self.fields[key][:60]}`, which is not read. {fix}")
 
 
-@dataclass(frozen=True, slots=True)
-class Framed:
-    """Lines of values, each between bytes of padding."""
-
-    lines: FlatArray  # uint8 [lines, bytes]
-    before: int
-    shape: tuple[int, ...]  # of a line
-    dtype: np.dtype
-
-    def read(self, index: tuple[slice, ...]) -> np.ndarray:
-        used = slice(self.before, self.before + math.prod(self.shape) * self.dtype.itemsize)
-        return self.lines.read((index[0], used)).view(self.dtype).reshape(-1, *self.shape)[:, *index[1:]]
-
-
 def header_beside(data: Path) -> Header | None:
     names = [stem + suffix for stem in (data.name, data.stem) for suffix in (".hdr", ".HDR", ".Hdr")]
     return next((Header(path) for name in names if (path := data.with_name(name)).is_file()), None)
@@ -198,37 +180,25 @@ def open_envi(data: Path, header: Header) -> Contents:
     order = header.choice("byte order", {"0": "<", "1": ">"}, default="0")
     dtype = np.dtype(order + header.choice("data type", DATA_TYPES))
     axes = header.choice("interleave", INTERLEAVES, default="bsq" if sizes["b"] == 1 else "")
-    shape = tuple(sizes[axis] for axis in axes)
-    array = FlatArray(data, header.integer("header offset", "0"), shape, dtype)
-    values: Array = array
     if any(header.frame_offsets("minor")):
         raise header.refuse("minor frame offsets", export)
-    if any(padding := header.frame_offsets("major")):
-        if axes == "brc":  # programs disagree on whether a frame is then a band or a line
-            raise header.refuse("major frame offsets", f"It is read only with BIL and BIP. {export}")
-        line_bytes = math.prod(shape[1:]) * dtype.itemsize + sum(padding)
-        array = FlatArray(data, array.start, (shape[0], line_bytes), np.dtype("u1"))
-        values = Framed(array, padding[0], shape[1:], dtype)
-    size = data.stat().st_size
+    before, after = header.frame_offsets("major")
+    if (before or after) and axes == "brc":  # programs disagree on whether a frame is then a band or a line
+        raise header.refuse("major frame offsets", f"It is read only with BIL and BIP. {export}")
+    shape, start = tuple(sizes[axis] for axis in axes), header.integer("header offset", "0")
+    frame = before + math.prod(shape[1:]) * dtype.itemsize + after
+    size, end = data.stat().st_size, start + shape[0] * frame
     # A little padding is harmless. A whole spare row or band means that the header describes another cube.
-    slack = (array.end - array.start) // max(1, array.shape[0])
-    if size < array.end or size >= array.end + max(slack, 512):
-        raise InputError(
-            f"{data} has {size:,} bytes, but {header.path.name} describes {array.end:,} "
-            f"({sizes['r']} x {sizes['c']} x {sizes['b']} of {dtype.name}). "
-            + (
-                "It is truncated: copy it again, or correct the header."
-                if size < array.end
-                else "Correct the header."
-            )
+    if not end <= size < end + max(frame, 512):
+        fix = (
+            "It is truncated: copy it again, or correct the header." if size < end else "Correct the header."
         )
-    return Contents(
-        source=Arranged(values, axes, dtype),
-        rows=sizes["r"],
-        columns=sizes["c"],
-        bands=sizes["b"],
-        dtype=dtype,
-    )
+        raise InputError(
+            f"{data} has {size:,} bytes, but {header.path.name} describes {end:,} "
+            f"({sizes['r']} x {sizes['c']} x {sizes['b']} of {dtype.name}). {fix}"
+        )
+    cube = RawCube(data, start + before, shape, dtype, axes, before + after)
+    return Contents(cube, sizes["b"], sizes["r"], sizes["c"], dtype)
 
 
 def map_georeferencing(fields: dict[str, str]) -> dict[str, Any] | None:

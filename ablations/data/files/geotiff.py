@@ -1,14 +1,13 @@
 """GeoTIFF, and other TIFFs."""
 
-import functools
-import itertools
 import logging
 import math
+import operator
 import re
-import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +16,28 @@ import numpy as np
 from ablations.data.files.access import check_bands, check_complete, check_whole, pooled
 from ablations.data.files.attributes import NO_DATA_KEYS, SCALE_KEYS, Attributes, plain
 from ablations.data.files.gdal import georeferencing_of, open_dataset
-from ablations.data.files.stored import Arranged, Contents, FlatArray, Source, StatedWavelengths, WholeArray
+from ablations.data.files.stored import (
+    Contents,
+    RawCube,
+    Source,
+    StatedWavelengths,
+    read_whole,
+)
 from ablations.data.files.units import from_band_names
 from ablations.data.files.variables import Variable, Wanted, arrange
 from ablations.data.raster import Window
 from ablations.errors import InputError
-
-CHECKED_BLOCKS = 50_000
-ORIENTATION = 274  # the tag's number
 
 
 @dataclass(frozen=True, slots=True)
 class TiffSource:
     path: Path
     dtype: np.dtype
-    masked: bool
+    masked: bool = False
     alpha: int | None = None  # the band, counted from 1, in which 0 hides a pixel
 
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
-        from rasterio.windows import Window as GdalWindow
-
-        area, indexes = (
-            GdalWindow(window.column, window.row, window.width, window.height),
-            (bands + 1).tolist(),
-        )
+        area, indexes = window.ranges, (bands + 1).tolist()
         with pooled(_open_tiff, self.path) as dataset:
             values = dataset.read(indexes, window=area, out_dtype=self.dtype)
             if not self.masked:
@@ -60,9 +57,9 @@ def _open_tiff(path: str | Path) -> Any:
 def open_geotiff(path: Path, wanted: Wanted) -> Contents:
     from rasterio.enums import ColorInterp, MaskFlags
 
-    with _refusing_lost_tags(), _open_tiff(path) as dataset:
+    with first_page(path) as page, _open_tiff(path) as dataset:
         check_bands(str(path), dataset.count)
-        if (orientation := _orientation(path)) > 1:
+        if (orientation := int(page.tags.valueof("Orientation", 1))) > 1:  # GDAL does not report it
             raise InputError(
                 f"{path} has the tag Orientation = {orientation}, by which some programs flip or turn it and "
                 "others do not. Save it with its first row at the top, and its labels likewise."
@@ -78,23 +75,15 @@ def open_geotiff(path: Path, wanted: Wanted) -> Contents:
         masks = [flags for flags in dataset.mask_flag_enums[:bands] if MaskFlags.alpha not in flags]
         masked = not alike or any(flags not in ([MaskFlags.all_valid], [MaskFlags.nodata]) for flags in masks)
         source = _source(
-            path, dataset, TiffSource(path, dtype, alpha or masked, bands + 1 if alpha else None)
+            dataset, page, TiffSource(path, dtype, alpha or masked, bands + 1 if alpha else None)
         )
-        contents = _stacked_pages(path, dataset, wanted) or Contents(
-            source=source,
-            chunk=dataset.block_shapes[0] if isinstance(source, TiffSource) else None,
-            rows=dataset.height,
-            columns=dataset.width,
-            bands=bands,
-            dtype=dtype,
-            scale=dataset.scales[:bands],
-            offset=dataset.offsets[:bands],
-            wavelengths=wavelengths,
-            bad_bands=tuple(
-                band for band in range(bands) if _lowered(tags[band]).get("bbl", "").strip() in ("0", "0.0")
-            ),
-            georeferencing=georeferencing_of(dataset),
-        )
+        if not (contents := _stacked_pages(path, dataset, wanted)):
+            contents = Contents(source, bands, dataset.height, dataset.width, dtype, wavelengths=wavelengths)
+            contents.chunk = dataset.block_shapes[0] if isinstance(source, TiffSource) else None
+            contents.scale, contents.offset = dataset.scales[:bands], dataset.offsets[:bands]
+            flags = (_lowered(band_tags).get("bbl", "").strip() for band_tags in tags[:bands])
+            contents.bad_bands = tuple(band for band, flag in enumerate(flags) if flag in ("0", "0.0"))
+            contents.georeferencing = georeferencing_of(dataset)
         contents.no_data = (dataset.nodata,) if alike and dataset.nodata is not None else ()
         if wanted.cube:
             _describe_from_tags(contents, path, dataset.tags(), tags[:bands])
@@ -116,21 +105,6 @@ def _describe_from_tags(
         contents.scale, contents.offset = map(np.hstack, zip(*(own.scaling() for own in stated), strict=True))
 
 
-def _orientation(path: Path) -> int:
-    """GDAL neither applies nor reports this tag."""
-    with path.open("rb") as file:
-        header = file.read(16)
-        order, big = ">" if header[:2] == b"MM" else "<", b"+" in header[2:4]
-        start, count, entry = (
-            order + part for part in (("8xQ", "Q", "H10xH6x") if big else ("4xI", "H", "H6xH2x"))
-        )
-        file.seek(struct.unpack_from(start, header)[0])
-        (entries,) = struct.unpack(count, file.read(struct.calcsize(count)))
-        return dict(struct.iter_unpack(entry, file.read(entries * struct.calcsize(entry)))).get(
-            ORIENTATION, 1
-        )
-
-
 def _stacked_pages(path: Path, dataset: Any, wanted: Wanted) -> Contents | None:
     """ImageJ, MATLAB and tifffile write a cube as pages of one size, of which GDAL opens the first."""
     described = [text for key, text in dataset.tags(ns="SUBDATASETS").items() if key.endswith("_DESC")]
@@ -140,12 +114,11 @@ def _stacked_pages(path: Path, dataset: Any, wanted: Wanted) -> Contents | None:
     if dataset.count > 1 or not wanted.cube:
         raise InputError(f"{path} holds {len(described)} images as pages. Save the one that you mean alone.")
     check_whole(f"The stack of pages in {path}", math.prod(shape) * dtype.itemsize, "Save them as bands.")
-    pages = WholeArray(functools.partial(_decode_pages, path, len(described)), path)
+    pages = partial(read_whole, _decode_pages, path, (len(described),))
     return arrange(path, Variable(array=pages, shape=shape, dtype=dtype), wanted)[0]
 
 
-@functools.lru_cache(maxsize=2)
-def _decode_pages(path: Path, count: int, _version: object) -> np.ndarray:
+def _decode_pages(path: Path, count: int) -> np.ndarray:
     def page(number: int) -> np.ndarray:
         with _open_tiff(f"GTIFF_DIR:{number}:{path}") as dataset:
             return dataset.read(1)
@@ -154,59 +127,48 @@ def _decode_pages(path: Path, count: int, _version: object) -> np.ndarray:
 
 
 @contextmanager
-def _refusing_lost_tags() -> Iterator[None]:
-    """Tags are often stored last. When they are cut off, no-data value and all, GDAL only logs it."""
+def first_page(path: Path) -> Iterator[Any]:
+    """The first image's tags. They are often stored last, and if they are cut off, readers only log it."""
+    from tifffile import TiffFile
 
     def note(record: logging.LogRecord) -> bool:
-        if "IO error" in record.getMessage():
+        if "IO error" in record.getMessage() or "invalid value offset" in record.getMessage():
             lost.append(record)
-        return not lost
+        return not lost and record.name != "tifffile"  # it warns of no-data values that GDAL reads well
 
     lost: list[logging.LogRecord] = []
-    logger = logging.getLogger("rasterio._env")
-    logger.addFilter(note)
-    try:
-        yield
-    finally:
-        logger.removeFilter(note)
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("rasterio._env", "tifffile")):
+            logger.addFilter(note)
+            stack.callback(logger.removeFilter, note)
+        yield stack.enter_context(TiffFile(path)).pages.first
     if lost:
         raise EOFError("some of its tags lie past its end")
 
 
-def _source(path: Path, dataset: Any, decoded: TiffSource) -> Source:
-    """Check that the blocks are all there. Plain strips in order are read directly, several times faster."""
-    dtype = decoded.dtype
-    structure = dataset.tags(ns="IMAGE_STRUCTURE") | dataset.tags(1, ns="IMAGE_STRUCTURE")
-    planes = dataset.count if structure.get("INTERLEAVE") == "BAND" else 1
-    height, width = dataset.block_shapes[0]
-    grid = (
-        range(planes, 0, -1),
-        range(-(-dataset.height // height))[::-1],
-        range(-(-dataset.width // width))[::-1],
-    )
-    blocks = [
-        [int(dataset.get_tag_item(f"BLOCK_{item}_{x}_{y}", "TIFF", band) or 0) for item in ("OFFSET", "SIZE")]
-        for band, y, x in itertools.islice(itertools.product(*grid), CHECKED_BLOCKS)
-    ]
-    starts, sizes = np.array(blocks[::-1]).T
-    check_complete(path, int((starts + sizes).max()))
+def end_of_blocks(page: Any) -> int:
+    return max(map(operator.add, page.dataoffsets, page.databytecounts))
 
-    axes = "brc" if planes > 1 else "rcb"
-    lengths = {"b": dataset.count, "r": dataset.height, "c": dataset.width}
-    with path.open("rb") as file:
-        stored = dtype.newbyteorder(">" if file.read(2) == b"MM" else "<")
-    flat = FlatArray(path, int(starts[0]), tuple(lengths[axis] for axis in axes), stored)
-    bare = structure.keys() <= {"INTERLEAVE", "LAYOUT"} and width == dataset.width and not decoded.masked
-    in_order = (
-        sizes.all() and (starts[1:] == (starts + sizes)[:-1]).all() and starts[-1] + sizes[-1] == flat.end
+
+def raw_cube(path: Path, page: Any) -> RawCube | None:
+    """None unless the values lie in order and unpacked. Those are read directly, several times faster."""
+    if not page.is_final or page.is_tiled or sum(page.databytecounts) != page.nbytes:
+        return None
+    axes = "b-rc-" if page.shaped[0] > 1 else "--rcb"  # planes, depth, rows, columns and samples
+    return RawCube(
+        path, page.dataoffsets[0], page.shaped, page.dtype.newbyteorder(page.parent.byteorder), axes
     )
-    if bare and in_order:
-        return Arranged(flat, axes, stored)
-    check_whole(
-        f"Each block of {path}",
-        height * width * dataset.count // planes * dtype.itemsize,
-        "Rewrite it with gdal_translate -co TILED=YES.",
-    )
+
+
+def _source(dataset: Any, page: Any, decoded: TiffSource) -> Source:
+    """Check that the blocks are all there, and choose how to read them."""
+    path = decoded.path
+    check_complete(path, end_of_blocks(page))
+    structure = dataset.tags(ns="IMAGE_STRUCTURE") | dataset.tags(1, ns="IMAGE_STRUCTURE")
+    if structure.keys() <= {"INTERLEAVE", "LAYOUT"} and not decoded.masked and (raw := raw_cube(path, page)):
+        return raw
+    size = math.prod(dataset.block_shapes[0]) * page.shaped[-1] * decoded.dtype.itemsize
+    check_whole(f"Each block of {path}", size, "Rewrite it with gdal_translate -co TILED=YES.")
     return decoded
 
 

@@ -2,25 +2,20 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from ablations.data.files import matlab, missions
 from ablations.data.files.access import check_whole, close_stale, pooled
-from ablations.data.files.attributes import Attributes
-from ablations.data.files.coordinates import (
-    attribute,
-    base_name,
-    dimension_scales,
-    is_bare_dimension,
-    locate,
-    unpacked,
-)
+from ablations.data.files.attributes import Attributes, text
+from ablations.data.files.gdal import open_dataset
 from ablations.data.files.stored import Contents, StatedWavelengths, join
 from ablations.data.files.units import LENGTH_UNIT
 from ablations.data.files.variables import (
@@ -43,17 +38,13 @@ CHUNK_CACHE_BYTES = 2**26
 FOLDED_COLUMNS = 64  # of a matrix of pixels, to unpack at a time
 # What NetCDF leaves in a variable that names no fill value. Those of floats are too large to be values.
 NETCDF_FILLS = {"int16": -32767, "uint16": 65535, "int32": -2147483647, "uint32": 4294967295}
+EASTWARD = re.compile(r"x|lon|longitude|easting|projection_x_coordinate|degrees?_?e(ast)?", re.I)
+METRES = {"m": 1, "metre": 1, "meter": 1, "metres": 1, "meters": 1, "km": 1000}
 
 
-@dataclass(frozen=True, slots=True)
-class Hdf5Array:
-    path: Path
-    name: str
-    dtype: np.dtype
-
-    def read(self, index: tuple[slice, ...]) -> np.ndarray:
-        with pooled(_open_variable, self.path, self.name) as dataset:
-            return dataset[index].view(self.dtype)
+def _read(path: Path, name: str, dtype: np.dtype, index: tuple[slice, ...]) -> np.ndarray:
+    with pooled(_open_variable, path, name) as dataset:
+        return dataset[index].view(dtype)
 
 
 def _open_file(path: Path) -> Any:
@@ -109,7 +100,7 @@ def _open_entry(path: Path, file: Any, entries: list[Entry], wanted: Wanted) -> 
         dtype = np.dtype(dtype.str.replace("i", "u"))
     from_matlab = is_matlab or "MATLAB_class" in dataset.attrs
     variable = Variable(
-        array=Hdf5Array(path, entry.name, dtype),
+        array=partial(_read, path, entry.name, dtype),
         shape=entry.shape,
         dtype=dtype,
         transposed=from_matlab,
@@ -220,3 +211,85 @@ def _unwritten(dataset: Any, dtype: np.dtype) -> tuple[float, ...]:
     fill = np.array(dataset.fillvalue, dataset.dtype)
     marks = dtype.itemsize > 1 and (fill < 0 or fill == NETCDF_FILLS.get(dataset.dtype.name))
     return (fill.view(dtype).item(),) if marks else ()
+
+
+def attribute(item: Any, name: str) -> str:
+    return text(item.attrs.get(name))
+
+
+def base_name(item: Any) -> str:
+    return item.name.rpartition("/")[2]
+
+
+def is_bare_dimension(item: Any) -> bool:
+    """NetCDF keeps a dummy array for each dimension that has no values."""
+    return "not a netCDF variable" in attribute(item, "NAME")
+
+
+def dimension_scales(dataset: Any) -> list[Any]:
+    return [dimension[0] if len(dimension) else None for dimension in dataset.dims]
+
+
+def unpacked(item: Any) -> np.ndarray:
+    """A list of coordinates, with its own scale applied and 0 for its fill value."""
+    values, stated = np.ravel(item[()]), Attributes(item.attrs, f"{item.name} in {item.file.filename}")
+    scale, offset = stated.scaling()
+    known = ~np.isin(values, stated.no_data(values.dtype))
+    return np.where(known, values if scale == 1 and offset == 0 else values * scale + offset, 0)
+
+
+def locate(contents: Contents, dataset: Any, rows: Any, columns: Any) -> None:
+    """From the grid mapping, and the evenly spaced coordinates of pixel centres."""
+    from rasterio import Affine
+    from rasterio.crs import CRS
+
+    mapping = _grid_mapping(dataset)
+    crs = "" if mapping is None else _crs(dataset, mapping)
+    if any(scale is None or is_bare_dimension(scale) for scale in (rows, columns)):
+        if crs and len(stated := attribute(mapping, "GeoTransform").split()) == 6:
+            contents.georeferencing = {"transform": Affine.from_gdal(*map(float, stated)), "crs": crs}
+        return
+    units = [attribute(scale, "units").lower() for scale in (rows, columns)]
+    if not crs and all(re.fullmatch(r"degrees?_?(n|e|north|east)", unit) for unit in units):
+        crs = CRS.from_epsg(4326).to_wkt()
+    if not crs and not METRES.keys() >= {*units}:
+        return
+    grid = []
+    for scale, unit in zip((rows, columns), units, strict=True):
+        centres = unpacked(scale).astype(np.float64) * METRES.get(unit, 1)
+        step = (centres[-1] - centres[0]) / max(1, len(centres) - 1)
+        even = np.linspace(centres[0], centres[-1], len(centres))
+        if not step or not np.allclose(centres, even, 0, abs(step) / 4):
+            return
+        grid.append((float(step), float(centres[0] - step / 2)))
+    (down, top), (across, left) = grid
+    names = base_name(rows), *(attribute(rows, key) for key in ("axis", "standard_name", "units"))
+    rows_run_east = any(map(EASTWARD.fullmatch, names))
+    transform = (
+        Affine(0, down, top, across, 0, left) if rows_run_east else Affine(across, 0, left, 0, down, top)
+    )
+    contents.georeferencing = {"transform": transform} | ({"crs": sys.intern(crs)} if crs else {})
+    if not crs:
+        contents.resolution_m = round(abs(down * across) ** 0.5, 6)
+
+
+def _grid_mapping(dataset: Any) -> Any:
+    """In the variable's group or above. The attribute may go on to list axes, as in `crs: x y`."""
+    names = re.findall(r"[^\s:]+", attribute(dataset, "grid_mapping"))[:1] or ["crs", "spatial_ref"]
+    places = (str(group / name) for group in PurePosixPath(dataset.name).parents for name in names)
+    return next((dataset.file[place] for place in places if place in dataset.file), None)
+
+
+def _crs(dataset: Any, mapping: Any) -> str:
+    from rasterio.errors import RasterioIOError
+
+    stated = attribute(mapping, "crs_wkt") or attribute(mapping, "spatial_ref")
+    if stated or "grid_mapping_name" not in mapping.attrs:
+        return stated
+    try:  # the projection is given by its parameters, which GDAL interprets
+        with open_dataset(
+            f'NETCDF:"{Path(dataset.file.filename)}":{dataset.name}', driver="netCDF"
+        ) as opened:
+            return opened.crs.to_wkt() if opened.crs else ""
+    except RasterioIOError:  # HDF5 that is not NetCDF; its coordinates still place it
+        return ""

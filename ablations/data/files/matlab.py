@@ -1,19 +1,20 @@
 """MATLAB: files before v7.3, and what the unmixing benchmarks store in files of any version."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ablations.data.files.access import check_whole, version
+from ablations.data.files.access import check_whole
 from ablations.data.files.attributes import plain
-from ablations.data.files.stored import Array, Contents, StatedWavelengths, WholeArray
+from ablations.data.files.stored import Array, Contents, RawCube, StatedWavelengths, read_whole
 from ablations.data.files.variables import (
     Entry,
+    Load,
     Variable,
     Wanted,
     arrange,
@@ -29,14 +30,12 @@ MATLAB_NUMBERS = {"double": 8, "single": 4, "logical": 1, "sparse": 8} | {
 GRID_NAMES = (("nrow", "nrows"), ("ncol", "ncols"))
 SEARCHED_CELLS = 64
 
-Load = Callable[[str], np.ndarray]
-
 
 def open_matlab(path: Path, wanted: Wanted) -> Contents:
     from scipy.io import whosmat
 
     def load(name: str) -> np.ndarray:
-        return _arrays(path, name)[name] if "/" not in name else _load(path, name, version(path))
+        return _arrays(path, name)[name] if "/" not in name else _read(path, name)
 
     listed = whosmat(path)
     entries = fold([Entry(name, shape, kind in MATLAB_NUMBERS) for name, shape, kind in listed], load)
@@ -44,15 +43,15 @@ def open_matlab(path: Path, wanted: Wanted) -> Contents:
     if not candidates(entries, wanted):  # a struct or a cell must be loaded to be listed
         for name in (name for name, _, kind in listed if kind in ("struct", "cell")):
             check_whole(f"{name} in {path}", path.stat().st_size, fix)
-            arrays = _cached_arrays(path, name, version(path))
+            arrays = _arrays(path, name)
             entries += fold([Entry(key, own.shape, True) for key, own in arrays.items()], load)
     entry = choose(path, entries, wanted)
     item_bytes = next((MATLAB_NUMBERS[kind] for name, _, kind in listed if name == entry.name), 0)
     check_whole(f"{entry.name} in {path}", math.prod(entry.shape) * item_bytes, fix)
     variable = Variable(
-        array=WholeArray(functools.partial(_load, path, entry.name), path),
+        array=partial(_read, path, entry.name),
         shape=entry.shape,
-        dtype=_load(path, entry.name, version(path)).dtype,
+        dtype=_read(path, entry.name).dtype,
         from_matlab=True,
         wavelengths=tuple(
             StatedWavelengths(load(own.name).ravel()) for own in wavelength_entries(entries, entry, load)
@@ -70,13 +69,8 @@ def _arrays(path: Path, variable: str) -> dict[str, np.ndarray]:
     return dict(_within(variable, loadmat(path, variable_names=[variable])[variable]))
 
 
-@functools.lru_cache(maxsize=2)  # a scene and its labels
-def _cached_arrays(path: Path, variable: str, _version: object) -> dict[str, np.ndarray]:
-    return _arrays(path, variable)
-
-
-def _load(path: Path, name: str, file_version: object) -> np.ndarray:
-    return _cached_arrays(path, name.partition("/")[0], file_version)[name]
+def _read(path: Path, name: str, index: Any = ...) -> np.ndarray:
+    return read_whole(_arrays, path, (name.partition("/")[0],), name)[index]
 
 
 def _within(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
@@ -113,27 +107,20 @@ def fold(entries: list[Entry], load: Load) -> list[Entry]:
     return [as_image(entry) for entry in entries]
 
 
-@dataclass(frozen=True, slots=True)
-class Folded:
+def _read_folded(matrix: Array, pixels_first: bool, height: int, index: tuple[slice, ...]) -> np.ndarray:
     """A matrix of pixels, listed column by column, read as [rows, columns, bands]."""
-
-    matrix: Array
-    pixels_first: bool  # as stored
-    rows: int
-
-    def read(self, index: tuple[slice, ...]) -> np.ndarray:
-        rows, columns, bands = index
-        pixels = slice(columns.start * self.rows, columns.stop * self.rows)
-        block = (
-            self.matrix.read((pixels, bands)) if self.pixels_first else self.matrix.read((bands, pixels)).T
-        )
-        return block.reshape(columns.stop - columns.start, self.rows, -1)[:, rows].swapaxes(0, 1)
+    rows, columns, bands = index
+    pixels = slice(columns.start * height, columns.stop * height)
+    block = matrix((pixels, bands)) if pixels_first else matrix((bands, pixels)).T
+    return block.reshape(columns.stop - columns.start, height, -1)[:, rows].swapaxes(0, 1)
 
 
 def folded(variable: Variable, entry: Entry) -> Variable:
-    if entry.pixel_axis is None:
+    if entry.pixel_axis is None or isinstance(variable.array, RawCube):
         return variable
-    array = Folded(variable.array, (entry.pixel_axis == 0) != variable.transposed, entry.shape[0])
+    array = partial(
+        _read_folded, variable.array, (entry.pixel_axis == 0) != variable.transposed, entry.shape[0]
+    )
     return replace(variable, array=array, shape=(*entry.shape, 1)[:3], transposed=False, band_axis=2)
 
 

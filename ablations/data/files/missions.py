@@ -65,11 +65,8 @@ def _eos_grid(contents: Contents, dataset: Any) -> None:
 def _neon(contents: Contents, group: Any) -> None:
     """Its windows are the bands that water vapour absorbs."""
     windows = [group.attrs[name] for name in group.attrs if re.fullmatch(r"Band_Window_\d_Nanometers", name)]
-    if (
-        windows
-        and contents.wavelengths
-        and len(centres := np.ravel(contents.wavelengths.values)) == contents.bands
-    ):
+    centres = np.ravel(contents.wavelengths.values if contents.wavelengths else ())
+    if windows and len(centres) == contents.bands:
         absorbed = np.any([(low <= centres) & (centres <= high) for low, high in windows], axis=0)
         contents.bad_bands = tuple(sorted({*contents.bad_bands, *np.flatnonzero(absorbed).tolist()}))
     system = group.get("Metadata/Coordinate_System", {})

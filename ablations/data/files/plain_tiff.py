@@ -4,53 +4,41 @@ Only a file of which every tag is understood is taken. Any other, damaged ones i
 which also decodes compressed strips.
 """
 
+import math
 import os
 import re
 import struct
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
 from ablations.data.files.access import MAX_WHOLE_BYTES
-from ablations.data.files.geotiff import TiffSource
+from ablations.data.files.geotiff import TiffSource, end_of_blocks, first_page, raw_cube
 from ablations.data.files.rasters import FileImage
-from ablations.data.files.stored import Arranged, FlatArray
+from ablations.data.files.stored import RawCube
 
-COLUMNS, ROWS, BITS, COMPRESSION, PHOTOMETRIC = 256, 257, 258, 259, 262
-STRIP_STARTS, BANDS, STRIP_ROWS, STRIP_SIZES, PLANAR = 273, 277, 278, 279, 284
-PREDICTOR, EXTRA_BANDS, SAMPLE_FORMAT, GDAL_METADATA, GDAL_NO_DATA = 317, 338, 339, 42112, 42113
+# The size, type, compression and strips of the values, then GDAL's metadata and no-data value.
+USED = {256, 257, 258, 259, 262, 273, 277, 278, 279, 284, 317, 338, 339, 42112, 42113}
 # Descriptions, resolutions and georeferencing.
 HARMLESS = {269, 270, 282, 283, 296, 305, 306, 33432, 33550, 33922, 34264, 34735, 34736, 34737}
-USED = {COLUMNS, ROWS, BITS, COMPRESSION, PHOTOMETRIC, STRIP_STARTS, BANDS, STRIP_ROWS, STRIP_SIZES, PLANAR}
-USED |= {PREDICTOR, EXTRA_BANDS, SAMPLE_FORMAT, GDAL_METADATA, GDAL_NO_DATA}
-# Text, short, long, rational and double, each with its bytes.
-TAG_TYPES = {2: ("u1", 1), 3: ("<u2", 2), 4: ("<u4", 4), 5: ("<u8", 8), 12: ("<f8", 8)}
-SAMPLE_TYPES = {
-    (1, 8): "u1",
-    (1, 16): "<u2",
-    (2, 16): "<i2",
-    (2, 32): "<i4",
-    (3, 32): "<f4",
-}  # by format and bits
-UNCOMPRESSED, LOSSLESS = 1, (5, 8, 32946, 50000)  # LZW, Deflate by its two numbers, and Zstandard
+GDAL_METADATA, GDAL_NO_DATA = 42112, 42113
+TYPE_BYTES = {2: 1, 3: 2, 4: 4, 5: 8, 12: 8}  # text, short, long, rational and double
+DTYPES = ("uint8", "uint16", "int16", "int32", "float32")
+LOSSLESS = (5, 8, 32946, 50000)  # LZW, Deflate by its two numbers, and Zstandard
 MEANINGFUL = re.compile(rb"scale|slope|offset|no.?data|fill|missing|ignore|alpha|image_structure")
 SIGNATURE = b"II*\0"  # little-endian, and not BigTIFF
 SIDECARS = (".aux.xml", ".aux", ".msk", ".MSK", ".hdr", ".HDR", ".Hdr")
 
 
-Tags = tuple[tuple[int, str, bytes], ...]  # each one's number, type and values
+@dataclass(frozen=True)
+class Directory:
+    """The bytes of the tags that bear on the values. Files that agree in them are laid out alike."""
 
-
-class Layout(NamedTuple):
-    start: int
-    end: int
-    compressed: bool
-    axes: str
-    lengths: dict[str, int]  # of the axes b, r and c
-    dtype: np.dtype
-    no_data: tuple[int, ...]
+    tags: tuple[tuple[int, int, bytes], ...]  # each one's number, type and values
+    path: Path = field(compare=False)
 
 
 def open_plain_tiff(path: Path) -> FileImage | None:
@@ -58,23 +46,16 @@ def open_plain_tiff(path: Path) -> FileImage | None:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            start, end, compressed, axes, lengths, dtype, no_data = _layout(_tags(file, size))
-    except (OSError, LookupError, TypeError, ValueError, struct.error):
+            image, end = _interpret(Directory(_tags(file, size), path))
+    except Exception:  # `open_image` says what is wrong
         return None
     if end > size or has_sidecar(path):
         return None
-    flat = FlatArray(path, start, tuple(lengths[axis] for axis in axes), dtype)
-    return FileImage(
-        name=str(path),
-        rows=lengths["r"],
-        columns=lengths["c"],
-        bands=lengths["b"],
-        dtype=dtype.name,
-        source=TiffSource(path, dtype, masked=False) if compressed else Arranged(flat, axes, dtype),
-        no_data=no_data,
-        scaling=None,
-        chunk=None,
+    source = image.source
+    source = (
+        replace(source, file=path) if isinstance(source, RawCube) else TiffSource(path, np.dtype(image.dtype))
     )
+    return replace(image, name=str(path), source=source)
 
 
 def has_sidecar(path: Path) -> bool:
@@ -84,8 +65,7 @@ def has_sidecar(path: Path) -> bool:
     return any(os.access(stem + suffix, os.F_OK) for stem in stems for suffix in SIDECARS)
 
 
-def _tags(file: BinaryIO, size: int) -> Tags:
-    """Those that bear on the values."""
+def _tags(file: BinaryIO, size: int) -> tuple[tuple[int, int, bytes], ...]:
     signature, start = struct.unpack("<4sI", file.read(8))
     _require(signature == SIGNATURE)
     file.seek(start)
@@ -93,45 +73,39 @@ def _tags(file: BinaryIO, size: int) -> Tags:
     entries = file.read(12 * count)
     _require(file.read(4) == bytes(4))  # a further image may be a mask
     tags = []
-    for tag, kind, length, field in struct.iter_unpack("<HHI4s", entries):
-        dtype, item_bytes = TAG_TYPES[kind]
-        needed, place = length * item_bytes, int.from_bytes(field, "little")
-        _require(needed <= len(field) or place + needed <= size)
+    for tag, kind, length, inline in struct.iter_unpack("<HHI4s", entries):
+        needed, offset = length * TYPE_BYTES[kind], int.from_bytes(inline, "little")
+        _require(needed <= 4 or offset + needed <= size)
         if tag not in HARMLESS:
-            stored = field[:needed] if needed <= len(field) else os.pread(file.fileno(), needed, place)
-            tags.append((tag, dtype, stored))
+            stored = inline[:needed] if needed <= 4 else os.pread(file.fileno(), needed, offset)
+            _require(tag in USED and not (tag == GDAL_METADATA and MEANINGFUL.search(stored.lower())))
+            tags.append((tag, kind, b"" if tag == GDAL_METADATA else stored))
     return tuple(tags)
 
 
-@lru_cache(maxsize=16)  # the tiles of a data set have few
-def _layout(stored: Tags) -> Layout:
-    tags = {tag: np.frombuffer(values, dtype) for tag, dtype, values in stored}
-    _require(tags.keys() <= USED and len(tags) == len(stored))
-    compression, photometric, predictor = (
-        tags[tag].item() if tag in tags else 1 for tag in (COMPRESSION, PHOTOMETRIC, PREDICTOR)
-    )
-    compressed = compression in LOSSLESS
-    _require(photometric == 1 and (compressed or (compression, predictor) == (UNCOMPRESSED, 1)))
-    metadata = tags[GDAL_METADATA].tobytes().lower() if GDAL_METADATA in tags else b""
-    _require(not MEANINGFUL.search(metadata) and not np.any(tags.get(EXTRA_BANDS, 0)))  # or one is alpha
-    (bits,), (kind,) = (set(tags[tag].tolist()) for tag in (BITS, SAMPLE_FORMAT))
-    dtype = np.dtype(SAMPLE_TYPES[kind, bits])
-    # Only a small whole number is sure to mean here what it means to GDAL, which rounds others.
-    no_data = (int(tags[GDAL_NO_DATA].tobytes().rstrip(b"\0")),) if GDAL_NO_DATA in tags else ()
-    _require(all(abs(mark) <= 2**24 for mark in no_data))
-
-    rows, columns, bands, strip_rows = (tags[tag].item() for tag in (ROWS, COLUMNS, BANDS, STRIP_ROWS))
-    axes, planes = {1: ("rcb", 1), 2: ("brc", bands)}[tags[PLANAR].item()]
-    starts, sizes = tags[STRIP_STARTS].astype(np.int64), tags[STRIP_SIZES]
-    _require(min(rows, columns, bands, strip_rows) > 0 and len(sizes) == planes * -(-rows // strip_rows))
-    heights = np.tile(np.minimum(strip_rows, np.arange(rows, 0, -strip_rows)), planes)
-    row_bytes = columns * bands // planes * dtype.itemsize
-    if compressed:
-        _require(bool(sizes.all()) and min(strip_rows, rows) * row_bytes <= MAX_WHOLE_BYTES)
-    else:
-        _require(np.array_equal(sizes, heights * row_bytes) and np.array_equal(np.diff(starts), sizes[:-1]))
-    lengths = {"b": bands, "r": rows, "c": columns}
-    return Layout(int(starts[0]), int((starts + sizes).max()), compressed, axes, lengths, dtype, no_data)
+@lru_cache(maxsize=256)  # tifffile would add a quarter to a sample's time, and tiles have few layouts
+def _interpret(directory: Directory) -> tuple[FileImage, int]:
+    """An image that stands for every file with these tags, and the bytes that such a file needs."""
+    path = directory.path
+    with first_page(path) as page:
+        _require(page.photometric == 1 and not any(page.extrasamples))  # or a band is alpha
+        _require(page.dtype.name in DTYPES and page.bitspersample == 8 * page.dtype.itemsize)
+        # Only a small integer is sure to mean here what it means to GDAL, which rounds others.
+        no_data = (int(page.tags[GDAL_NO_DATA].value),) if GDAL_NO_DATA in page.tags else ()
+        _require(all(abs(mark) <= 2**24 for mark in no_data))
+        _require(len(page.databytecounts) == math.prod(page.chunked) and all(page.databytecounts))
+        _require(math.prod(page.chunks) * page.dtype.itemsize <= MAX_WHOLE_BYTES)
+        raw = raw_cube(path, page)
+        _require(raw is not None or page.compression in LOSSLESS)
+        return FileImage(
+            name=str(path),
+            rows=page.imagelength,
+            columns=page.imagewidth,
+            bands=page.samplesperpixel,
+            dtype=page.dtype.name,
+            source=raw or TiffSource(path, page.dtype),
+            no_data=no_data,
+        ), end_of_blocks(page)
 
 
 def _require(holds: bool) -> None:

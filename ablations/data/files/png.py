@@ -1,13 +1,13 @@
 """PNG, for label maps."""
 
-import functools
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ablations.data.files.access import check_whole, version
+from ablations.data.files.access import check_whole
 from ablations.data.files.gdal import georeferencing_of, open_dataset
-from ablations.data.files.stored import Arranged, Contents, WholeArray
+from ablations.data.files.stored import Arranged, Contents, read_whole
 from ablations.errors import InputError
 
 TRANSPARENT = -1
@@ -17,20 +17,14 @@ def open_png(path: Path) -> Contents:
     """Grey levels or palette indices. A transparent pixel is no-data."""
     with open_dataset(path, driver="PNG") as dataset:
         check_whole(str(path), 4 * dataset.height * dataset.width, "Save it as a GeoTIFF.")
-        dtype = _decode(path, version(path)).dtype
-        return Contents(
-            source=Arranged(WholeArray(functools.partial(_decode, path), path), "rc", dtype),
-            rows=dataset.height,
-            columns=dataset.width,
-            bands=1,
-            dtype=dtype,
-            no_data=(TRANSPARENT,),
-            georeferencing=georeferencing_of(dataset),
-        )
+        dtype = read_whole(_decode, path).dtype
+        source = Arranged(partial(read_whole, _decode, path, ()), "rc", dtype)
+        contents = Contents(source, 1, dataset.height, dataset.width, dtype, no_data=(TRANSPARENT,))
+        contents.georeferencing = georeferencing_of(dataset)
+        return contents
 
 
-@functools.lru_cache(maxsize=2)
-def _decode(path: Path, _version: object) -> np.ndarray:
+def _decode(path: Path) -> np.ndarray:
     import rasterio
     from rasterio.enums import ColorInterp
 

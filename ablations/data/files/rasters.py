@@ -1,8 +1,9 @@
 """Images and label maps from files. They hold no open file, so they pickle, fork and pile up freely."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,13 +14,12 @@ from ablations.data.files.geotiff import open_geotiff
 from ablations.data.files.hdf5 import open_hdf5
 from ablations.data.files.matlab import open_matlab
 from ablations.data.files.missions import describe_from_xml
-from ablations.data.files.npy import open_npy
 from ablations.data.files.png import open_png
 from ablations.data.files.stored import Contents, Source
 from ablations.data.files.tables import read_wavelengths
 from ablations.data.files.units import in_nanometres
-from ablations.data.files.variables import BAND_AXES, Wanted
-from ablations.data.raster import NO_CODE, Image, Labels, Window
+from ablations.data.files.variables import BAND_AXES, Wanted, open_npy
+from ablations.data.raster import NO_CODE, Image, Labels, Raster, Window
 from ablations.errors import InputError
 
 TIFF_SUFFIXES = (".tif", ".tiff")
@@ -47,19 +47,33 @@ def _no_data(values: np.ndarray, marks: tuple[float, ...]) -> np.ndarray:
 
 
 @dataclass(kw_only=True, eq=False)
-class FileImage(Image):
+class FileRaster(Raster):
     source: Source
     no_data: tuple[float, ...]
-    scaling: np.ndarray | None  # [2, bands]: scale and offset
-    chunk: tuple[int, int] | None
     stamp: Stamp | None = None
+
+    @classmethod
+    def of(cls, path: Path, contents: Contents, **stated: Any) -> Self:
+        shared = {
+            field.name: getattr(contents, field.name) for field in fields(FileRaster) if field.name != "name"
+        }
+        return cls(name=str(path), **shared, **stated)
+
+    def read_stored(self, window: Window, bands: np.ndarray) -> np.ndarray:
+        with unchanged(self.stamp), reading(self.name):
+            return self.source.read(window, bands)
+
+
+@dataclass(kw_only=True, eq=False)
+class FileImage(FileRaster, Image):
+    scaling: np.ndarray | None = None  # [2, bands]: scale and offset
+    chunk: tuple[int, int] | None = None
 
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
         bands = np.asarray(bands, np.intp)
         if not bands.size:
             return np.empty((0, window.height, window.width), np.float32)
-        with unchanged(self.stamp), reading(self.name):
-            stored = self.source.read(window, bands)
+        stored = self.read_stored(window, bands)
         values = np.empty(stored.shape, np.float32)
         # A few rows at a time stay in the processor's cache while their axes are reordered.
         step = max(1, CACHED_VALUES // (len(bands) * window.width))
@@ -76,15 +90,11 @@ class FileImage(Image):
 
 
 @dataclass(kw_only=True, eq=False)
-class FileLabels(Labels):
-    source: Source
-    no_data: tuple[float, ...]
+class FileLabels(FileRaster, Labels):
     scaling: tuple[float, float] | None  # scale and offset
-    stamp: Stamp | None = None
 
     def read(self, window: Window) -> np.ndarray:
-        with unchanged(self.stamp), reading(self.name):
-            stored = self.source.read(window, np.zeros(1, np.intp))[0]
+        stored = self.read_stored(window, np.zeros(1, np.intp))[0]
         missing = _no_data(stored, self.no_data)
         values = np.where(missing, stored.dtype.type(0), np.ma.getdata(stored))
         if self.scaling:
@@ -133,7 +143,6 @@ def open_image(
             f"{file} is a PNG, which serves only for labels. Give data.image a cube, such as a GeoTIFF.",
             ("data.image",),
         )
-    listed = isinstance(wavelengths, str | Path)
     centres = read_wavelengths(wavelengths) if isinstance(wavelengths, str | Path) else wavelengths
     wanted = Wanted(
         cube=True,
@@ -148,28 +157,22 @@ def open_image(
         if centres is None and contents.wavelengths is not None:
             centres = in_nanometres(contents.wavelengths, str(file), contents.bad_bands)
         if centres is not None and len(centres) != contents.bands:
-            origin = wavelengths if listed else "the file itself" if wavelengths is None else "the data set"
+            origin = "the data set" if centres is wavelengths else wavelengths or "the file itself"
             raise InputError(
                 f"{file} has {contents.bands} bands, but {origin} lists {len(centres)} wavelengths. "
                 "Give data.wavelengths a file with one for each band, bad bands included.",
                 ("data.wavelengths",),
             )
         uncalibrated = [] if centres is None else np.flatnonzero(np.equal(centres, 0)).tolist()
-        return FileImage(
-            name=str(file),
-            rows=contents.rows,
-            columns=contents.columns,
+        return FileImage.of(
+            file,
+            contents,
             bands=contents.bands,
             dtype=contents.dtype.name,
             wavelengths_nm=None if centres is None else _shared(np.asarray(centres, np.float64).tobytes()),
             bad_bands=tuple(sorted({*contents.bad_bands, *uncalibrated})),
             resolution_m=resolution_in_metres(contents.georeferencing) or contents.resolution_m,
-            start=contents.start,
-            georeferencing=contents.georeferencing,
-            stamp=contents.stamp,
-            source=contents.source,
             chunk=contents.chunk,
-            no_data=contents.no_data,
             scaling=_shared(contents.scaling.tobytes()).reshape(2, -1) if contents.scaled else None,
         )
 
@@ -182,17 +185,8 @@ def open_labels(path: str | Path, *, variable: str | None = None) -> Labels:
         raise InputError(
             f"{file} has {contents.bands} bands, but labels are one band of class codes. Check data.labels."
         )
-    return FileLabels(
-        name=str(file),
-        rows=contents.rows,
-        columns=contents.columns,
-        stamp=contents.stamp,
-        source=contents.source,
-        no_data=contents.no_data,
-        scaling=tuple(contents.scaling[:, 0].tolist()) if contents.scaled else None,
-        georeferencing=contents.georeferencing,
-        start=contents.start,
-    )
+    scaling = tuple(contents.scaling[:, 0].tolist()) if contents.scaled else None
+    return FileLabels.of(file, contents, scaling=scaling)
 
 
 @functools.lru_cache(maxsize=64)

@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,19 +14,16 @@ import numpy as np
 from ablations.data.files.access import Stamp, version
 from ablations.data.raster import Window
 
-PIECE_BYTES = 2**24
+READ_BYTES = 2**24
 SKIPPED_BYTES = 2**13  # reading through a gap of this size costs about as much as one more seek
 BUFFER_BYTES = 2**18  # stays in the processor's cache while the wanted values are picked from it
+
+Array = Callable[[tuple[slice, ...]], np.ndarray]  # takes one slice for each axis, with a start and a stop
 
 
 class Source(Protocol):
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
         """[len(bands), height, width] in the stored type; a masked array if the file has a mask."""
-
-
-class Array(Protocol):
-    def read(self, index: tuple[slice, ...]) -> np.ndarray:
-        """One slice for each axis, with a start and a stop."""
 
 
 class StatedWavelengths(NamedTuple):
@@ -34,12 +33,12 @@ class StatedWavelengths(NamedTuple):
     unit: str = ""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Contents:
     source: Source
+    bands: int
     rows: int
     columns: int
-    bands: int
     dtype: np.dtype
     no_data: tuple[float, ...] = ()
     scale: Any = 1.0  # one number, or one for each band
@@ -63,83 +62,59 @@ class Contents:
 
 
 @dataclass(frozen=True, slots=True)
-class FlatArray:
+class RawCube:
     """Uncompressed values in C order. Plain reads, since mapped pages would count as the process's memory."""
 
-    path: Path
+    file: Path | int  # or a descriptor, which stays open
     start: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    axes: str = ""  # as in `Arranged`
+    padding: int = 0  # bytes between two slices of the first axis
 
     @property
     def end(self) -> int:
         return self.start + math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self, index: tuple[slice, ...]) -> np.ndarray:
-        values = np.empty([part.stop - part.start for part in index], self.dtype)
-        strides = [math.prod(self.shape[axis + 1 :]) * values.itemsize for axis in range(values.ndim)]
-        # One read spans the inner axes, as far out as the gaps between wanted values stay small.
-        outer, span = values.ndim, values.itemsize
-        while outer:
-            wider = (values.shape[outer - 1] - 1) * strides[outer - 1] + span
-            if strides[outer - 1] - span > SKIPPED_BYTES or wider > PIECE_BYTES:
-                break
-            outer, span = outer - 1, wider
-        positions = np.array(
-            self.start + sum(part.start * step for part, step in zip(index, strides, strict=True))
-        )
-        for length, step in zip(values.shape[:outer], strides, strict=False):
-            positions = positions[..., None] + np.arange(length) * step
-        buffer = np.empty(span, np.uint8)
-        wanted = np.ndarray(values.shape[outer:], self.dtype, buffer, strides=strides[outer:])
-        pieces = values.reshape(-1, *wanted.shape)
-        with self.path.open("rb", buffering=0) as file:
-            for piece, position in enumerate(positions.ravel().tolist()):
-                fill(buffer, file.fileno(), position)
-                pieces[piece] = wanted
+    def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
+        """A slab is the window's part of a slice of the outer axis. It takes one read, or one a line."""
+        axes, item, listed = self.axes.replace("-", "").rjust(3, "b"), self.dtype.itemsize, bands.tolist()
+        spanned = listed if axes[0] == "b" else [*range(min(listed), max(listed) + 1)]
+        chosen = slice(None) if spanned == listed else bands - spanned[0]
+        wanted = {"b": spanned, "r": range(*window.ranges[0]), "c": range(*window.ranges[1])}
+        slabs, lines, line = (wanted[axis] for axis in axes)
+        line_stride, line_bytes = self.shape[self.axes.index(axes[2])] * item, len(line) * item
+        slab_stride = self.shape[self.axes.index(axes[1])] * line_stride + self.padding
+        at_once = line_stride - line_bytes <= SKIPPED_BYTES and len(lines) * line_stride <= READ_BYTES
+        offsets = [self.start + at * line_stride + line[0] * item for at in (lines[:1] if at_once else lines)]
+
+        step = line_stride if at_once else line_bytes  # between lines in the buffer
+        size = (len(lines) - 1) * step + line_bytes
+        count = min(len(slabs), BUFFER_BYTES // size + 1)  # of slabs in the buffer
+        buffer = np.empty((count * len(offsets), size // len(offsets)), np.uint8)
+        view = np.ndarray((count, len(lines), len(line)), self.dtype, buffer, strides=(size, step, item))
+        values = np.empty((len(listed), window.height, window.width), self.dtype)
+        with open(self.file, "rb", buffering=0, closefd=isinstance(self.file, Path)) as file:
+            for first in range(0, len(slabs), count):
+                few = slabs[first : first + count]
+                for target, (slab, offset) in zip(buffer, product(few, offsets), strict=False):
+                    if os.preadv(file.fileno(), [target.data], slab * slab_stride + offset) != len(target):
+                        raise EOFError("it ends too early")
+                filled = tuple(
+                    slice(first, first + count) if axis == axes[0] else slice(None) for axis in "brc"
+                )
+                values[filled] = view[: len(few)].transpose(*map(axes.index, "brc"))[chosen]
         return values
 
 
-def fill(buffer: np.ndarray, descriptor: int, position: int) -> None:
-    if os.preadv(descriptor, [buffer.data], position) != buffer.nbytes:
-        raise EOFError("it ends too early")
+def read_whole(decode: Callable[..., Any], path: Path, arguments: tuple = (), index: Any = ...) -> Any:
+    """`decode(path, *arguments)[index]`. The cache is here, so that a raster holds and pickles no values."""
+    return _decoded(decode, path, arguments, version(path))[index]
 
 
-def read_by_pixel(cube: FlatArray, window: Window, bands: np.ndarray) -> np.ndarray:
-    """From [rows, columns, bands], a few rows at a time."""
-    (_, columns, depth), (top, left, height, width) = cube.shape, window
-    values, pixel_bytes = np.empty((len(bands), height, width), cube.dtype), depth * cube.dtype.itemsize
-    buffer = np.empty((min(height, BUFFER_BYTES // (width * pixel_bytes) + 1), width, depth), cube.dtype)
-    with cube.path.open("rb", buffering=0) as file:
-        for first in range(0, height, len(buffer)):
-            lines = buffer[: height - first]
-            for row, line in enumerate(lines, top + first):
-                fill(line, file.fileno(), cube.start + (row * columns + left) * pixel_bytes)
-            values[:, first : first + len(lines)] = lines.transpose(2, 0, 1)[bands]
-    return values
-
-
-def read_by_band(cube: FlatArray, window: Window, bands: np.ndarray) -> np.ndarray:
-    """From [bands, rows, columns], with one read of whole rows for each band."""
-    (_, rows, columns), (top, _, height, width) = cube.shape, window
-    values, lines = np.empty((len(bands), height, width), cube.dtype), np.empty((height, columns), cube.dtype)
-    wanted = lines[:, window.slices[1]]
-    with cube.path.open("rb", buffering=0) as file:
-        for index, band in enumerate(bands.tolist()):
-            fill(lines, file.fileno(), cube.start + (band * rows + top) * lines.strides[0])
-            values[index] = wanted
-    return values
-
-
-@dataclass(frozen=True, slots=True)
-class WholeArray:
-    """`load(version)` caches the last few arrays, so that this object holds and pickles none."""
-
-    load: Callable[[object], np.ndarray]
-    path: Path
-
-    def read(self, index: tuple[slice, ...]) -> np.ndarray:
-        return self.load(version(self.path))[index]
+@lru_cache(maxsize=2)  # a scene and its labels
+def _decoded(decode: Callable[..., Any], path: Path, arguments: tuple, _version: object) -> Any:
+    return decode(path, *arguments)
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,18 +126,13 @@ class Arranged:
     dtype: np.dtype
 
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
-        if isinstance(self.array, FlatArray):
-            if self.axes == "rcb":
-                return read_by_pixel(self.array, window, bands)
-            if self.axes == "brc" and self.array.shape[2] * self.dtype.itemsize <= SKIPPED_BYTES:
-                return read_by_band(self.array, window, bands)
         first, last = int(bands.min()), int(bands.max())
         span = last + 1 - first
         if self.axes.lstrip("-")[0] == "b" and span > 2 * len(bands):
             return np.concatenate([self._block(window, slice(band, band + 1)) for band in bands.tolist()])
         chosen = slice(None) if np.array_equal(bands, np.arange(first, last + 1)) else bands - first
         # Unwanted bands lie between the wanted ones, so a large window is read a few rows at a time.
-        height = max(1, PIECE_BYTES // (span * window.width * self.dtype.itemsize))
+        height = max(1, READ_BYTES // (span * window.width * self.dtype.itemsize))
         pieces = [
             self._block(piece, slice(first, last + 1))[chosen] for piece in window.tiles(height, window.width)
         ]
@@ -170,7 +140,7 @@ class Arranged:
 
     def _block(self, window: Window, bands: slice) -> np.ndarray:
         parts = dict(zip("brc-", (bands, *window.slices, slice(0, 1)), strict=True))
-        block = self.array.read(tuple(parts[axis] for axis in self.axes))
+        block = self.array(tuple(parts[axis] for axis in self.axes))
         order = sorted(range(block.ndim), key=lambda axis: "-brc".index(self.axes[axis]))
         return block.transpose(order).reshape(-1, window.height, window.width)
 
@@ -211,22 +181,15 @@ class Joined:
 
 def join(parts: Sequence[Contents]) -> Contents:
     """Cubes of one size, such as those of a sensor's two spectrometers."""
-    starts = np.cumsum([0, *(part.bands for part in parts)]).tolist()
+    *starts, bands = np.cumsum([0, *(part.bands for part in parts)]).tolist()
     dtype = np.result_type(*(part.dtype for part in parts))
-    lists = [own for part in parts if (own := part.wavelengths) and len(own.values) == part.bands]
-    scale, offset = np.hstack([part.scaling for part in parts])
-    return replace(
-        parts[0],
-        source=Joined(tuple(Valid(part.source, part.no_data) for part in parts), tuple(starts[:-1]), dtype),
-        bands=starts[-1],
-        dtype=dtype,
-        no_data=(),
-        scale=scale,
-        offset=offset,
-        wavelengths=lists[0]._replace(values=np.hstack([own.values for own in lists]))
-        if len(lists) == len(parts)
-        else None,
-        bad_bands=tuple(
-            start + band for part, start in zip(parts, starts, strict=False) for band in part.bad_bands
-        ),
+    lists = [stated for part in parts if (stated := part.wavelengths) and len(stated.values) == part.bands]
+    source = Joined(tuple(Valid(part.source, part.no_data) for part in parts), tuple(starts), dtype)
+    joined = replace(parts[0], source=source, bands=bands, dtype=dtype, no_data=(), wavelengths=None)
+    joined.scale, joined.offset = np.hstack([part.scaling for part in parts])
+    joined.bad_bands = tuple(
+        at + band for at, part in zip(starts, parts, strict=True) for band in part.bad_bands
     )
+    if len(lists) == len(parts):
+        joined.wavelengths = lists[0]._replace(values=np.hstack([stated.values for stated in lists]))
+    return joined

@@ -31,7 +31,6 @@ NAME_HEADING = re.compile(
 )
 SPLIT_HEADING = re.compile(r"train(ing)?|val(id|idation)?|test(ing)?|split", re.I)
 WIDEST_TABLE = 8  # columns; a few longer rows are lists written across the page
-TWO_COLUMNS = "Head the columns center_nm and fwhm_nm."
 
 
 class Row(NamedTuple):
@@ -82,11 +81,8 @@ def read_statistics(path: str | Path, bands: int) -> tuple[np.ndarray, np.ndarra
     """Each band's mean and deviation as float32, from the columns `mean` and `std`."""
     file = existing(path, "data.statistics")
     lines = _lines(read_text(file))
-    rows = list(
-        itertools.dropwhile(
-            lambda row: "mean" not in map(str.lower, row.cells), _split(file, lines, _separator(lines))
-        )
-    )
+    rows = _split(file, lines, _separator(lines))
+    rows = list(itertools.dropwhile(lambda row: "mean" not in map(str.lower, row.cells), rows))
     headings = [cell.lower() for cell in rows[0].cells] if rows else []
     if not {"mean", "std"} <= set(headings) or len(rows) != bands + 1:
         raise InputError(f"{file} must have the headings mean and std, then a row for each of {bands} bands.")
@@ -198,11 +194,8 @@ def _number_rows(path: Path, needs_widths: bool) -> list[Row]:
     widest = max((len(row.numeric) for row in across), default=0)
     is_list = len(across) == 1 and widest > (2 if needs_widths or len(rows[0].cells) == widest else 1)
     is_list |= len(rows) == 1 and not needs_widths
-    return (
-        _transposed(path, across)
-        if across and (is_list or (len(across) <= 3 and widest > WIDEST_TABLE))
-        else rows
-    )
+    is_list |= len(across) <= 3 and widest > WIDEST_TABLE
+    return _transposed(path, across) if across and is_list else rows
 
 
 def _ungrouped(cell: str) -> str:
@@ -291,7 +284,8 @@ def _centres_and_widths(path: Path, needs_widths: bool) -> tuple[Column, Column 
         widths = [centres.pop()]
     if len(centres) != 1 or (needs_widths and len(widths) > 1):
         raise InputError(
-            f"{path} has {len(numeric)} columns of numbers, and which is which is not clear. {TWO_COLUMNS}"
+            f"{path} has {len(numeric)} columns of numbers, and which is which is not clear. "
+            "Head the columns center_nm and fwhm_nm."
         )
     return read(centres[0]), read(widths[0]) if widths and needs_widths else None
 

@@ -15,10 +15,6 @@ LENGTH_UNIT = rf"(?:{NANOMETRES}|{MICROMETRES})"
 RARE_UNITS = {"angstrom": 0.1, "millimet|mm$": 1e6, "centimet": 1e7}  # in nanometres
 
 
-def counts_bands(values: np.ndarray) -> bool:
-    return len(values) > 1 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
-
-
 def nanometres_per_unit(values: np.ndarray) -> float:
     """Told by size: it leaves no doubt, whereas headers often state the wrong unit or none."""
     middle = np.median(values)
@@ -39,7 +35,8 @@ def in_nanometres(stated: StatedWavelengths, where: str, bad_bands: Sequence[int
         raise InputError(f"{where} has a wavelength that is not a number ({error}). {fix}", keys) from error
     bad = np.isin(np.arange(len(values)), bad_bands)
     calibrated = values[(values > 0) & (~bad | bad.all())]
-    if unit == "index" or counts_bands(values) or not calibrated.size:
+    counts_bands = len(values) > 1 and values[0] in (0, 1) and (np.diff(values) == 1).all()
+    if unit == "index" or counts_bands or not calibrated.size:
         return None
     rare = [factor for name, factor in RARE_UNITS.items() if re.match(name, unit)]
     believed = rare and np.median(calibrated) * rare[0] <= LONGEST_NM

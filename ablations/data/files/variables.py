@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ablations.data.files.stored import Arranged, Array, Contents, StatedWavelengths
+from ablations.data.files.access import check_complete
+from ablations.data.files.stored import Arranged, Array, Contents, RawCube, StatedWavelengths
 from ablations.errors import InputError
 
 WAVELENGTH_NAME = re.compile(
@@ -22,6 +23,8 @@ GOOD_BAND_NAMES = ("good_wavelengths", "bbl")
 ANCILLARY_NAME = re.compile(r"uncert|(?<![a-z])(unc|err(or)?|qual(ity)?|masks?|flags?|rgb)(?![a-z])", re.I)
 BAND_AXES = {"first": 0, "middle": 1, "last": 2}
 NAMED_IN_MESSAGES = 8
+
+Load = Callable[[str], np.ndarray]  # a whole array, by its name
 
 
 class Entry(NamedTuple):
@@ -58,7 +61,7 @@ class Wanted:
 
 @dataclass(frozen=True, kw_only=True)
 class Variable:
-    array: Array
+    array: Array | RawCube
     shape: tuple[int, ...]  # as its author saw it
     dtype: np.dtype
     transposed: bool = False  # stored in Fortran order
@@ -135,7 +138,7 @@ def look_like_wavelengths(values: np.ndarray) -> bool:
     return bool(known.size and (known.min() >= 300 or (known % 1).any()))
 
 
-def wavelength_entries(entries: list[Entry], cube: Entry, load: Callable[[str], np.ndarray]) -> list[Entry]:
+def wavelength_entries(entries: list[Entry], cube: Entry, load: Load) -> list[Entry]:
     """Lists that are named so, the nearest first. Then any that alone could be meant, such as `bands`."""
     groups = set(Path(cube.name).parents)
     named = sorted(
@@ -153,9 +156,7 @@ def wavelength_entries(entries: list[Entry], cube: Entry, load: Callable[[str], 
     return named + [own for own in likely if lengths.count(max(own.shape)) == 1]
 
 
-def bad_bands(
-    entries: list[Entry], cube: Entry, bands: int, load: Callable[[str], np.ndarray]
-) -> tuple[int, ...]:
+def bad_bands(entries: list[Entry], cube: Entry, bands: int, load: Load) -> tuple[int, ...]:
     """From a list of good bands anywhere in the file, unless it lies beside another cube."""
     others = {entry.group for entry in entries if len(entry.shape) >= 3} - {cube.group}
     for entry in lists(entries):
@@ -176,14 +177,12 @@ def arrange(path: Path, variable: Variable, wanted: Wanted) -> tuple[Contents, s
     lengths = {"b": 1} | dict(zip(axes, variable.shape, strict=True))
     # A list of another length is kept too, so that the mismatch is reported.
     listed = sorted(variable.wavelengths, key=lambda stated: len(stated.values) != lengths["b"])
-    contents = Contents(
-        source=Arranged(variable.array, axes[::-1] if variable.transposed else axes, variable.dtype),
-        rows=lengths["r"],
-        columns=lengths["c"],
-        bands=lengths["b"],
-        dtype=variable.dtype,
-        wavelengths=listed[0] if listed else None,
+    array, order = variable.array, axes[::-1] if variable.transposed else axes
+    source = (
+        replace(array, axes=order) if isinstance(array, RawCube) else Arranged(array, order, variable.dtype)
     )
+    contents = Contents(source, lengths["b"], lengths["r"], lengths["c"], variable.dtype)
+    contents.wavelengths = listed[0] if listed else None
     return contents, axes
 
 
@@ -196,11 +195,8 @@ def _band_axis(path: Path, variable: Variable, wanted: Wanted) -> int:
     named = [axis for axis, name in enumerate(variable.dimensions) if BAND_DIMENSION.fullmatch(name)]
     if len(named) == 1:
         return named[0]
-    counts = (
-        [wanted.wavelength_count]
-        if wanted.wavelength_count
-        else [len(own.values) for own in variable.wavelengths]
-    )
+    listed = [len(stated.values) for stated in variable.wavelengths]
+    counts = [wanted.wavelength_count] if wanted.wavelength_count else listed
     by_labels = [axis for axis in range(3) if shape[:axis] + shape[axis + 1 :] == wanted.label_shape]
     by_count = [axis for axis in range(3) if shape[axis] in counts]
     # Two matching sizes are stronger evidence than one. The middle is rare, so it loses every tie.
@@ -225,3 +221,20 @@ def _band_axis(path: Path, variable: Variable, wanted: Wanted) -> int:
         f"Set {', or '.join(choices)}.",
         ("data.band_axis",),
     )
+
+
+def open_npy(path: Path, wanted: Wanted) -> Contents:
+    npy = np.lib.format
+    with path.open("rb") as file:
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        )
+        shape, fortran, dtype = read_header(file)
+        array = RawCube(path, file.tell(), shape[::-1] if fortran else shape, dtype)
+    if dtype.hasobject:
+        raise InputError(
+            f"{path} holds pickled objects, which are never loaded. Save a plain array of numbers."
+        )
+    check_complete(path, array.end)
+    choose(path, [Entry("an array", shape, dtype.kind in "biufc")], wanted)
+    return arrange(path, Variable(array=array, shape=shape, dtype=dtype, transposed=fortran), wanted)[0]

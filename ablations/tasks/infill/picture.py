@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,16 +21,14 @@ HIDDEN_COLOUR, NO_DATA_COLOUR = (0.85, 0.85, 0.85, 1), (0, 0, 0, 1)
 
 
 def draw_infill(module: InfillModule, evaluator: Evaluator, path: Path) -> None:
+    def make(indices: list[int]) -> Batch:
+        return {name: values[indices] for name, values in batch.items()}
+
     sampler = module.batches.sampler
     samples = sampler.adjoining(WINDOWS)
     batch, count, size = sampler.batch(samples), len(samples.places), sampler.patch_size
     every = replace(evaluator, settings=with_values(evaluator.settings, {"test_samples": None}))
-    cells = every.measure(
-        "test",
-        count,
-        partial(part_of, batch),
-        lambda part: module.run(part, module.network).cpu().numpy(),
-    )
+    cells = every.measure("test", count, make, lambda part: module.run(part, module.network).cpu().numpy())
     if not evaluator.ranks.leads:
         return
     windows = rearrange(np.concatenate(cells), "b c (h w) (p q) -> b c (h p) (w q)", p=size, w=sampler.side)
@@ -42,10 +39,6 @@ def draw_infill(module: InfillModule, evaluator: Evaluator, path: Path) -> None:
     wavelengths_nm = sampler.imagery.wavelengths_nm[samples.bands[0]]
     with atomically(path) as draft:
         figure(truth, hidden, predicted, wavelengths_nm, sampler.hide).savefig(draft, dpi=100)
-
-
-def part_of(batch: Batch, indices: list[int]) -> Batch:
-    return {name: values[indices] for name, values in batch.items()}
 
 
 def figure(

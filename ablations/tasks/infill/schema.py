@@ -4,18 +4,15 @@ from collections.abc import Collection
 
 from ablations.config.glossary import Glossary, Measure
 from ablations.config.rules import COUNT, NULL, number, one_of
-from ablations.config.schema import Schema, Values
+from ablations.config.schema import Values
 from ablations.data.settings import IMAGERY_KEYS, IMAGERY_RULES
 from ablations.errors import InputError
+from ablations.operators.grid_schema import grid_schema
 from ablations.operators.settings import (
-    ARM_EXEMPT,
     CELL_RULES,
-    FUSION_KEYS,
-    SHIPPED_ARMS,
     settle_arm,
     unused_by_arm,
 )
-from ablations.operators.tiles import own_selector
 
 CUBES = (
     "ablations.data.indian_pines.indian_pines",
@@ -67,8 +64,7 @@ def unused(values: Values, interpolated: Collection[str]) -> dict[str, str]:
     return unused_by_arm(values, interpolated) | of_data | {MOSAIC: "task=infill trains on whole windows"}
 
 
-SCHEMA = Schema(
-    arm_key="attn",
+SCHEMA = grid_schema(
     glossary=Glossary(
         measures={
             "mse": Measure("mean squared error", "min", margin=0.005),
@@ -82,21 +78,9 @@ SCHEMA = Schema(
         },
     ),
     rules=RULES,
-    open_sections=("attn", "data"),
     settle=settle,
     unused=unused,
-    added={"attn.select": "mean"},
-    exempt=ARM_EXEMPT,
     fingerprinted=IMAGERY_KEYS,
-    shipped_arms=SHIPPED_ARMS,
-    module_key="attn.module",
-    own_parts=own_selector,
-    mlp_keys=("model.mlp_ratio", "model.dim"),
-    baseline="less",
     sweep="infill",
-    checks=("Scale", "Structure"),
-    check_keys={"Scale": FUSION_KEYS},
     batch_keys=("infill", "model.patch_size"),
-    weight_keys=("model.layer_scale",),
-    group_keys={"fusion": "fusion_init_scale"},
 )

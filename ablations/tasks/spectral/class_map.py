@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from ablations.data.files import write_class_map
 from ablations.data.imagery import Region, Tiling, occupied
 from ablations.data.raster import NO_CODE, Image, Window
 from ablations.tasks.spectral.modules import Segmentation
-from ablations.tasks.spectral.picture import within
+from ablations.tasks.spectral.picture import predict
 from ablations.training.evaluation import Evaluator
 from ablations.training.module import StageModule
 
@@ -43,11 +42,4 @@ def predicted_pieces(
         region = Region(image, None, piece)
         valid = np.isfinite(batches.imagery.read(region, piece, bands)).any(0)
         tiles = Tiling([region], size, occupied(valid, size).ravel())
-        maps = evaluator.measure(
-            "test", len(tiles), partial(batches.evaluation, tiles, bands), module.predict
-        )
-        predicted = np.full(valid.shape, NO_CODE)
-        for index, classes in enumerate(classes for batch in maps for classes in batch):
-            window = tiles[index][1]
-            predicted[within(piece, window)] = codes[classes[: window.height, : window.width]]
-        yield piece, np.where(valid, predicted, NO_CODE)
+        yield piece, np.where(valid, codes[predict(module, tiles, evaluator)], NO_CODE)

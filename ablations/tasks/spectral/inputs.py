@@ -1,6 +1,6 @@
 """What a stored encoder remembers of its data: `inputs` in its `config.json`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,8 @@ class Inputs:
     origin: Origin | None
 
     def to_json(self) -> dict[str, Any]:
-        classes = self.classes and {
-            "names": self.classes.names,
-            "index_of_code": list(self.classes.index_of_code.items()),
-            "multi_label": self.classes.multi_label,
+        classes = self.classes and asdict(self.classes) | {
+            "index_of_code": [*self.classes.index_of_code.items()]
         }
         return {
             "wavelengths_nm": self.wavelengths_nm.tolist(),
@@ -49,16 +47,13 @@ def read_inputs(folder: Path) -> Inputs | None:
     try:
         if not (stored := read_config(folder).get("inputs")):
             return None
-        classes, origin = stored["classes"], stored.get("origin")
-        return Inputs(
-            np.array(stored["wavelengths_nm"], np.float64),
-            (np.array(stored["mean"], np.float32), np.array(stored["deviation"], np.float32)),
-            stored["resolution_m"],
-            classes
-            and Classes(
+        if classes := stored["classes"]:
+            classes = Classes(
                 tuple(classes["names"]), dict(classes["index_of_code"]), bool(classes.get("multi_label"))
-            ),
-            origin and Origin(**origin),
-        )
+            )
+        mean, deviation = (np.array(stored[key], np.float32) for key in ("mean", "deviation"))
+        origin = Origin(**stored["origin"]) if stored.get("origin") else None
+        wavelengths_nm = np.array(stored["wavelengths_nm"], np.float64)
+        return Inputs(wavelengths_nm, (mean, deviation), stored["resolution_m"], classes, origin)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / 'config.json'} is missing or damaged. Restore it.") from error

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from ablations.data.imagery import UNLABELLED, Classes, Imagery, Region, Tiling
 from ablations.data.preview import false_colour
 from ablations.data.raster import MemoryImage, Window
 from ablations.store.files import atomically
+from ablations.tasks.spectral.batches import read_codes
 from ablations.tasks.spectral.modules import Segmentation, Tagging
 from ablations.training.evaluation import Evaluator
 
@@ -20,24 +22,25 @@ FADED = 0.3
 LEGEND_MOST = 40
 
 
+def predict(module: Segmentation, tiles: Tiling, evaluator: Evaluator) -> np.ndarray:
+    """The classes [H,W] of the tiles' one region, UNLABELLED where no tile is scored. All ranks call it."""
+    make = partial(module.batches.evaluation, tiles, module.batches.trained_bands)
+    maps = chain(*evaluator.measure("test", len(tiles), make, module.predict))
+    predicted = np.full((area := tiles.regions[0].window)[2:], UNLABELLED)
+    for index, classes in zip(evaluator.samples("test", len(tiles)), maps, strict=True):
+        window = tiles[index][1]
+        predicted[within(area, window)] = classes[: window.height, : window.width]
+    return predicted
+
+
 def draw_prediction(module: Segmentation, evaluator: Evaluator, path: Path) -> None:
-    imagery, bands = module.batches.imagery, module.batches.trained_bands
-    view = imagery.view()
-    tiles = Tiling([view], imagery.window)
-    maps = evaluator.measure(
-        "test", len(tiles), partial(module.batches.evaluation, tiles, bands), module.predict
-    )
+    imagery = module.batches.imagery
+    tiles = Tiling([view := imagery.view()], imagery.window)
+    predicted, scored = predict(module, tiles, evaluator), len(evaluator.samples("test", len(tiles)))
     if not evaluator.ranks.leads:
         return
-    predicted = np.full(view.window[2:], UNLABELLED)
-    samples = evaluator.samples("test", len(tiles))
-    for index, tile in zip(samples, np.concatenate(maps), strict=True):
-        window = tiles[index][1]
-        predicted[within(view.window, window)] = tile[: window.height, : window.width]
     assert imagery.classes is not None
-    title = (
-        f"Prediction ({len(samples)} of {len(tiles)} windows)" if len(samples) < len(tiles) else "Prediction"
-    )
+    title = f"Prediction ({scored} of {len(tiles)} windows)" if scored < len(tiles) else "Prediction"
     with atomically(path) as draft:
         figure(imagery, imagery.classes, view, predicted, title).savefig(draft, dpi=110)
 
@@ -67,25 +70,12 @@ def draw_tags(module: Tagging, evaluator: Evaluator, path: Path) -> None:
 
 def shown_scene(imagery: Imagery, view: Region) -> MemoryImage:
     cube = imagery.read(view, view.window, imagery.band_sets["all"])
-    bands, rows, columns = cube.shape
-    return MemoryImage(
-        name="",
-        rows=rows,
-        columns=columns,
-        bands=bands,
-        dtype="",
-        wavelengths_nm=imagery.wavelengths_nm,
-        cube=cube,
-    )
+    return MemoryImage.of("", cube, wavelengths_nm=imagery.wavelengths_nm)
 
 
 def figure(imagery: Imagery, classes: Classes, view: Region, predicted: np.ndarray, title: str) -> Figure:
     scene = shown_scene(imagery, view)
-    truth = (
-        np.full_like(predicted, UNLABELLED)
-        if view.labels is None
-        else classes.indices(view.labels.read(view.window))
-    )
+    truth = classes.indices(read_codes(view, view.window))
     opacity = np.full(predicted.shape, FADED)
     for region in imagery.regions("finetune", "test"):
         if region.image is view.image:

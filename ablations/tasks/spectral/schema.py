@@ -20,20 +20,19 @@ from ablations.config.rules import (
     one_of,
     whole,
 )
-from ablations.config.schema import Schema, Values
+from ablations.config.schema import Values
 from ablations.data.settings import FILES, IMAGERY_KEYS, IMAGERY_RULES
 from ablations.errors import InputError
+from ablations.operators.grid_schema import grid_schema
 from ablations.operators.settings import (
     ARM_EXEMPT,
     ARM_RULES,
     FUSION_KEYS,
     POSITION_RULES,
-    SHIPPED_ARMS,
     WIDTHS,
     settle_arm,
     unused_by_arm,
 )
-from ablations.operators.tiles import own_selector
 
 STAGES = {"pretrain": "Pretraining", "finetune": "Fine-tuning"}
 # How an encoder reads its input. With `init_from`, the checkpoint settles these.
@@ -160,19 +159,15 @@ def cautions(values: Values) -> list[str]:
 
 def other_data(own: Values, given: Values, named: Collection[str]) -> Values:
     """The settings of other data for `eval.py`, cut up as the run's was unless overrides say otherwise."""
-    inherited = (
-        own.keys()
-        & given.keys()
-        & {*(CUTTING if given["_target_"] == own["_target_"] else ["window"]), "train_bands"}
-    )
+    cutting = CUTTING if given["_target_"] == own["_target_"] else ["window"]
+    inherited = own.keys() & given.keys() & {*cutting, "train_bands"}
     stated = {
         key: value for key, value in given.items() if value is not None or key not in FILES or key in named
     }
     return stated | {key: own[key] for key in inherited if key not in named}
 
 
-SCHEMA = Schema(
-    arm_key="attn",
+SCHEMA = grid_schema(
     glossary=Glossary(
         measures={
             "miou": Measure("mIoU", "max"),
@@ -190,11 +185,9 @@ SCHEMA = Schema(
         stages=STAGES,
     ),
     rules=RULES,
-    open_sections=("attn", "data"),
     settle=settle,
     unused=unused,
     cautions=cautions,
-    added={"attn.select": "mean"},
     exempt={
         **ARM_EXEMPT,
         "task.name": "no other task has these sections",
@@ -203,21 +196,13 @@ SCHEMA = Schema(
     },
     fingerprinted=IMAGERY_KEYS,
     stage_of={"decoder": "pretrain"},
-    shipped_arms=SHIPPED_ARMS,
-    module_key="attn.module",
-    own_parts=own_selector,
-    mlp_keys=("model.mlp_ratio", "model.dim"),
-    baseline="less",
     sweep="abc",
     first_sweep="infill",
-    checks=("Scale", "Structure"),
-    check_keys={"Scale": FUSION_KEYS},
     batch_keys=(
         *(f"{stage}.{key}" for stage in STAGES for key in SAMPLING | MASKING),
         *("pretrain.steps", "init_from", "model.patch_size", "model.input_scaling"),
     ),
     weight_keys=("init_from", "model.layer_scale"),
-    group_keys={"fusion": "fusion_init_scale"},
     named_sections=("decoder",),
     eval_rules={
         "wavelength_range_nm": CONVENTIONS["wavelength_range_nm"] | NULL,

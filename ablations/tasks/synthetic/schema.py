@@ -4,17 +4,15 @@ from collections.abc import Collection
 
 from ablations.config.glossary import Glossary, Measure
 from ablations.config.rules import COUNT, SWITCH, one_of, whole
-from ablations.config.schema import Schema, Values
+from ablations.config.schema import Values
 from ablations.errors import InputError
+from ablations.operators.grid_schema import grid_schema
 from ablations.operators.settings import (
     ARM_EXEMPT,
     CELL_RULES,
-    FUSION_KEYS,
-    SHIPPED_ARMS,
     settle_arm,
     unused_by_arm,
 )
-from ablations.operators.tiles import own_selector
 
 SKILLS = "ablations.tasks.synthetic.skills"
 MOST_FEATURES = 2**22  # in one grid
@@ -56,8 +54,7 @@ def cautions(values: Values) -> list[str]:
     ]
 
 
-SCHEMA = Schema(
-    arm_key="attn",
+SCHEMA = grid_schema(
     glossary=Glossary(
         measures={
             "accuracy": Measure("accuracy", "max"),
@@ -72,20 +69,9 @@ SCHEMA = Schema(
         },
     ),
     rules=RULES,
-    open_sections=("attn", "data"),
     settle=settle,
     unused=unused,
     cautions=cautions,
-    added={"attn.select": "mean"},
     exempt=ARM_EXEMPT | {"task.name": "it is hashed as `task`"},
-    shipped_arms=SHIPPED_ARMS,
-    module_key="attn.module",
-    own_parts=own_selector,
-    mlp_keys=("model.mlp_ratio", "model.dim"),
-    baseline="less",
     sweep="synthetic",
-    checks=("Scale", "Structure"),
-    check_keys={"Scale": FUSION_KEYS},
-    weight_keys=("model.layer_scale",),
-    group_keys={"fusion": "fusion_init_scale"},
 )

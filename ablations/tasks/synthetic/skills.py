@@ -61,9 +61,7 @@ class Shift(SymbolSkill):
 class Parity(Skill):
     """A cell holds its band's bit and its patch's, both under noise. It must give their exclusive or."""
 
-    @property
-    def classes(self) -> int:
-        return 2
+    classes = 2
 
     def draw(self, random: np.random.Generator, count: int) -> Grids:
         of_band = random.integers(2, size=(count, self.bands, 1))

@@ -1,18 +1,19 @@
 """The mp4 files under a folder, their splits, and the actions and poses that lie beside them."""
 
 import hashlib
-import os
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from ablations.data.files import Video, open_video, read_minecraft, read_names, read_real_estate
-from ablations.data.files.access import Stamp, reading, unchanged
-from ablations.data.splits import SHARES
+from ablations.data.files import Video, open_video, read_minecraft, read_real_estate
+from ablations.data.files.access import Stamp, files_under, reading, unchanged
+from ablations.data.imagery import SPLITS
+from ablations.data.splits import SHARES, read_lists
 from ablations.errors import InputError
 from ablations.models.initialisation import derive_seed
-from ablations.tasks.video.footage import SPLITS
 
 MINECRAFT, REAL_ESTATE = ".npz", ".txt"
 SPLIT_FOLDERS = {"train": "train", "training": "train", "val": "val", "validation": "val", "test": "test"}
@@ -30,7 +31,13 @@ class Clip:
 
 def find_clips(root: Path) -> tuple[list[Clip], str | None]:
     """The clips in order of name, and the extension of the files beside them, if there are any."""
-    files = files_under(root)
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Set data.root to a folder of clips.")
+    files: dict[tuple[str, str], Path] = {}  # by name and lower-case extension
+    for path in files_under(root):
+        key = path.relative_to(root).with_suffix("").as_posix(), path.suffix.lower()
+        if key[1] in (".mp4", MINECRAFT, REAL_ESTATE) and files.setdefault(key, path) != path:
+            raise InputError(f"{files[key]} and {path.name} differ only in case. Keep one.")
     names = sorted(name for name, extension in files if extension == ".mp4")
     if not names:
         raise InputError(f"{root} holds no mp4 file. Set data.root to a folder of clips.")
@@ -46,27 +53,6 @@ def find_clips(root: Path) -> tuple[list[Clip], str | None]:
         pixels = sampled_digest(video.path) + video.corrections
         clips.append(Clip(name, video, sidecar, pixels, whole_digest(sidecar) if sidecar else None))
     return clips, kind
-
-
-def files_under(root: Path) -> dict[tuple[str, str], Path]:
-    """By name and lower-case extension. Hidden files, such as macOS's `._` twins, are not data."""
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder. Set data.root to a folder of clips.")
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
-
-    files: dict[tuple[str, str], Path] = {}
-    for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
-        here = Path(folder)
-        if any(here.samefile(above) for above in here.parents):
-            raise InputError(f"{here} links to a folder that holds it. Remove the link.")
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for path in (here / name for name in sorted(names) if not name.startswith(".")):
-            key = path.relative_to(root).with_suffix("").as_posix(), path.suffix.lower()
-            if key[1] in (".mp4", MINECRAFT, REAL_ESTATE) and files.setdefault(key, path) != path:
-                raise InputError(f"{files[key]} and {path.name} differ only in case. Keep one.")
-    return files
 
 
 def sampled_digest(path: Path) -> str:
@@ -86,56 +72,43 @@ def whole_digest(path: Path) -> str:
 
 def split_clips(clips: list[Clip], lists: Path | None, seed: int) -> dict[str, list[Clip]]:
     """By the user's lists, else by top folders. What those leave open is drawn from the training clips."""
-    splits = by_lists(clips, lists) if lists else by_folders(clips)
-    drawn = sorted(splits["train"], key=lambda clip: derive_seed(seed, clip.name))
-    total = len(drawn)
+    split_of = by_lists(clips, lists) if lists else by_folders(clips)
+    drawn = sorted((name for name in split_of if split_of[name] == "train"), key=partial(derive_seed, seed))
+    unused = iter(drawn)
     for split, share in zip(SPLITS[1:], SHARES[1:], strict=True):
-        if not splits[split]:
-            count = max(1, round(share * total))
-            splits[split], drawn = drawn[:count], drawn[count:]
-    return {
-        split: sorted(found, key=lambda clip: clip.name)
-        for split, found in (splits | {"train": drawn}).items()
-    }
+        if split not in split_of.values():
+            split_of |= dict.fromkeys(islice(unused, max(1, round(share * len(drawn)))), split)
+    return {split: [clip for clip in clips if split_of.get(clip.name) == split] for split in SPLITS}
 
 
-def by_folders(clips: list[Clip]) -> dict[str, list[Clip]]:
-    places = [
-        SPLIT_FOLDERS.get(clip.name.partition("/")[0].lower()) if "/" in clip.name else None for clip in clips
-    ]
-    if any(places) and not all(places):
+def by_folders(clips: list[Clip]) -> dict[str, str]:
+    tops = {clip.name: clip.name.partition("/")[0].lower() for clip in clips if "/" in clip.name}
+    split_of = {name: SPLIT_FOLDERS[top] for name, top in tops.items() if top in SPLIT_FOLDERS}
+    if split_of and (outside := [clip for clip in clips if clip.name not in split_of]):
         raise InputError(
-            f"{clips[places.index(None)].video.path} lies outside the folders of the splits "
+            f"{outside[0].video.path} lies outside the folders of the splits "
             f"({', '.join(SPLIT_FOLDERS)}), which other clips are in. Move it into one, or set data.splits."
         )
-    return {
-        split: [clip for clip, place in zip(clips, places, strict=True) if (place or "train") == split]
-        for split in SPLITS
-    }
+    return split_of or {clip.name: "train" for clip in clips}
 
 
-def by_lists(clips: list[Clip], folder: Path) -> dict[str, list[Clip]]:
+def by_lists(clips: list[Clip], folder: Path) -> dict[str, str]:
     if not folder.is_dir():
         raise InputError(
             f"{folder} is not a folder. Set data.splits to one with train.txt, val.txt and test.txt."
         )
-    known = {clip.name: clip for clip in clips}
-    splits: dict[str, list[Clip]] = {split: [] for split in SPLITS}
-    listed: dict[str, Path] = {}
-    for split in SPLITS:
-        path = folder / f"{split}.txt"
-        for entry in read_names(path):
-            name = entry[:-4] if entry.lower().endswith(".mp4") else entry
-            if name not in known:
-                raise InputError(
-                    f"{path} lists {entry}, which is no clip under data.root. "
-                    f"Write each clip's path from there, such as {clips[0].name}.mp4."
-                )
-            if name in listed:
-                raise InputError(f"{entry} is listed in {listed[name]} and again in {path}. Keep one.")
-            listed[name] = path
-            splits[split].append(known[name])
-    return splits
+    known = {clip.name for clip in clips}
+
+    def resolve(entry: str, path: Path) -> str:
+        if (name := entry[:-4] if entry.lower().endswith(".mp4") else entry) not in known:
+            raise InputError(
+                f"{path} lists {entry}, which is no clip under data.root. "
+                f"Write each clip's path from there, such as {clips[0].name}.mp4."
+            )
+        return name
+
+    listed = read_lists({split: folder / f"{split}.txt" for split in SPLITS}, resolve)
+    return {name: split for split, names in listed.items() for name in names}
 
 
 class Controls:

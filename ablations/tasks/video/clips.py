@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ablations.data.imagery import SPLITS
 from ablations.errors import InputError
 from ablations.tasks.video.clip_files import MINECRAFT, Clip, Controls, find_clips, split_clips
-from ablations.tasks.video.footage import SPLITS, Episode, Footage, held_out_length
+from ablations.tasks.video.footage import Episode, Footage, held_out_length
 
 MINECRAFT_SKIP = 100  # as in WorldMem
 

@@ -2,18 +2,18 @@
 
 import hashlib
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from einops import rearrange
 
+from ablations.data.imagery import SPLITS
 from ablations.data.indian_pines import load_rasters
 from ablations.data.preview import COLOUR_INFRARED_NM
 from ablations.data.raster import Window
 from ablations.errors import InputError
-from ablations.tasks.video.footage import SPLITS, Episode, Footage, held_out_length
-from ablations.tasks.video.paths import stay_away, wander
+from ablations.tasks.video.footage import Episode, Footage, held_out_length
 from ablations.tasks.video.visits import find_visits
 from ablations.training.batches import stream
 
@@ -22,6 +22,7 @@ FLIGHTS = {"train": 512, "val": 32, "test": 128}
 ROOM = 64  # a path over the scene fits a square of this side, and so every region
 LEAST_REVISITS, LEAST_FIRST_VISITS = 0.2, 0.05  # shares of a flight's generated pixels
 ATTEMPTS = 20  # for each flight, on average
+Place = list[int]  # row and column, from 0 to `room`, in steps of the camera
 
 
 class Flights(Footage):
@@ -44,13 +45,8 @@ class Flights(Footage):
         test_context: int | None = None,
     ) -> None:
         if test_frames is not None:
-            ground: dict[str, Any] = {
-                "size": size,
-                "stride": stride,
-                "positions": positions,
-                "pieces": pieces,
-            }
-            self.short = Flights(frames=frames, context=context, absence=absence, **ground)
+            alike = partial(Flights, size=size, stride=stride, positions=positions, pieces=pieces)
+            self.short = alike(frames=frames, context=context, absence=absence)
         super().__init__(*held_out_length(frames, context, test_frames, test_context), size, size)
         if size % stride or size > ROOM // 2:
             raise InputError(
@@ -170,3 +166,61 @@ def patchwork(
     squares = np.stack([ground[row : row + side, column : column + side] for row, column in corners])
     laid = squares[random.integers(pieces, size=(-(-room // side),) * 2)]
     return rearrange(laid, "rows columns y x ... -> (rows y) (columns x) ...")
+
+
+def towards(goal: Place, place: Place, speed: int) -> Place:
+    way = [to - at for at, to in zip(place, goal, strict=True)]
+    share = speed / max(*map(abs, way), speed)
+    return [at + round(share * length) for at, length in zip(place, way, strict=True)]
+
+
+def distance(first: Place, second: Place) -> int:
+    return max(abs(one - other) for one, other in zip(first, second, strict=True))
+
+
+def wander(random: np.random.Generator, frames: int, context: int, room: int, fastest: int) -> np.ndarray:
+    """A path [F,2] within 0 to `room`, from goal to goal at a changing speed.
+
+    Once the given frames are over, the first goal and most later ones are places that they showed.
+    """
+    places = random.integers(room + 1, size=(frames + 1, 2)).tolist()
+    speeds = random.integers((fastest + 1) // 2, fastest + 1, size=frames).tolist()
+    returning, earlier = random.random(frames) < 0.7, random.integers((context + 1) // 2, size=frames)
+    path, goal = [places[-1]], places[0]
+    for frame in range(1, frames):
+        if frame == context or path[-1] == goal:
+            back = frame == context or (frame > context and returning[frame])
+            goal = path[earlier[frame]] if back else places[frame]
+        path.append(towards(goal, path[-1], speeds[frame]))
+    return np.array(path, np.int64)
+
+
+def stay_away(
+    random: np.random.Generator, frames: int, context: int, room: int, fastest: int, view: int
+) -> np.ndarray:
+    """A path [F,2] that leaves its home in a random given frame, and returns only once those are over.
+
+    It ends the given frames near home, and from there flies back the way it first came.
+    """
+    slowest = (fastest + 1) // 2
+
+    def anywhere() -> Place:
+        return random.integers(room + 1, size=2).tolist()
+
+    def fly(start: Place, goals: list[Place], length: int, absent: bool = False) -> list[Place]:
+        path, goal = [start], goals.pop(0)
+        while len(path) <= length:
+            away = distance(path[-1], home)
+            late = absent and away - slowest * (length - len(path)) > view + fastest
+            place = towards(home if late else goal, path[-1], int(random.integers(slowest, fastest + 1)))
+            blocked = absent and distance(place, home) < min(view, away)
+            if not blocked:
+                path.append(place)
+            if blocked or place == goal:
+                goal = goals.pop(0) if goals else anywhere()
+        return path
+
+    home, leaving = anywhere(), int(random.integers(context))
+    before = fly(home, [anywhere()], leaving)
+    path = before[::-1] + fly(home, [anywhere()], context - 1 - leaving, absent=True)[1:]
+    return np.array(path + fly(path[-1], before[::view], frames - context)[1:], np.int64)

@@ -7,7 +7,6 @@ import numpy as np
 
 from ablations.errors import InputError
 
-SPLITS = ("train", "val", "test")
 MOST_PIXELS = 2**28  # in one episode: 1,100 frames of 640 x 360
 
 

@@ -26,10 +26,5 @@ def reference_scores(footage: Footage, split: str, samples: tuple[int, ...]) -> 
             rollout = truth.copy()
             rollout[footage.context :] = guess(truth[: footage.context])
             tallies[name].append(tally_attempt(Attempt(truth, rollout, episode.offsets, None), footage))
-    return {
-        name: {
-            f"{split}/{metric}": score
-            for metric, score in summarise(own, footage, selects_tiles=False).items()
-        }
-        for name, own in tallies.items()
-    }
+    scores = {name: summarise(totals, footage, selects_tiles=False) for name, totals in tallies.items()}
+    return {name: {f"{split}/{key}": value for key, value in scores[name].items()} for name in scores}

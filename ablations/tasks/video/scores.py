@@ -53,9 +53,8 @@ def metric_names(footage: Footage, selects_tiles: bool) -> list[str]:
         of_tiles = ["revisit/hit_rate"]
     names = [part + measure for measure in measures(footage) for part in parts]
     names += [*of_tiles, "mass_recall"] if selects_tiles else []
-    return (
-        names if footage.short else [*names, "loss"]
-    )  # a long training pass would cost more than the rollout
+    # On long episodes, the pass for the loss would cost more than the rollout.
+    return names if footage.short else [*names, "loss"]
 
 
 def absences(footage: Footage) -> dict[int, str]:
