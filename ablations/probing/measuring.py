@@ -173,7 +173,8 @@ def clock_for(device: torch.device) -> Callable[[], float]:
 
 def least_seconds(works: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
     """Each work's best time. They take turns, so that a change in the machine's load hits all alike."""
-    clock, synchronise = clock_for(device), torch.get_device_module(device).synchronize
+    clock = clock_for(device)
+    synchronise = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
     best, deadline = [inf] * len(works), clock() + SECONDS_EACH * len(works)
     for done in range(MOST_ROUNDS):
         if done >= FEWEST_ROUNDS and clock() > deadline:

@@ -274,3 +274,10 @@ def test_it_writes_a_page_a_table_and_figures():
     pd.testing.assert_frame_equal(stored, found.table.assign(tile="1x2x2"))
     record = json.loads((found.folder / "probe.json").read_text())
     assert (record["format"], record["choice"], record["rows"][1]["errors"]) == (1, 0, found.trials[1].errors)
+
+
+def test_timing_waits_for_any_accelerator(monkeypatch):
+    waits, apple = [], torch.device("mps")  # whose own `synchronize` takes no device
+    monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
+    measuring.least_seconds([lambda: waits.append("work")], apple)
+    assert waits == [apple, "work", apple]

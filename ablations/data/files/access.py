@@ -1,5 +1,6 @@
 """What every reader shares: limits, errors that name the file, and a small pool of open files."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -173,4 +174,5 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
+atexit.register(_close_all_but, 0)  # once h5py is torn down, closing a file would print a traceback
 os.register_at_fork(before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock)

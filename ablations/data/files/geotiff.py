@@ -128,11 +128,11 @@ def _decode_pages(path: Path, count: int) -> np.ndarray:
 
 @contextmanager
 def first_page(path: Path) -> Iterator[Any]:
-    """The first image's tags. They are often stored last, and if they are cut off, readers only log it."""
+    """The first image's tags. They are often stored last, and if they are cut off, GDAL only logs it."""
     from tifffile import TiffFile
 
     def note(record: logging.LogRecord) -> bool:
-        if "IO error" in record.getMessage() or "invalid value offset" in record.getMessage():
+        if "IO error" in record.getMessage():
             lost.append(record)
         return not lost and record.name != "tifffile"  # it warns of no-data values that GDAL reads well
 
