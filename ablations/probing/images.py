@@ -1,5 +1,6 @@
 """A folder of ordinary images."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ SUFFIXES = (
     ".ppm",
     ".pgm",
 )
+DEEP_SAMPLES = re.compile(r"I;16|;16[BLN]|65535")  # in the arguments of Pillow's decoders
+BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # two TIFF tags, and a value of the second
 
 
 def find_images(folder: Path, most: int) -> list[Path]:
@@ -52,14 +55,24 @@ def read_image(path: Path) -> Image.Image:
     """Read an image as a viewer shows it: upright, in 8-bit colour, and on white where it is transparent."""
     try:
         with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
+            is_deep = any(DEEP_SAMPLES.search(str(tile[3])) for tile in stored.tile)  # until it is loaded
+            image = in_8_bits(ImageOps.exif_transpose(stored), stored)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {path}: {error}.\nRemove it, or save it again.") from error
-    # Pillow's own conversion would clip deeper values at 255, and so give a white image.
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
+    if image.mode in ("I", "F"):
+        raise InputError(f"The image {path} holds numbers without a stated white.\nSave it as an 8-bit PNG.")
+    if is_deep and np.max(image.convert("RGB")) < 64:
         raise InputError(
-            f"The image {path} holds numbers without a stated white.\nSave it as an 8-bit or 16-bit PNG."
+            f"The 16-bit image {path} stays below a quarter of white: it is dark, or holds only 8 to 14 bits."
+            "\nSave it in 8 bits, or scale it so that white is 65535."
         )
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def in_8_bits(image: Image.Image, stored: Image.Image) -> Image.Image:
+    """Scale deep grey by the white that its file states. Pillow's own conversion would clip it at 255."""
+    if not (image.mode.startswith("I;16") or (image.mode == "I" and stored.format in ("PNG", "PPM"))):
+        return image
+    tags = getattr(stored, "tag_v2", {})
+    grey = (np.asarray(image) >> (tags.get(BITS_PER_SAMPLE, [16])[0] - 8)).astype(np.uint8)
+    return Image.fromarray(255 - grey if tags.get(PHOTOMETRIC) == WHITE_IS_ZERO else grey)

@@ -11,6 +11,8 @@ import timm
 import torch
 from PIL import Image
 
+from ablations.data.files.gdal import open_dataset
+from ablations.errors import InputError
 from ablations.probing import measuring
 from ablations.probing.images import find_images, read_image
 from tests.commands import ROOT, arms, refusal
@@ -35,6 +37,7 @@ def largest(sparse, dense):
     return (sparse - dense).abs().amax((1, 2))
 """
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+GREY = np.arange(256, dtype=np.uint16).reshape(1, 16, 16)
 
 
 @pytest.fixture(autouse=True)
@@ -146,6 +149,36 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     opaque = grey > 127
     cut_out = read(np.dstack([PIXELS, opaque.astype(np.uint8) * 255]))
     assert np.array_equal(cut_out, np.where(opaque[..., None], PIXELS, 255))
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "options"),
+    [
+        ("12.tif", GREY * 16 + 15, {"driver": "GTiff", "nbits": 12}),
+        ("inverted.tif", 65535 - GREY * 257, {"driver": "GTiff", "photometric": "miniswhite"}),
+        ("12.pgm", GREY * 16 + GREY // 16, {"driver": "PNM", "maxval": 4095}),
+        ("colour.png", GREY.repeat(3, 0) * 257, {"driver": "PNG"}),
+    ],
+)
+def test_white_is_what_a_deep_file_states(tmp_path, name, stored, options):
+    image = read_image(write_deep(tmp_path / name, stored, **options))
+    assert np.array_equal(image, np.dstack([GREY[0]] * 3))
+
+
+@pytest.mark.parametrize("driver", ["PNG", "GTiff", "PNM"])
+@pytest.mark.parametrize(("channels", "bits"), [(1, 8), (1, 12), (1, 14), (3, 12)])
+def test_fewer_bits_than_a_file_states_are_refused(tmp_path, driver, channels, bits):
+    options = {"photometric": "rgb"} if (driver, channels) == ("GTiff", 3) else {}
+    path = write_deep(tmp_path / "a.ppm", GREY.repeat(channels, 0) << (bits - 8), driver=driver, **options)
+    with pytest.raises(InputError, match=r"16-bit image .*a\.ppm"):
+        read_image(path)
+
+
+def write_deep(path, values, **options):
+    count, height, width = values.shape
+    with open_dataset(path, "w", count=count, height=height, width=width, dtype="uint16", **options) as file:
+        file.write(values)
+    return path
 
 
 def test_help_does_not_wait_for_heavy_libraries():
