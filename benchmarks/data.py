@@ -32,7 +32,7 @@ PRETRAINING = (
     *("data=spectral_earth", "data.task=null", "model.input_scaling=clipped"),
     *("pretrain.band_share=[0.25,0.25]", f"pretrain.batch_size={LOCATIONS - 2}"),
 )
-# An estimate: four cards of 989 TFLOP/s in bf16, a fifth of that reached, and 32 GFLOP to train on a sample.
+# An estimate: four GPUs of 989 TFLOP/s in bf16, a fifth of that reached, and 32 GFLOP to train on a sample.
 FOUR_H100_SAMPLES_PER_SECOND = 4 * 989e12 * 0.2 / 32e9
 # A process of its own for each command. Its `ru_maxrss` would not do: that starts at its parent's.
 PEAK = """
@@ -126,8 +126,8 @@ def check_values(batches: SpectralBatches, bands: np.ndarray) -> None:
     indices = list(range(8))
     paths = [Path(batches.tiles[index][0].image.name, "00000.tif") for index in indices]
     stored = np.stack([plain_read(path, batches.imagery.bands[bands]) for path in paths])
-    mean, deviation = (values[bands, None, None] for values in batches.statistics)
-    expected = (np.where(stored == NO_DATA, 0, (stored - mean) / deviation) / 4 + 0.5).clip(0, 1)
+    mean, std = (values[bands, None, None] for values in batches.statistics)
+    expected = (np.where(stored == NO_DATA, 0, (stored - mean) / std) / 4 + 0.5).clip(0, 1)
     if not np.array_equal(batches.evaluation(batches.tiles, bands, indices)["image"], expected):
         raise RuntimeError("The loader's values differ from rasterio's.")
 

@@ -16,7 +16,7 @@ from ablations.data.files.stored import RawCube
 from ablations.data.raster import Image, Labels, MemoryImage, MemoryLabels, Window
 
 MEMORY_BYTES = 2**27
-PIECE_BYTES = 2**25
+BLOCK_BYTES = 2**25
 
 # By their contents: the data sets of a study may differ only in how they cut one image.
 HELD: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
@@ -82,12 +82,12 @@ def unpacked(image: Image, chunk: tuple[int, int]) -> UnpackedImage:
     digest = xxh3_128(pickle.dumps(description(image)))
     weakref.finalize(copy, copy.file.close)
     height, width = chunk
-    rows = max(1, PIECE_BYTES // (4 * width * image.bands))
+    rows = max(1, BLOCK_BYTES // (4 * width * image.bands))
     for chunks in image.extent.tiles(height * max(1, rows // height), width):
-        for piece in chunks.tiles(rows, width):
-            lines = image.read(piece, np.arange(image.bands)).transpose(1, 2, 0)
-            for row, line in enumerate(lines, piece.row):
-                copy.file.seek(4 * (row * image.columns + piece.column) * image.bands)
+        for block in chunks.tiles(rows, width):
+            lines = image.read(block, np.arange(image.bands)).transpose(1, 2, 0)
+            for row, line in enumerate(lines, block.row):
+                copy.file.seek(4 * (row * image.columns + block.column) * image.bands)
                 copy.file.write(stored := line.tobytes())
                 digest.update(stored)
     copy.file.flush()

@@ -14,7 +14,7 @@ from ablations.data.files.access import files_under, some
 from ablations.data.files.alignment import on_shared_ground
 from ablations.data.imagery import SPLITS, TRANSFER, Origin, Region, corner, digest
 from ablations.data.raster import Image
-from ablations.data.scan import Digests, Part, ScannedImagery
+from ablations.data.scan import Digests, ScannedImagery, ScannedRegion
 from ablations.data.splits import read_lists, split_blocks
 from ablations.errors import InputError
 
@@ -96,9 +96,9 @@ class Chips(ScannedImagery):
         every = sorted(pixels for pixels, _ in self.digests.values())
         self.origin = Origin(digest(every), self.identity("pretrain")["chips"])
 
-    def scan_all(self, chips: dict[str, Region]) -> dict[str, Part]:
+    def scan_all(self, chips: dict[str, Region]) -> dict[str, ScannedRegion]:
         small = sum(caching.float_bytes(chip.image) for chip in chips.values()) <= caching.MEMORY_BYTES
-        self.digests: dict[Part, tuple[str, str]] = {}  # of pixels and of labels
+        self.digests: dict[ScannedRegion, tuple[str, str]] = {}  # of pixels and of labels
         parts = {}
         for name, chip in chips.items():
             if small:
@@ -114,8 +114,8 @@ class Chips(ScannedImagery):
         return parts
 
     def from_lists(
-        self, parts: dict[str, Part], listed: dict[str, list[str]], seed: int
-    ) -> dict[str, list[Part]]:
+        self, parts: dict[str, ScannedRegion], listed: dict[str, list[str]], seed: int
+    ) -> dict[str, list[ScannedRegion]]:
         # In the order of their names, so that the order of a list changes nothing.
         splits = {
             split: [parts[name] for name in sorted(parts.keys() & listed.get(split, []))] for split in SPLITS
@@ -126,7 +126,7 @@ class Chips(ScannedImagery):
             self.notices.append(f"There is no val list, so {len(drawn['val'])} training chips validate.")
         return splits | {TRANSFER: splits["test"]}
 
-    def at_random(self, parts: list[Part], seed: int) -> dict[str, list[Part]]:
+    def at_random(self, parts: list[ScannedRegion], seed: int) -> dict[str, list[ScannedRegion]]:
         """Split the chips at random, balanced by class. Copies of one image stay together."""
         distinct = {self.digests[part][0]: part for part in parts}
         split_of = dict(

@@ -12,11 +12,11 @@ from ablations.data.files import check_aligned, open_labels
 from ablations.data.imagery import TRANSFER, Origin, Region, corner, digest
 from ablations.data.raster import NO_CODE, Image, Labels, MemoryLabels
 from ablations.data.scan import Digests, ScannedImagery
-from ablations.data.splits import SHARES
+from ablations.data.splits import FRACTIONS
 from ablations.errors import InputError
 
-MOST_PIXELS = 50_000_000  # the maps are held in memory
-VALIDATION_SHARE = SHARES[1] / SHARES[:2].sum()  # of the training map
+MAX_PIXELS = 50_000_000  # the maps are held in memory
+VALIDATION_FRACTION = FRACTIONS[1] / FRACTIONS[:2].sum()  # of the training map
 
 
 class MaskedScene(ScannedImagery):
@@ -35,8 +35,8 @@ class MaskedScene(ScannedImagery):
         class_names: Mapping[int, str] | None = None,
     ) -> None:
         super().__init__(image, window, resolution_m, unlabelled)
-        if image.rows * image.columns > MOST_PIXELS:
-            raise InputError(f"Fixed masks take at most {MOST_PIXELS:,} pixels. Crop {image.name}.")
+        if image.rows * image.columns > MAX_PIXELS:
+            raise InputError(f"Fixed masks take at most {MAX_PIXELS:,} pixels. Crop {image.name}.")
         check_aligned(image, train_labels)
         check_aligned(image, test_labels)
         train, test = (labels.read(image.extent) for labels in (train_labels, test_labels))
@@ -102,11 +102,11 @@ def open_masks(
 
 
 def held_out(codes: np.ndarray, labelled: np.ndarray, seed: int) -> np.ndarray:
-    """A share of each class, at random. A class keeps a pixel for training, and gives one if it has two."""
+    """A random fraction of each class. A class keeps a pixel for training, and gives one if it has two."""
     random, chosen = np.random.default_rng(seed), np.zeros(codes.size, bool)
-    places = random.permutation(np.flatnonzero(labelled))
-    classes = codes.ravel()[places]
+    pixels = random.permutation(np.flatnonzero(labelled))
+    classes = codes.ravel()[pixels]
     for code in np.unique(classes):
-        own = places[classes == code]
-        chosen[own[: min(max(round(VALIDATION_SHARE * len(own)), 1), len(own) - 1)]] = True
+        members = pixels[classes == code]
+        chosen[members[: min(max(round(VALIDATION_FRACTION * len(members)), 1), len(members) - 1)]] = True
     return chosen.reshape(codes.shape)

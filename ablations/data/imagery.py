@@ -19,9 +19,9 @@ STATISTICS_PIXELS = 1_000_000
 MEASURED_SIDE = 64
 VIEW_SIDE = 256
 
-Statistics = tuple[np.ndarray, np.ndarray]  # each usable band's mean and deviation
+Statistics = tuple[np.ndarray, np.ndarray]  # each usable band's mean and standard deviation
 SWIR_FROM_NM = 1000
-FEWEST_TO_SPLIT = 6
+MIN_TO_SPLIT = 6
 
 
 class Origin(NamedTuple):
@@ -77,8 +77,8 @@ class Tiling:
         row, column = (size * i for i in divmod(index - int(self.starts[owner]), -(-width // size)))
         return region, Window(top + row, left + column, min(size, height - row), min(size, width - column))
 
-    def sample(self, most: int) -> list[tuple[Region, Window]]:
-        return [self[index] for index in evenly(len(self), most)]
+    def sample(self, limit: int) -> list[tuple[Region, Window]]:
+        return [self[index] for index in evenly(len(self), limit)]
 
 
 class Imagery(ABC):
@@ -137,15 +137,15 @@ class Imagery(ABC):
 
     @cached_property
     def statistics(self) -> Statistics:
-        """Each band's mean and deviation over the training regions."""
+        """Each band's mean and standard deviation over the training regions."""
         return self.measure(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
 
     def measure(self, tiles: Tiling) -> Statistics:
-        mean, deviation = self.moments(tiles)
-        return mean, np.where(deviation > 0, deviation, np.float32(1))
+        mean, std = self.moments(tiles)
+        return mean, np.where(std > 0, std, np.float32(1))
 
     def moments(self, tiles: Tiling) -> Statistics:
-        """The deviation is 0 for a band that is constant there, or has no data."""
+        """The standard deviation is 0 for a band that is constant there, or has no data."""
         count, total, squares = np.zeros((3, len(self.bands)))
         typical = max(tiles[0][1].height * tiles[0][1].width, self.window**2)
         for region, window in tiles.sample(STATISTICS_PIXELS // typical + 1):
@@ -154,8 +154,8 @@ class Imagery(ABC):
             total += np.nansum(pixels, (1, 2))
             squares += np.nansum(pixels**2, (1, 2))
         mean = total / count.clip(min=1)
-        deviation = np.sqrt((squares / count.clip(min=1) - mean**2).clip(min=0))
-        return mean.astype(np.float32), deviation.astype(np.float32)
+        std = np.sqrt((squares / count.clip(min=1) - mean**2).clip(min=0))
+        return mean.astype(np.float32), std.astype(np.float32)
 
     def leaks(self, stages: Sequence[str]) -> list[str]:
         """Validation and test regions that share a pixel with a training region of any of the stages."""
@@ -196,16 +196,16 @@ def digest(contents: list) -> str:
     return hashlib.sha256(str(contents).encode()).hexdigest()
 
 
-def evenly(count: int, most: int | None) -> list[int]:
+def evenly(count: int, limit: int | None) -> list[int]:
     """At most that many of the indices below `count`, evenly spaced."""
-    kept = count if most is None else min(count, most)
+    kept = count if limit is None else min(count, limit)
     return [index * count // kept for index in range(kept)]
 
 
 def band_sets(wavelengths_nm: np.ndarray) -> dict[str, np.ndarray]:
     """Ascending indices into the sorted wavelengths. `id` leans to short waves, `shift` to long ones."""
     every = np.arange(len(wavelengths_nm))
-    if len(every) < FEWEST_TO_SPLIT:
+    if len(every) < MIN_TO_SPLIT:
         return {"id": every, "all": every}
     cut = int(np.searchsorted(wavelengths_nm, SWIR_FROM_NM))
     if min(cut, len(every) - cut) < max(3, len(every) // 5):

@@ -54,7 +54,7 @@ def show(image: Image, preview: Path) -> None:
 
     facts = describe(image)
     wavelengths, values = facts["wavelengths_nm"], facts["value_range"]
-    place = "georeferenced" if facts["georeferenced"] else "not georeferenced"
+    location = "georeferenced" if facts["georeferenced"] else "not georeferenced"
     scaled = " and scaled" if isinstance(image, FileImage) and image.scaling is not None else ""
     lines = {
         "shape": f"{image.rows} x {image.columns} x {image.bands} (rows x columns x bands)",
@@ -66,15 +66,15 @@ def show(image: Image, preview: Path) -> None:
         "empty bands": _runs(facts["empty_bands"]),
         "usable bands": facts["usable_bands"],
         "no data": f"{100 * facts['no_data_share']:.4g}% of pixels",
-        "location": place + (f", {image.resolution_m:g} m to a pixel" if image.resolution_m else ""),
+        "location": location + (f", {image.resolution_m:g} m to a pixel" if image.resolution_m else ""),
     }
     print(image.name, *(f"  {label:<14}{text}" for label, text in lines.items()), sep="\n")
     picture = false_colour(image)
     zoom = max(1, 512 // max(picture.shape[:2]))
     try:
         preview.parent.mkdir(parents=True, exist_ok=True)
-        with atomically(preview) as draft:
-            imsave(draft, picture.repeat(zoom, axis=0).repeat(zoom, axis=1), format="png")
+        with atomically(preview) as temporary:
+            imsave(temporary, picture.repeat(zoom, axis=0).repeat(zoom, axis=1), format="png")
     except OSError as error:
         raise InputError(
             f"Cannot write the preview {preview}: {error.strerror}. Choose another place."

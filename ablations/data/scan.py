@@ -13,8 +13,8 @@ from ablations.data.raster import NO_CODE, Image
 from ablations.errors import InputError
 
 ASSUMED_RESOLUTION_M = 30.0
-FLAT_BELOW = 1e-7  # of the mean, a deviation is only rounding
-MOST_CLASSES = 1000
+FLAT_BELOW = 1e-7  # of the mean, a standard deviation is only rounding
+MAX_CLASSES = 1000
 READ_SIDE = 128
 
 
@@ -24,7 +24,7 @@ class Digests:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class ScannedRegion:
     """A block of a scene, or a chip."""
 
     region: Region
@@ -35,7 +35,7 @@ class Part:
 class ScannedImagery(Imagery):
     """Imagery of which every pixel has been seen, so that no step is spent on an empty tile."""
 
-    parts: dict[tuple[str, str], list[Part]]  # by stage and split
+    parts: dict[tuple[str, str], list[ScannedRegion]]  # by stage and split
 
     def __init__(
         self, image: Image, window: int, resolution_m: float | None, unlabelled: Sequence[int]
@@ -43,8 +43,8 @@ class ScannedImagery(Imagery):
         """`image` stands for all the images."""
         if image.wavelengths_nm is None:
             # Wavelengths would not help an empty file, so that is said first.
-            pieces = image.extent.tiles(READ_SIDE, READ_SIDE)
-            if not any(np.isfinite(image.read(piece, np.arange(image.bands))).any() for piece in pieces):
+            blocks = image.extent.tiles(READ_SIDE, READ_SIDE)
+            if not any(np.isfinite(image.read(block, np.arange(image.bands))).any() for block in blocks):
                 raise no_valid_pixel(image.name)
             raise InputError(
                 f"{image.name} states no wavelengths. List them in a file: data.wavelengths=FILE."
@@ -66,32 +66,32 @@ class ScannedImagery(Imagery):
         self.bands = order[~np.isin(order, dropped)]
         self.wavelengths_nm = self.stated_nm[self.bands].round(3)  # the same in nanometres and micrometres
 
-    def scan(self, region: Region, digests: Digests) -> Part:
+    def scan(self, region: Region, digests: Digests) -> ScannedRegion:
         size, (top, left, height, width) = self.window, region.window
         useful = np.zeros((2, -(-height // size), -(-width // size)), dtype=bool)
         counts: Counter = Counter()
         side = size * -(-READ_SIDE // size)
-        for piece in region.window.tiles(side, side):
-            pixels = region.image.read(piece, self.bands)
+        for block in region.window.tiles(side, side):
+            pixels = region.image.read(block, self.bands)
             for extremes, pick in zip(self.ranges, (np.fmin, np.fmax), strict=True):
                 extremes[self.bands] = pick(extremes[self.bands], pick.reduce(pixels, axis=(1, 2)))
             missing = np.isnan(pixels)
             digests.pixels.update(np.where(missing, np.float32(np.inf), pixels).tobytes())  # NaNs differ
             valid = ~missing.all(0)
-            codes = np.full(valid.shape, NO_CODE) if region.labels is None else region.labels.read(piece)
+            codes = np.full(valid.shape, NO_CODE) if region.labels is None else region.labels.read(block)
             digests.labels.update(codes.tobytes())
             found, sizes = np.unique(codes[valid], return_counts=True)
             counts.update(dict(zip(found.tolist(), sizes.tolist(), strict=True)))
             tiles = occupied(np.stack([valid, valid & ~np.isin(codes, [NO_CODE, *self.unlabelled])]), size)
-            row, column = (piece.row - top) // size, (piece.column - left) // size
+            row, column = (block.row - top) // size, (block.column - left) // size
             useful[:, row : row + tiles.shape[1], column : column + tiles.shape[2]] = tiles
         self.code_counts.update(counts)
-        if region.labels is not None and len(self.class_codes()) > MOST_CLASSES:
+        if region.labels is not None and len(self.class_codes()) > MAX_CLASSES:
             raise InputError(
-                f"{region.labels.name} brings the classes over the limit of {MOST_CLASSES:,}. "
+                f"{region.labels.name} brings the classes over the limit of {MAX_CLASSES:,}. "
                 "Check that it is a class map."
             )
-        return Part(region, counts, {"pretrain": useful[0].ravel(), "finetune": useful[1].ravel()})
+        return ScannedRegion(region, counts, {"pretrain": useful[0].ravel(), "finetune": useful[1].ravel()})
 
     def class_codes(self) -> list[int]:
         return sorted(self.code_counts.keys() - {NO_CODE, *self.unlabelled})
@@ -115,8 +115,8 @@ class ScannedImagery(Imagery):
 
         They have no scale, so their errors would drown all others.
         """
-        mean, deviation = self.moments(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
-        varies = deviation > FLAT_BELOW * np.abs(mean)
+        mean, std = self.moments(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
+        varies = std > FLAT_BELOW * np.abs(mean)
         if not varies.any():
             raise InputError(
                 "All valid training pixels are equal: there is nothing to learn. "
@@ -127,7 +127,7 @@ class ScannedImagery(Imagery):
                 f"Dropped {len(flat)} bands that are constant or empty in training (counted from 0): {flat}."
             )
         self.bands, self.wavelengths_nm = self.bands[varies], self.wavelengths_nm[varies]
-        self.statistics = mean[varies], deviation[varies]
+        self.statistics = mean[varies], std[varies]
 
     def name_classes(self, source: str | None, names: Mapping[int, str]) -> None:
         """Find the classes and name them.
@@ -147,19 +147,19 @@ class ScannedImagery(Imagery):
             {code: index for index, code in enumerate(codes)},
         )
         if not names and (ignored := [code for code in self.unlabelled if code in self.code_counts]):
-            share = sum(self.code_counts[code] for code in ignored) / self.code_counts.total()
+            fraction = sum(self.code_counts[code] for code in ignored) / self.code_counts.total()
             self.notices.append(
-                f"Pixels with code {' or '.join(map(str, ignored))} ({share:.1%}) are treated as unlabelled. "
-                "data.unlabelled=[] makes every code a class."
+                f"Pixels with code {' or '.join(map(str, ignored))} ({fraction:.1%}) are treated as "
+                "unlabelled. data.unlabelled=[] makes every code a class."
             )
 
-    def class_counts(self, parts: Sequence[Part]) -> np.ndarray:
+    def class_counts(self, parts: Sequence[ScannedRegion]) -> np.ndarray:
         """[parts, classes]."""
         codes = self.class_codes()
         counts = [[part.codes[code] for code in codes] for part in parts]
         return np.array(counts, dtype=np.int64).reshape(len(parts), len(codes))
 
-    def assign(self, splits: Mapping[str, Sequence[Part]]) -> None:
+    def assign(self, splits: Mapping[str, Sequence[ScannedRegion]]) -> None:
         self.parts = {
             (stage, split): [part for part in parts if part.useful[stage].any()]
             for stage in ("pretrain", "finetune")

@@ -14,7 +14,7 @@ from ablations.data.splits import split_blocks
 from ablations.errors import InputError
 
 AUTOMATIC_BLOCKS = 2500  # about the most that `block=null` makes
-SMALLEST_AUTOMATIC_BLOCK = 8
+MIN_AUTOMATIC_BLOCK = 8
 
 
 class Scene(ScannedImagery):
@@ -36,16 +36,16 @@ class Scene(ScannedImagery):
 
         `self_supervised` leaves out the labels, and the blocks at the edges that hold no whole window.
         """
-        labels, least_side = (None, window) if self_supervised else (labels, 1)
+        labels, min_side = (None, window) if self_supervised else (labels, 1)
         super().__init__(image, window, resolution_m, unlabelled)
         if labels is not None:
             check_aligned(image, labels)
         if block is None:
-            side = max(SMALLEST_AUTOMATIC_BLOCK, math.sqrt(image.rows * image.columns / AUTOMATIC_BLOCKS))
+            side = max(MIN_AUTOMATIC_BLOCK, math.sqrt(image.rows * image.columns / AUTOMATIC_BLOCKS))
             block = window * math.ceil(side / window)
         if block < window:
             raise InputError(f"data.block={block} cannot hold an input of data.window={window}. Enlarge it.")
-        if min(image.rows, image.columns) < least_side:
+        if min(image.rows, image.columns) < min_side:
             raise InputError(
                 f"{image.name} is too small for three regions: its {image.rows} x {image.columns} pixels "
                 f"hold no input of data.window={window}. Lower that, or use a larger scene."
@@ -56,7 +56,7 @@ class Scene(ScannedImagery):
         blocks = (
             Window(row, column, min(block, height), min(block, width))
             for row, column, height, width in image.extent.tiles(block + gap, block + gap)
-            if min(height, width) >= least_side
+            if min(height, width) >= min_side
         )
         scanned = (self.scan(Region(self.image, self.labels, block), digests) for block in blocks)
         parts = [part for part in scanned if part.codes]

@@ -14,7 +14,7 @@ IMAGERY_RULES = {
     "band_axis": one_of("first", "middle", "last") | NULL,
     "unlabelled": list_of(Rule(lambda code: type(code) is int, ""), "a list of class codes, such as [0]"),
 }
-# The keys of the shipped groups of imagery. `Imagery.identity` hashes what they select, and no path.
+# The keys of the built-in image data sets. `Imagery.identity` hashes what they select, and no path.
 IMAGERY_KEYS = (
     *("image", "root", "splits", "wavelengths", "variable", "band_axis", "resolution_m", "cache", "cache_gb"),
     *(f"{part}labels{end}" for part in ("", "train_", "test_") for end in ("", "_variable")),

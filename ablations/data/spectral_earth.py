@@ -202,8 +202,8 @@ class SpectralEarth(Imagery):
                 "Download the pretraining tiles, or set init_from or pretrain.steps=0"
                 f"{', and data.statistics to a file or null' if self.statistics_from == PRETRAINING else ''}."
             )
-        like, place = tile_like(dates_in(folder / names[0])[0]), np.arange(len(names)) % HELD_OUT_EVERY
-        chosen = {"train": (place != 1) & (place != 2), "val": place == 1, "test": place == 2}
+        like, position = tile_like(dates_in(folder / names[0])[0]), np.arange(len(names)) % HELD_OUT_EVERY
+        chosen = {"train": (position != 1) & (position != 2), "val": position == 1, "test": position == 2}
         return {split: Locations(folder, names[mask], like) for split, mask in chosen.items()}
 
     def regions(self, stage: str, split: str) -> Sequence[Region]:
@@ -240,8 +240,8 @@ class SpectralEarth(Imagery):
 
     @cached_property
     def listed_statistics(self) -> Statistics:
-        mean, deviation = read_statistics(str(self.statistics_from), len(ENMAP_NM))
-        return mean[self.bands], deviation[self.bands]
+        mean, std = read_statistics(str(self.statistics_from), len(ENMAP_NM))
+        return mean[self.bands], std[self.bands]
 
     def statistics_identity(self, stages: Sequence[str], stored: Statistics | None) -> Any:
         if self.statistics_from not in (None, PRETRAINING):

@@ -9,25 +9,25 @@ from ablations.data.files import read_names
 from ablations.data.imagery import SPLITS
 from ablations.errors import InputError
 
-SHARES = np.array([0.60, 0.15, 0.25])  # train, val, test
+FRACTIONS = np.array([0.60, 0.15, 0.25])  # train, val, test
 
 
 def split_blocks(class_counts: np.ndarray, seed: int) -> list[str]:
     """Pixels of each class in each block [blocks, classes] -> each block's split.
 
     Blocks are placed one by one, those with the rarest classes first, where they bring the splits'
-    shares of each class closest to SHARES. Labelled and unlabelled blocks count as two more classes.
+    fractions of each class closest to FRACTIONS. Labelled and unlabelled blocks count as two more classes.
     """
     labelled = class_counts.any(1)
     counts = np.column_stack([class_counts, labelled, ~labelled])
     portions = counts / counts.sum(0).clip(min=1)
     rarity = np.where(counts > 0, (counts > 0).sum(0), np.inf).min(1)
     shuffled = np.random.default_rng(seed).permutation(len(counts))
-    held = np.zeros((len(SHARES), counts.shape[1]))
+    held = np.zeros((len(FRACTIONS), counts.shape[1]))
     splits = np.empty(len(counts), dtype=np.int64)
     for block in shuffled[np.argsort(rarity[shuffled], kind="stable")]:
-        # The growth of sum((held - share)^2 / share), less what is the same for every split.
-        splits[block] = np.argmin((2 * held + portions[block]) @ portions[block] / SHARES)
+        # The growth of sum((held - fraction)^2 / fraction), less what is the same for every split.
+        splits[block] = np.argmin((2 * held + portions[block]) @ portions[block] / FRACTIONS)
         held[splits[block]] += portions[block]
     return [SPLITS[index] for index in splits]
 

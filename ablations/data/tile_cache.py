@@ -40,8 +40,8 @@ class CopiedBands:
         values, whole = np.empty((len(bands), *window[2:]), self.dtype), np.empty(self.shape, self.dtype)
         checksum, wanted = bytearray(CHECKSUM_BYTES), whole[window.slices]
         for index, band in enumerate(bands.tolist()):
-            place = self.start + band * (whole.nbytes + CHECKSUM_BYTES)
-            os.preadv(self.descriptor, [whole.data, checksum], place)
+            offset = self.start + band * (whole.nbytes + CHECKSUM_BYTES)
+            os.preadv(self.descriptor, [whole.data, checksum], offset)
             if checksum != xxh3_64_digest(whole.data, self.seed ^ band):
                 raise ValueError(f"band {band} fails its checksum")
             values[index] = wanted
@@ -49,8 +49,8 @@ class CopiedBands:
 
 
 class TileCache:
-    def __init__(self, folder: Path, most_bytes: int) -> None:
-        self.folder, self.most_bytes = folder / f"tiles-{FORMAT}", most_bytes
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.folder, self.max_bytes = folder / f"tiles-{FORMAT}", max_bytes
         self.full = False
 
     def read(self, path: Path, opened: Callable[[], Image], window: Window, bands: np.ndarray) -> np.ndarray:
@@ -101,7 +101,7 @@ class TileCache:
             except (FileNotFoundError, ValueError):
                 used = sum(path.stat().st_size for path in self.folder.glob("*/*"))
             growth = size - (copy.stat().st_size if copy.exists() else 0)
-            if growth > 0 and used + growth > self.most_bytes:
+            if growth > 0 and used + growth > self.max_bytes:
                 self.full = True
                 return False
             ledger.unlink(missing_ok=True)  # if this job dies here, the next one counts again

@@ -5,14 +5,14 @@ from math import isfinite
 import torch
 
 from ablations.probing.measuring import Reference, Survey, clock_for
-from ablations.probing.result import Trial
+from ablations.probing.result import Measurement
 from ablations.probing.settings import spelled
 from ablations.reports.wording import counted
 
 FEW_INPUTS = 8
 
 
-def facts_of(survey: Survey, trials: list[Trial]) -> dict[str, str]:
+def facts_of(survey: Survey, trials: list[Measurement]) -> dict[str, str]:
     device, precision = survey.queries.device, str(survey.queries.dtype).removeprefix("torch.")
     hardware = device.type.upper()
     if device.type == "cuda":
@@ -31,7 +31,7 @@ def facts_of(survey: Survey, trials: list[Trial]) -> dict[str, str]:
     }
 
 
-def cautions_of(survey: Survey, trials: list[Trial], first: Reference) -> list[str]:
+def cautions_of(survey: Survey, trials: list[Measurement], first: Reference) -> list[str]:
     cautions, inputs = [], len(trials[0].errors)
     if inputs < 2:
         cautions.append(f"An interval, and so a choice, needs at least 2 inputs. Give {FEW_INPUTS} or more.")

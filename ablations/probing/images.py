@@ -8,8 +8,9 @@ from PIL import Image, ImageOps
 
 from ablations.console import printable, say
 from ablations.data.files.access import files_under
+from ablations.data.imagery import evenly
 from ablations.errors import InputError
-from ablations.reports.wording import counted, listing
+from ablations.reports.wording import listing
 
 SUFFIXES = (
     ".jpg",
@@ -29,8 +30,8 @@ DEEP_SAMPLES = re.compile(r"I;16|;16[BLN]|65535")  # in the arguments of Pillow'
 BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # two TIFF tags, and a value of the second
 
 
-def find_images(folder: Path, most: int) -> list[Path]:
-    """The images beneath a folder, except hidden ones. Of more than `most`, an evenly spaced sample."""
+def find_images(folder: Path, limit: int) -> list[Path]:
+    """The images beneath a folder, except hidden ones. Of more than `limit`, an evenly spaced sample."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.\nGive --images a folder of images.")
     files = list(files_under(folder))
@@ -43,11 +44,9 @@ def find_images(folder: Path, most: int) -> list[Path]:
         )
     if others:
         say(f"Left out, as no image of a known kind: {others}.")
-    if len(images) > most:
-        say(
-            f"Taking {most} of the {counted(len(images), 'image')}, evenly spaced. --max-images changes that."
-        )
-        return [images[index * len(images) // most] for index in range(most)]
+    if len(images) > limit:
+        say(f"Taking {limit} of the {len(images):,} images, evenly spaced. --max-images changes that.")
+        return [images[index] for index in evenly(len(images), limit)]
     return images
 
 
@@ -61,7 +60,7 @@ def read_image(path: Path) -> Image.Image:
         raise InputError(f"Cannot read the image {path}: {error}.\nRemove it, or save it again.") from error
     if image.mode in ("I", "F"):
         raise InputError(f"The image {path} holds numbers without a stated white.\nSave it as an 8-bit PNG.")
-    if is_deep and np.max(image.convert("RGB")) < 64:
+    if is_deep and np.asarray(image.convert("RGB")).max() < 64:
         raise InputError(
             f"The 16-bit image {path} stays below a quarter of white: it is dark, or holds only 8 to 14 bits."
             "\nSave it in 8 bits, or scale it so that white is 65535."

@@ -16,11 +16,11 @@ from ablations.kernels.selectors import find_selector
 from ablations.kernels.switch import as_ltm_inputs, sparse_call
 from ablations.kernels.tiling import cached_tiling
 from ablations.probing.measuring import Reference, Subject
-from ablations.probing.result import PerLayer, Trial
+from ablations.probing.result import Measurement, PerLayer
 from ablations.probing.settings import Setting
 
 SETTING_PART = 4  # one input in so many sets the shares. Each of those takes a pass for each layer
-LEAST_MISSED = 1e-4  # below it, a layer's error is rounding
+MIN_MISSED = 1e-4  # below it, a layer's error is rounding
 
 
 class OneLayer(Interception):
@@ -48,8 +48,8 @@ def deal_tiles(gains: np.ndarray, errors: np.ndarray, topk: int) -> list[int]:
     squares. Each layer gets one tile, and each further tile goes where it lowers that sum most.
     """
     missed = (1 - gains.cumsum(1)).clip(min=0)  # with 1 tile, with 2, ...
-    known = (missed[:, topk - 1] > LEAST_MISSED) & np.isfinite(errors)
-    costs = abs(errors) / missed[:, topk - 1].clip(min=LEAST_MISSED)
+    known = (missed[:, topk - 1] > MIN_MISSED) & np.isfinite(errors)
+    costs = abs(errors) / missed[:, topk - 1].clip(min=MIN_MISSED)
     costs[~known] = costs[known].max(initial=0) or 1
     savings = -np.diff((costs[:, None] * missed) ** 2)
     savings = np.minimum.accumulate(savings, axis=1)  # a tile comes only after those before it
@@ -58,7 +58,7 @@ def deal_tiles(gains: np.ndarray, errors: np.ndarray, topk: int) -> list[int]:
     return (1 + np.bincount(taken % len(gains), minlength=len(gains))).tolist()
 
 
-def share_by_layer(subject: Subject, references: list[Reference], base: Trial) -> PerLayer | None:
+def share_by_layer(subject: Subject, references: list[Reference], base: Measurement) -> PerLayer | None:
     """The first inputs set each layer's topk, and the others measure it.
 
     None where the inputs cannot be parted: one batch, whose attention does not have a row for each input.

@@ -19,11 +19,18 @@ from ablations.errors import InputError
 from ablations.kernels.block_sparse import compute_dtype, resolve_backend
 from ablations.kernels.interception import AttentionCall, Interception
 from ablations.kernels.switch import as_ltm_inputs, sparse_call, use_ltm
-from ablations.probing.passes import Measure, count_inputs, own_errors, relative_errors, run_pass, tensors_in
-from ablations.probing.result import Trial
+from ablations.probing.passes import (
+    Measure,
+    count_inputs,
+    custom_errors,
+    relative_errors,
+    run_pass,
+    tensors_in,
+)
+from ablations.probing.result import Measurement
 from ablations.probing.settings import Layout, Setting
 
-FEWEST_ROUNDS, MOST_ROUNDS = 4, 24
+MIN_ROUNDS, MAX_ROUNDS = 4, 24
 SECONDS_EACH = 0.5  # after the fewest rounds, a work gets about this long
 
 
@@ -75,7 +82,7 @@ class Subject:
         output = run_pass(self.model, reference.batch, attention)
         if self.measure:
             device = next(tensors_in(output), torch.empty(0)).device
-            return own_errors(self.measure, output, moved(reference.output, device))
+            return custom_errors(self.measure, output, moved(reference.output, device))
         inputs = count_inputs(reference.batch, reference.output, reference.attention_batch)
         return relative_errors(output, reference.output, inputs)
 
@@ -97,7 +104,7 @@ def moved(output: Any, device: torch.device | str) -> Any:
 
 def run_trials(
     subject: Subject, batches: list[Any], settings: list[Setting]
-) -> tuple[list[Trial], list[Reference], Survey]:
+) -> tuple[list[Measurement], list[Reference], Survey]:
     """Try each setting on each batch, keeping no sparse output.
 
     Also returns the dense outputs, and the first batch's survey.
@@ -123,7 +130,7 @@ def run_trials(
         recalls[row] += [len(found) * recall.mean().item() for recall in by_layer]
     speedups = measure_speedups(subject, first, settings)
     trials = [
-        Trial(
+        Measurement(
             setting=setting,
             density=subject.layout.density(setting.tile, setting.topk),
             errors=errors[row],
@@ -138,7 +145,7 @@ def run_trials(
 
 def dense_pass(subject: Subject, batch: Any, survey: Survey) -> Reference:
     output = run_pass(subject.model, batch, survey)
-    # A copy, off the card: a model may write its next output into the same tensor.
+    # A copy, off the GPU: a model may write its next output into the same tensor.
     kept = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), output)
     return Reference(batch, kept, len(survey.queries))
 
@@ -158,7 +165,7 @@ def measure_speedups(subject: Subject, survey: Survey, settings: list[Setting]) 
     for shapes, call in survey.examples.items():
         sparse = partial(sparse_call, call, prefix, grid=grid, backend=subject.backend)
         works = [partial(sparse, **setting.options) for setting in settings]
-        least = np.array(least_seconds([call.dense, *works], call.query.device))
+        least = np.array(best_seconds([call.dense, *works], call.query.device))
         seconds += survey.counts[shapes] * least
     return (seconds[0] / seconds[1:]).tolist()
 
@@ -171,13 +178,13 @@ def clock_for(device: torch.device) -> Callable[[], float]:
     return time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
 
 
-def least_seconds(works: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+def best_seconds(works: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
     """Each work's best time. They take turns, so that a change in the machine's load hits all alike."""
     clock = clock_for(device)
     synchronise = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
     best, deadline = [inf] * len(works), clock() + SECONDS_EACH * len(works)
-    for done in range(MOST_ROUNDS):
-        if done >= FEWEST_ROUNDS and clock() > deadline:
+    for done in range(MAX_ROUNDS):
+        if done >= MIN_ROUNDS and clock() > deadline:
             break
         for index, work in enumerate(works):
             synchronise(device)

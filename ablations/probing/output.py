@@ -78,8 +78,8 @@ def write_files(found: ProbeResult, folder: Path) -> None:
             for kind in ("pdf", "png"):
                 path = folder / "figures" / f"probe-{stem}.{kind}"
                 if stem in pictures:
-                    with atomically(path) as draft:
-                        draft.write_bytes(getattr(pictures[stem].plot, kind))
+                    with atomically(path) as temporary:
+                        temporary.write_bytes(getattr(pictures[stem].plot, kind))
                 else:
                     path.unlink(missing_ok=True)  # an earlier probe's
 

@@ -15,23 +15,23 @@ from ablations.errors import InputError
 # (sparse output, dense output) -> an error for each input, or one for all
 Measure = Callable[[Any, Any], Any]
 
-MOST_BATCHES = 1024
+MAX_BATCHES = 1024
 
 
 def list_batches(batches: Any) -> list[Any]:
     if isinstance(batches, Tensor | Mapping):
         return [batches]
-    found = list(islice(batches, MOST_BATCHES + 1)) if isinstance(batches, Iterable) else [batches]
+    found = list(islice(batches, MAX_BATCHES + 1)) if isinstance(batches, Iterable) else [batches]
     for batch in found:
         if not isinstance(batch, Tensor | tuple | list | Mapping):
             raise InputError(
                 f"A batch is of type {type(batch).__name__}.\n"
                 "Give a list of batches, each a tensor, a tuple of arguments or a dict of keyword arguments."
             )
-    if not 0 < len(found) <= MOST_BATCHES:
+    if not 0 < len(found) <= MAX_BATCHES:
         raise InputError(
             f"There are {'too many' if found else 'no'} batches.\n"
-            f"Give 1 to {MOST_BATCHES:,}. A few dozen inputs are plenty."
+            f"Give 1 to {MAX_BATCHES:,}. A few dozen inputs are plenty."
         )
     return found
 
@@ -61,8 +61,8 @@ def run_pass(model: Callable[..., Any], batch: Any, attention: AbstractContextMa
     device = None if weights is None or weights.is_meta else weights.device
     batch = dict(batch) if isinstance(batch, Mapping) else batch
     batch = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), batch)
-    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(cards), attention:
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(gpus), attention:
         if isinstance(batch, dict):
             return model(**batch)
         return model(batch) if isinstance(batch, Tensor) else model(*batch)
@@ -110,7 +110,7 @@ def relative_errors(sparse: Any, dense: Any, inputs: int) -> list[float]:
     return (squares[0] / squares[1]).sqrt().tolist()
 
 
-def own_errors(measure: Measure, sparse: Any, dense: Any) -> list[float]:
+def custom_errors(measure: Measure, sparse: Any, dense: Any) -> list[float]:
     """The measure gets a copy of the dense output, which the other settings still need."""
     found = measure(sparse, tree_map_only(Tensor, torch.clone, dense))
     try:

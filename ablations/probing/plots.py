@@ -6,7 +6,7 @@ from math import isfinite
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ablations.probing.result import ProbeResult, Trial
+from ablations.probing.result import Measurement, ProbeResult
 from ablations.probing.wording import number
 from ablations.reports import figures
 from ablations.reports.charts import Dot, draw_heat_map, draw_pareto, heat_map_size, pareto_size
@@ -14,7 +14,7 @@ from ablations.reports.colours import PALETTE
 from ablations.reports.gallery import Picture, embed
 
 
-def share_of(trial: Trial) -> str:
+def percent_kept(trial: Measurement) -> str:
     return f"{100 * trial.setting.keep:g}%"
 
 
@@ -24,31 +24,31 @@ def families(found: ProbeResult) -> dict[str, str]:
     return {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(names)}
 
 
-def heat_map(found: ProbeResult, trials: list[Trial]) -> figures.Plot:
+def heat_map(found: ProbeResult, trials: list[Measurement]) -> figures.Plot:
     rows = list(families(found))
-    columns = list(dict.fromkeys(map(share_of, sorted(found.trials, key=lambda trial: trial.setting.keep))))
+    columns = list(dict.fromkeys(map(percent_kept, sorted(found.trials, key=lambda one: one.setting.keep))))
     draw = partial(
         draw_heat_map,
         row_title="tile and selector",
-        column_title="share of the tiles kept",
+        column_title="fraction of the tiles kept",
         value_title=found.measure,
         direction="min",
         show=number,
-        marked=[(found.chosen.setting.family, share_of(found.chosen))] if found.chosen else [],
+        marked=[(found.chosen.setting.family, percent_kept(found.chosen))] if found.chosen else [],
         mark_title=f"the cheapest within {found.max_error:g}",
     )
-    values = {(trial.setting.family, share_of(trial)): trial.error for trial in trials}
+    values = {(trial.setting.family, percent_kept(trial)): trial.error for trial in trials}
     return figures.render(draw, rows, columns, values, size=heat_map_size(len(rows), len(columns)))
 
 
-def draw_costs(axes: Axes, found: ProbeResult, trials: list[Trial]) -> None:
+def draw_costs(axes: Axes, found: ProbeResult, trials: list[Measurement]) -> None:
     """Plot error against density, with a named line for each tile and selector."""
     dots = []
     for family, colour in families(found).items():
-        own = sorted((one for one in trials if one.setting.family == family), key=lambda one: one.density)
-        axes.plot([one.density for one in own], [one.error for one in own], color=colour, lw=1, alpha=0.45)
-        for trial in own:
-            name = f"{family} {share_of(trial)}" if trial is own[0] else share_of(trial)
+        line = sorted((one for one in trials if one.setting.family == family), key=lambda one: one.density)
+        axes.plot([one.density for one in line], [one.error for one in line], color=colour, lw=1, alpha=0.45)
+        for trial in line:
+            name = f"{family} {percent_kept(trial)}" if trial is line[0] else percent_kept(trial)
             spread = trial.error_high - trial.error if found.inputs > 1 else 0
             dots.append(Dot(name, trial.density, trial.error, spread, colour))
     # Fitted to the dots, which a generous tolerance would otherwise flatten.
@@ -59,7 +59,7 @@ def draw_costs(axes: Axes, found: ProbeResult, trials: list[Trial]) -> None:
     draw_pareto(
         axes,
         dots,
-        cost_title="density: the share of token pairs computed",
+        cost_title="density: the fraction of token pairs computed",
         score_title=found.measure,
         direction="min",
         show_cost="{:.0%}".format,
@@ -67,21 +67,21 @@ def draw_costs(axes: Axes, found: ProbeResult, trials: list[Trial]) -> None:
     )
 
 
-def draw_recalls(axes: Axes, found: ProbeResult, shown: Trial) -> None:
-    """Plot mass recall by layer, for each share of one tile and selector."""
+def draw_recalls(axes: Axes, found: ProbeResult, shown: Measurement) -> None:
+    """Plot mass recall by layer, for each kept fraction of one tile and selector."""
     trials = [trial for trial in found.trials if trial.setting.family == shown.setting.family]
     entries = []
     for index, trial in enumerate(trials):
         layers = range(1, len(trial.recalls) + 1)
         (line,) = axes.plot(layers, trial.recalls, "o-", color=PALETTE[index % len(PALETTE)], lw=1.5, ms=3.5)
-        entries.append((line, f"keep {share_of(trial)}"))
+        entries.append((line, f"keep {percent_kept(trial)}"))
     axes.set(title=shown.setting.family, xlabel="layer", ylabel="mass recall", ylim=(0, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
     axes.grid(axis="y")
     figures.add_legend(axes, entries)
 
 
-def draw_layer_shares(axes: Axes, found: ProbeResult, base: Trial, topk: list[int]) -> None:
+def draw_layer_topk(axes: Axes, found: ProbeResult, base: Measurement, topk: list[int]) -> None:
     bars = axes.bar(range(1, len(topk) + 1), topk, 0.7, color=PALETTE[0])
     even = axes.axhline(base.setting.topk, color=figures.INK, lw=0.9, ls="--")
     tiles = found.layout.tiles(base.setting.tile)
@@ -97,12 +97,12 @@ def illustrate(found: ProbeResult) -> dict[str, Picture]:
     """The probe's pictures, by the stems of their files."""
     pictures = {}
     if trials := [trial for trial in found.trials if isfinite(trial.error)]:
-        pictures["heat-map"] = embed("Error by tile, selector and share", heat_map(found, trials))
+        pictures["heat-map"] = embed("Error by tile, selector and fraction kept", heat_map(found, trials))
         pareto = figures.render(draw_costs, found, trials, size=pareto_size(len(trials)))
         pictures["pareto"] = embed("Error against density", pareto)
     recalls = figures.render(draw_recalls, found, found.best_sparse or found.trials[0])
     pictures["mass-recall"] = embed("Mass recall by layer", recalls)
     if shared := found.per_layer:
-        shares = figures.render(draw_layer_shares, found, shared.base, shared.topk)
-        pictures["layer-shares"] = embed("Tiles kept in each layer", shares)
+        plot = figures.render(draw_layer_topk, found, shared.base, shared.topk)
+        pictures["layer-shares"] = embed("Tiles kept in each layer", plot)
     return pictures

@@ -36,7 +36,7 @@ class Errors:
 
 
 @dataclass
-class Trial(Errors):
+class Measurement(Errors):
     """One setting on all inputs."""
 
     setting: Setting
@@ -60,7 +60,7 @@ class Trial(Errors):
 class PerLayer(Errors):
     """As many tiles as `base` keeps, dealt out among the layers. Its errors are those of the last inputs."""
 
-    base: Trial
+    base: Measurement
     topk: list[int]
 
     @property
@@ -82,7 +82,7 @@ class ProbeResult:
     layout: Layout
     max_error: float
     measure: str  # the error's name
-    trials: list[Trial] = field(repr=False)
+    trials: list[Measurement] = field(repr=False)
     facts: dict[str, str] = field(repr=False)  # on what and how it was measured
     cautions: list[str] = field(repr=False)
     per_layer: PerLayer | None = field(default=None, repr=False)
@@ -93,15 +93,15 @@ class ProbeResult:
         return len(self.trials[0].errors)
 
     @property
-    def tolerable(self) -> list[Trial]:
+    def tolerable(self) -> list[Measurement]:
         return [trial for trial in self.trials if trial.error_high <= self.max_error]
 
     @property
-    def chosen(self) -> Trial | None:
+    def chosen(self) -> Measurement | None:
         return min(self.tolerable, key=lambda trial: (trial.density, trial.error), default=None)
 
     @property
-    def best_sparse(self) -> Trial | None:
+    def best_sparse(self) -> Measurement | None:
         """The choice if it drops any tile, and otherwise the setting with the least error that does."""
         sparse = [
             trial for trial in self.trials if trial.setting.topk < self.layout.tiles(trial.setting.tile)
@@ -128,7 +128,7 @@ class ProbeResult:
         """The line that applies the choice."""
         return None if self.chosen is None else self.code_for(self.chosen, self.chosen.setting.topk)
 
-    def code_for(self, trial: Trial, topk: int | list[int]) -> str:
+    def code_for(self, trial: Measurement, topk: int | list[int]) -> str:
         select = trial.setting.select
         options = [f"grid={self.layout.grid}", f"tile={trial.setting.tile}", f"topk={topk}"]
         if self.layout.prefix:

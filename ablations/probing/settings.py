@@ -15,9 +15,9 @@ SHARES = (0.125, 0.25, 0.5, 0.75)
 SELECTORS = ("mean", "minmax")
 MAX_ERROR = 0.2
 TILE_SLOTS = (128, 64, 16)  # the Triton kernels take these
-FEWEST_TILES = 16  # with fewer there is little to choose among
-MOST_SETTINGS = 256
-MOST_TOKENS = 2**22
+MIN_TILES = 16  # with fewer there is little to choose among
+MAX_SETTINGS = 256
+MAX_TOKENS = 2**22
 
 
 def spelled(shape: Iterable[int]) -> str:
@@ -37,9 +37,9 @@ class Layout(NamedTuple):
     @classmethod
     def checked(cls, grid: Sequence[int], prefix: int) -> "Layout":
         check_layout(grid, prefix)
-        if prod(grid) > MOST_TOKENS:
+        if prod(grid) > MAX_TOKENS:
             raise InputError(
-                f"A grid of {spelled(grid)} has over {MOST_TOKENS:,} tokens. Count tokens, not pixels."
+                f"A grid of {spelled(grid)} has over {MAX_TOKENS:,} tokens. Count tokens, not pixels."
             )
         return cls(tuple(map(int, grid)), int(prefix))
 
@@ -70,7 +70,7 @@ class Setting(NamedTuple):
 
     @property
     def family(self) -> str:
-        """The name that its other shares have too."""
+        """The name that its other fractions have too."""
         return f"{spelled(self.tile[1:] if self.tile[0] == 1 else self.tile)} {name_of(self.select)}"
 
 
@@ -84,7 +84,7 @@ def compact_tile(grid: Shape, slots: int) -> Shape | None:
 def default_tiles(grid: Shape) -> list[Shape]:
     """The two largest tiles that leave a choice, smaller first. Small grids go down to 4 slots."""
     tiles = filter(None, (compact_tile(grid, slots) for slots in (*TILE_SLOTS, 4)))
-    useful = [tile for tile in tiles if len(tile_boxes(grid, tile)) >= FEWEST_TILES]
+    useful = [tile for tile in tiles if len(tile_boxes(grid, tile)) >= MIN_TILES]
     return useful[:2][::-1] or [compact_tile(grid, 4) or (1, 1, 1)]
 
 
@@ -99,22 +99,22 @@ def plan_settings(
     select: Sequence[Select] | Select,
     backend: str,
 ) -> list[Setting]:
-    """Every tile with every selector and share. Bad values raise a ValueError."""
+    """Every tile with every selector and kept fraction. Bad values raise a ValueError."""
     tiles = default_tiles(layout.grid) if tiles is None else tiles
     settings: dict[Setting, None] = {}
-    for tile, selector, share in product(tiles, one_or_more(select), one_or_more(keep)):
+    for tile, selector, fraction in product(tiles, one_or_more(select), one_or_more(keep)):
         check_settings(tile=tile, topk=1, select=selector, backend=backend)
         if any(side > 2 * length for side, length in zip(tile, layout.grid, strict=True)):
             raise InputError(
                 f"A tile of {spelled(tile)} on a grid of {spelled(layout.grid)} is mostly padding.\n"
                 "Give its frames, rows and columns, each within the grid's."
             )
-        topk = topk_for(share, layout.grid, tile)
-        settings[Setting(tuple(map(int, tile)), selector, float(share), topk)] = None
-        if len(settings) > MOST_SETTINGS:
-            raise InputError(f"A probe takes up to {MOST_SETTINGS} settings. Give fewer tiles or shares.")
+        topk = topk_for(fraction, layout.grid, tile)
+        settings[Setting(tuple(map(int, tile)), selector, float(fraction), topk)] = None
+        if len(settings) > MAX_SETTINGS:
+            raise InputError(f"A probe takes up to {MAX_SETTINGS} settings. Give fewer tiles or fractions.")
     if not settings:
-        raise InputError("There is nothing to try. Give at least one tile, one share and one selector.")
+        raise InputError("There is nothing to try. Give at least one tile, one fraction and one selector.")
     used = {setting.select for setting in settings}
     if len(set(map(name_of, used))) < len(used):
         raise InputError("Two selectors have one name, so their rows would look alike. Rename one.")

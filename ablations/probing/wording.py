@@ -3,7 +3,7 @@
 from math import isnan
 from statistics import fmean
 
-from ablations.probing.result import PerLayer, ProbeResult, Trial
+from ablations.probing.result import Measurement, PerLayer, ProbeResult
 from ablations.probing.settings import name_of, spelled
 from ablations.reports.wording import counted
 
@@ -15,14 +15,14 @@ def number(value: float) -> str:
     return "n/a" if isnan(value) else f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.1e}"
 
 
-def cells(trial: Trial) -> list[str]:
+def cells(trial: Measurement) -> list[str]:
     tile, select, keep, topk = trial.setting
     figures = map(number, (trial.density, fmean(trial.recalls), trial.error, trial.error_high))
     speed = f"{trial.speedup:.2f}" if trial.speedup >= 1 else f"slower {trial.speedup:.2f}"
     return [spelled(tile), name_of(select), f"{keep:g}", str(topk), *figures, speed]
 
 
-def describe(found: ProbeResult, trial: Trial) -> str:
+def describe(found: ProbeResult, trial: Measurement) -> str:
     tile, select, _, topk = trial.setting
     return f"{topk} of {found.layout.tiles(tile)} tiles of {spelled(tile)}, chosen by {name_of(select)}"
 
@@ -52,7 +52,7 @@ def detail(found: ProbeResult) -> str:
     )
 
 
-def faster_rival(found: ProbeResult, chosen: Trial) -> str:
+def faster_rival(found: ProbeResult, chosen: Measurement) -> str:
     """A sentence on a clearly faster setting, if there is one: larger tiles are cheaper to gather."""
     fastest = max(found.tolerable, key=lambda trial: trial.speedup, default=chosen)
     if fastest.speedup < max(1, CLEARLY_FASTER * chosen.speedup):

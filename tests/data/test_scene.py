@@ -43,7 +43,7 @@ def plain(tmp_path_factory):
 def test_one_cube_gives_the_same_batches_in_every_format(plain, tmp_path, monkeypatch, name, held):
     if held == "on disk":
         monkeypatch.setattr(caching, "MEMORY_BYTES", 0)
-        monkeypatch.setattr(caching, "PIECE_BYTES", 2000)
+        monkeypatch.setattr(caching, "BLOCK_BYTES", 2000)
     listed = tmp_path / "bands.csv"
     listed.write_bytes("\r\n\r\n".join(["\ufeffµm", *map(str, formats.WAVELENGTHS / 1000)]).encode())
     scene = scene_from_files(

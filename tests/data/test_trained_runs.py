@@ -45,7 +45,7 @@ def run(tmp_path_factory, scene):
 
 
 def test_another_scene_is_scored_and_mapped_in_the_users_codes(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(class_map, "PIECE_SIDE", 16)
+    monkeypatch.setattr(class_map, "BLOCK_SIDE", 16)
     cube, codes = make_fields(21, 38, seed=1)
     cube[:, :9, :5] = -1
     folder, metrics = evaluated(run, tmp_path / "eval", *write_scene(tmp_path, cube, codes, nodata=-1))

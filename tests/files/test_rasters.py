@@ -226,7 +226,7 @@ def test_class_codes_stay_exact(tmp_path, dtype, code, no_data):
 @pytest.mark.parametrize(
     ("dtype", "code", "message"),
     [
-        ("f4", 2.5, "not a whole number"),
+        ("f4", 2.5, "not an integer"),
         ("f4", 3301090205, "float32 cannot hold"),
         ("u8", 2**63, "beyond int64"),
     ],

@@ -239,7 +239,7 @@ def test_packed_labels_are_unpacked_or_refused(tmp_path):
         return set_attributes(path, "gt", scale_factor=np.float32(scale), add_offset=offset)
 
     np.testing.assert_array_equal(codes_in(packed(0.1, 1)), CODES + 1)
-    with pytest.raises(InputError, match=r"not a whole number, by the file's scale of 0\.001"):
+    with pytest.raises(InputError, match=r"not an integer, by the file's scale of 0\.001"):
         codes_in(packed(0.001, 0))
     inherited = write_envi(tmp_path / "a.img", CODES, reflectance_scale_factor=10000)
     np.testing.assert_array_equal(codes_in(inherited), CODES)

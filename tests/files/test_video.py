@@ -189,7 +189,7 @@ def test_minecraft_poses_line_up_with_the_last_frames(tmp_path, short):
         ({"actions": np.zeros((9, 8)), "poses": np.zeros((7, 5))}, "7 rows of poses"),
         ({"actions": np.zeros((9, 8)), "poses": np.full((9, 5), np.nan)}, "not finite in row 0"),
         ({"actions": np.zeros((9, 25))}, r"\[frames, 8\]"),
-        ({"actions": np.full((9, 8), 0.5)}, "whole numbers"),
+        ({"actions": np.full((9, 8), 0.5)}, "not integers"),
         ({"actions": np.zeros((9, 8), object)}, "pickled"),
     ],
 )

@@ -65,7 +65,7 @@ def test_pixels_are_the_cubes_own_standardised_by_training_and_no_data_is_never_
     np.testing.assert_allclose(drawn.pixels, expected, atol=1e-4)
     batch = sampler.batch(drawn)
     assert all(values.isfinite().all() for values in batch.values()) and np.isfinite(raw).any((1, 2, 3)).all()
-    assert batch["scored"].sum() == (drawn.hidden & np.isfinite(raw)).sum() < drawn.hidden.sum()
+    assert batch["scored"].sum() == (drawn.masked & np.isfinite(raw)).sum() < drawn.masked.sum()
 
 
 def test_the_splits_share_no_pixel_and_a_stray_window_is_found(holed, monkeypatch):

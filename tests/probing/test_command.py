@@ -43,7 +43,7 @@ GREY = np.arange(256, dtype=np.uint16).reshape(1, 16, 16)
 @pytest.fixture(autouse=True)
 def photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(measuring, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(measuring, "MAX_ROUNDS", 1)
     (folder := tmp_path / "photos").mkdir()
     for number, name in enumerate(["a.png", "b.JPG", "c é.webp"]):
         Image.fromarray(np.roll(PIXELS, number, 1)).save(folder / name)

@@ -21,7 +21,7 @@ from ablations.kernels.selectors import mean
 from ablations.kernels.tiling import cached_tiling
 from ablations.probing import measuring
 from ablations.probing.layers import deal_tiles
-from ablations.probing.result import ProbeResult, Trial
+from ablations.probing.result import Measurement, ProbeResult
 from ablations.probing.settings import Layout, Setting, default_tiles
 from ablations.probing.wording import detail
 from ablations.training.memory import PeakMemory
@@ -34,7 +34,7 @@ probe = partial(ablations.probe, grid=GRID, prefix=1, tiles=[TILE], keep=[0.5], 
 @pytest.fixture(autouse=True)
 def quick(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(measuring, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(measuring, "MAX_ROUNDS", 1)
 
 
 class Layers(nn.Module):
@@ -103,10 +103,10 @@ def test_the_choice_is_the_cheapest_row_whose_upper_end_is_within_and_its_code_a
 def test_of_equal_densities_the_least_error_is_chosen_and_a_clearly_faster_row_is_named():
     def result(speedup):
         trials = [
-            Trial([0.12, 0.12, 0.12], Setting(TILE, "minmax", 0.5, 3), 0.5, [1], 0.9, "torch"),
-            Trial([0.08, 0.10, 0.12], Setting(TILE, "mean", 0.5, 3), 0.5, [1], 0.9, "torch"),
-            Trial([0.10, 0.10, 0.10], Setting((1, 4, 2), "mean", 0.6, 2), 0.6, [1], speedup, "torch"),
-            Trial([0.90, 0.90, 0.90], Setting((1, 4, 2), "mean", 0.3, 1), 0.3, [1], 9, "torch"),
+            Measurement([0.12, 0.12, 0.12], Setting(TILE, "minmax", 0.5, 3), 0.5, [1], 0.9, "torch"),
+            Measurement([0.08, 0.10, 0.12], Setting(TILE, "mean", 0.5, 3), 0.5, [1], 0.9, "torch"),
+            Measurement([0.10, 0.10, 0.10], Setting((1, 4, 2), "mean", 0.6, 2), 0.6, [1], speedup, "torch"),
+            Measurement([0.90, 0.90, 0.90], Setting((1, 4, 2), "mean", 0.3, 1), 0.3, [1], 9, "torch"),
         ]
         return ProbeResult("model", Layout(GRID, 0), 0.2, "error", trials, {}, [])
 
@@ -279,5 +279,5 @@ def test_it_writes_a_page_a_table_and_figures():
 def test_timing_waits_for_any_accelerator(monkeypatch):
     waits, apple = [], torch.device("mps")  # whose own `synchronize` takes no device
     monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
-    measuring.least_seconds([lambda: waits.append("work")], apple)
+    measuring.best_seconds([lambda: waits.append("work")], apple)
     assert waits == [apple, "work", apple]

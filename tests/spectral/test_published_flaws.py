@@ -84,7 +84,7 @@ def test_a_run_says_when_patches_share_a_rotary_position(overrides, clash):
     assert any("same rotary position" in notice for notice in task.notices) == clash
 
 
-def test_one_seed_gives_all_arms_one_start():
+def test_one_seed_gives_all_arms_one_initialisation():
     starts = [started(f"attn={arm}").state_dict() for arm in ("less", "full", "additive", "sparse")]
     for one, other in itertools.combinations(starts, 2):
         shared = one.keys() & other.keys()

@@ -30,7 +30,7 @@ def test_batch_norm_does_not_depend_on_how_a_batch_is_cut(tmp_path):
     assert evaluated(only_run(out), tmp_path / "eval")[1] == result_of(only_run(out))["metrics"]
 
 
-def test_the_seed_fixes_the_heads_start_for_all_arms():
+def test_the_seed_fixes_the_heads_initialisation_for_all_arms():
     less, full, other = (
         started(*CONV, more, stage="finetune").network.head.state_dict()
         for more in ("attn=less", "attn=full", "seed=1")

@@ -38,7 +38,7 @@ def test_eval_repeats_the_scores_and_draws(finished):
         assert (finished / "eval" / name).read_bytes() == (finished / name).read_bytes()
 
 
-def test_eval_refuses_other_footage(finished):
+def test_eval_refuses_other_videos(finished):
     assert "scored on its own data" in refusal(evaluate, f"run={finished}", "data=clips", "data.root=.")
 
 

@@ -102,7 +102,7 @@ def read_text(path: Path, errors: str = "replace") -> str:
 
 
 def version(path: Path) -> tuple[int, int, int]:
-    """Part of every cache key, so that a file which was written again is read again."""
+    """ScannedRegion of every cache key, so that a file which was written again is read again."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
 

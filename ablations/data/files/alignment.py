@@ -57,13 +57,13 @@ def check_aligned(image: Raster, labels: Raster) -> None:
     )
 
 
-def _grid(place: dict[str, Any]) -> tuple[np.ndarray | None, Any]:
+def _grid(stated: dict[str, Any]) -> tuple[np.ndarray | None, Any]:
     """[2,3] from pixels to coordinates, and the CRS if it is one of the Earth."""
     from rasterio.transform import from_gcps
 
-    crs = parse_crs(place["crs"]) if "crs" in place else None
+    crs = parse_crs(stated["crs"]) if "crs" in stated else None
     crs = crs if crs and (crs.is_projected or crs.is_geographic) else None
-    transform = from_gcps(place["gcps"]) if len(place.get("gcps", ())) > 2 else place.get("transform")
+    transform = from_gcps(stated["gcps"]) if len(stated.get("gcps", ())) > 2 else stated.get("transform")
     # Without a CRS, pixels of size 1 are what programs write for an image that lies nowhere.
     if transform is None or (crs is None and abs(transform.determinant) == 1):
         return None, None

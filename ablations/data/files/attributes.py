@@ -80,7 +80,7 @@ class Attributes:
         return 1 / scale if divides else scale, 0.0
 
     def limit(self, contents: Contents) -> None:
-        """Hide what lies outside the valid range, once the scale is known."""
+        """Mask what lies outside the valid range, once the scale is known."""
         bounds = [-np.inf, np.inf]
         for key, sides in (("validmin", [0]), ("validmax", [1]), ("validrange", [0, 1])):
             for name in self.named(key):

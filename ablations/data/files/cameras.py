@@ -40,7 +40,7 @@ def read_minecraft(path: str | Path, frames: int) -> Play:
         actions = _table(file, archive, "actions", ACTION_COLUMNS)
         poses = _table(file, archive, "poses", POSE_COLUMNS) if "poses" in archive else None
     if (actions != np.rint(actions)).any():
-        raise InputError(f"{file} has actions that are not whole numbers. Save them as integer categories.")
+        raise InputError(f"{file} has actions that are not integers. Save them as integer categories.")
     _check_count(file, "actions", len(actions), frames)
     if poses is not None:
         poses = np.concatenate([poses[:1], poses]) if len(poses) == frames - 1 else poses

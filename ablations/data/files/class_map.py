@@ -20,7 +20,7 @@ def write_class_map(path: Path, image: Image, windows_and_codes: Iterable[tuple[
     """Write int64 [height, width] codes on the image's grid. Pixels with NO_CODE or no window are no-data."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # The type depends on every code, so the windows wait on disk, at about a byte a pixel.
-    with tempfile.TemporaryFile(dir=path.parent) as spool, atomically(path.absolute()) as draft:
+    with tempfile.TemporaryFile(dir=path.parent) as spool, atomically(path.absolute()) as temporary:
         seen: set[int] = set()
         windows = []
         for window, codes in windows_and_codes:
@@ -32,13 +32,15 @@ def write_class_map(path: Path, image: Image, windows_and_codes: Iterable[tuple[
         dtype, no_data = _storage(seen - {NO_CODE})
         spool.seek(0)
         grid = {"height": image.rows, "width": image.columns, **LAYOUT, **(image.georeferencing or {})}
-        with open_dataset(draft, "w", driver="GTiff", count=1, dtype=dtype, nodata=no_data, **grid) as file:
+        with open_dataset(
+            temporary, "w", driver="GTiff", count=1, dtype=dtype, nodata=no_data, **grid
+        ) as file:
             for window in windows:
                 present, indices = np.load(spool), np.load(spool)
                 stored = np.where(present == NO_CODE, no_data, present).astype(dtype)
                 file.write(stored[indices], 1, window=window.ranges)
         try:  # GDAL only logs a failure to write the last blocks
-            open_labels(draft)
+            open_labels(temporary)
         except InputError as error:
             raise InputError(f"Cannot write all of {path}. Check that its disk has room.") from error
 

@@ -62,7 +62,7 @@ class Header:
     def integer(self, key: str, default: str = "") -> int:
         value = self.fields.get(key, default)
         if not value.isdecimal():
-            raise self.wrong(key, "a whole number")
+            raise self.wrong(key, "an integer")
         return int(value)
 
     def choice(self, key: str, options: dict[str, str], default: str = "") -> str:
@@ -116,7 +116,7 @@ class Header:
                 raise self.wrong("reflectance scale factor", "above 0")
             contents.scale, contents.offset = 1 / factor, contents.offset / factor
 
-    def describe_place(self, contents: Contents) -> None:
+    def describe_location(self, contents: Contents) -> None:
         contents.georeferencing = contents.georeferencing or map_georeferencing(self.fields)
         row, column = (self.numbers(f"{axis} start", 1) for axis in "yx")
         if row is not None and column is not None:
@@ -129,7 +129,7 @@ class Header:
         """The bytes before and after each frame."""
         words = self.words(key := f"{kind} frame offsets") or ["0"]
         if len(words) > 2 or not all(word.isdecimal() for word in words):
-            raise self.wrong(key, "two whole numbers")
+            raise self.wrong(key, "two integers")
         return int(words[0]), int(words[-1])
 
     def refuse(self, key: str, fix: str) -> InputError:

@@ -34,7 +34,7 @@ class TiffSource:
     path: Path
     dtype: np.dtype
     masked: bool = False
-    alpha: int | None = None  # the band, counted from 1, in which 0 hides a pixel
+    alpha: int | None = None  # the band, counted from 1, in which 0 masks a pixel
 
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
         area, indexes = window.ranges, (bands + 1).tolist()
@@ -66,7 +66,7 @@ def open_geotiff(path: Path, wanted: Wanted) -> Contents:
             )
         dtype = np.dtype(dataset.dtypes[0].replace("complex_int16", "complex64"))
         tags = [dataset.tags(band) for band in dataset.indexes]
-        wavelengths = _wavelengths(dataset, [_lowered(own) for own in tags])
+        wavelengths = _wavelengths(dataset, [_lowered(band) for band in tags])
         alpha = dataset.count > 1 and dataset.colorinterp[-1] == ColorInterp.alpha
         if (dataset.count, dtype) == (4, "uint8"):  # GDAL calls the fourth of any four byte bands alpha
             alpha &= (wanted.wavelength_count or (wavelengths and len(wavelengths.values))) == 3
@@ -98,11 +98,11 @@ def _describe_from_tags(
         return
     # In capitals, since not even a scale_factor is sure to follow the CF conventions here.
     stated = [
-        Attributes({key.upper(): text for key, text in (common | own).items()}, str(path)) for own in tags
+        Attributes({key.upper(): text for key, text in (common | band).items()}, str(path)) for band in tags
     ]
     contents.no_data = contents.no_data or stated[0].no_data(contents.dtype)
     if contents.dtype.kind in "iu" and not contents.scaled:  # floats were unpacked, whatever tags they kept
-        contents.scale, contents.offset = map(np.hstack, zip(*(own.scaling() for own in stated), strict=True))
+        contents.scale, contents.offset = map(np.hstack, zip(*map(Attributes.scaling, stated), strict=True))
 
 
 def _stacked_pages(path: Path, dataset: Any, wanted: Wanted) -> Contents | None:
@@ -180,7 +180,7 @@ def _wavelengths(dataset: Any, tags: list[dict[str, str]]) -> StatedWavelengths 
     common = _lowered(dataset.tags())
     unit = (common | tags[0]).get("wavelength_units", "")
     for key in ("wavelength", "wavelength_nm", "central_wavelength", "center_wavelength"):
-        if values := [own[key] for own in tags if key in own]:
+        if values := [band[key] for band in tags if key in band]:
             return from_band_names(values) or StatedWavelengths(values, unit)
     if listed := common.get("wavelength") or common.get("wavelengths"):
         return StatedWavelengths(re.findall(r"[^\s,;{}\[\]()]+", listed), unit)

@@ -183,9 +183,9 @@ def _wavelength_lists(dataset: Any, cube: Entry, entries: list[Entry]) -> Iterat
             yield stated(scale)
     yield from _wavelength_attributes(dataset)
     named = [
-        dataset.file[own.name] for own in wavelength_entries(entries, cube, lambda n: dataset.file[n][()])
+        dataset.file[entry.name] for entry in wavelength_entries(entries, cube, lambda n: dataset.file[n][()])
     ]
-    for item in (dataset.file[own.name] for own in lists(entries) if scales):
+    for item in (dataset.file[entry.name] for entry in lists(entries) if scales):
         names = base_name(item), attribute(item, "standard_name")
         likely = item in named or any(map(LIKELY_WAVELENGTH_NAME.fullmatch, names))
         along = likely and (names[0] in map(base_name, scales) or dimension_scales(item)[0] in scales)
@@ -276,8 +276,8 @@ def locate(contents: Contents, dataset: Any, rows: Any, columns: Any) -> None:
 def _grid_mapping(dataset: Any) -> Any:
     """In the variable's group or above. The attribute may go on to list axes, as in `crs: x y`."""
     names = re.findall(r"[^\s:]+", attribute(dataset, "grid_mapping"))[:1] or ["crs", "spatial_ref"]
-    places = (str(group / name) for group in PurePosixPath(dataset.name).parents for name in names)
-    return next((dataset.file[place] for place in places if place in dataset.file), None)
+    candidates = (str(group / name) for group in PurePosixPath(dataset.name).parents for name in names)
+    return next((dataset.file[name] for name in candidates if name in dataset.file), None)
 
 
 def _crs(dataset: Any, mapping: Any) -> str:

@@ -44,7 +44,7 @@ def open_matlab(path: Path, wanted: Wanted) -> Contents:
         for name in (name for name, _, kind in listed if kind in ("struct", "cell")):
             check_whole(f"{name} in {path}", path.stat().st_size, fix)
             arrays = _arrays(path, name)
-            entries += fold([Entry(key, own.shape, True) for key, own in arrays.items()], load)
+            entries += fold([Entry(key, item.shape, True) for key, item in arrays.items()], load)
     entry = choose(path, entries, wanted)
     item_bytes = next((MATLAB_NUMBERS[kind] for name, _, kind in listed if name == entry.name), 0)
     check_whole(f"{entry.name} in {path}", math.prod(entry.shape) * item_bytes, fix)
@@ -54,7 +54,7 @@ def open_matlab(path: Path, wanted: Wanted) -> Contents:
         dtype=_read(path, entry.name).dtype,
         from_matlab=True,
         wavelengths=tuple(
-            StatedWavelengths(load(own.name).ravel()) for own in wavelength_entries(entries, entry, load)
+            StatedWavelengths(load(item.name).ravel()) for item in wavelength_entries(entries, entry, load)
         ),
     )
     contents = arrange(path, folded(variable, entry), wanted)[0]
@@ -82,16 +82,16 @@ def _within(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         yield name, value
     elif value.dtype.hasobject and value.ndim and value.size <= SEARCHED_CELLS:
         for number, item in enumerate(value.ravel("F"), 1):
-            place = name if value.dtype.names and value.size == 1 else f"{name}/{number}"
+            prefix = name if value.dtype.names and value.size == 1 else f"{name}/{number}"
             for field in value.dtype.names or ():
-                yield from _within(f"{place}/{field}", item[field])
+                yield from _within(f"{prefix}/{field}", item[field])
             if not value.dtype.names:
-                yield from _within(place, item)
+                yield from _within(prefix, item)
 
 
 def fold(entries: list[Entry], load: Load) -> list[Entry]:
     """Where a file has nRow and nCol, a matrix with that many pixels on one side stands for an image."""
-    scalars = {plain(own.base_name): own.name for own in entries if own.numeric and math.prod(own.shape) == 1}
+    scalars = {plain(one.base_name): one.name for one in entries if one.numeric and math.prod(one.shape) == 1}
     names = [next((scalars[key] for key in keys if key in scalars), None) for keys in GRID_NAMES]
     if not (names[0] and names[1]):
         return entries

@@ -91,7 +91,7 @@ def describe_from_xml(contents: Contents, path: Path) -> None:
         return
     with reading(file):
         elements = ElementTree.fromstring(read_text(file)).iterfind(".//{*}bandCharacterisation/*")
-        bands = [{own.tag.rpartition("}")[2].lower(): own.text or "" for own in band} for band in elements]
+        bands = [{item.tag.rpartition("}")[2].lower(): item.text or "" for item in band} for band in elements]
         if len(bands) != contents.bands:  # it describes another cube, of which this is a part
             return
         centres = [band["wavelengthcenterofband"] for band in bands]

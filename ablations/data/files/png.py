@@ -31,11 +31,11 @@ def _decode(path: Path) -> np.ndarray:
     # GDAL's fast decoder returns arbitrary values for a truncated file.
     with rasterio.Env(GDAL_PNG_WHOLE_IMAGE_OPTIM="NO"), open_dataset(path, driver="PNG") as dataset:
         channels = dataset.read()
-        hidden = channels[-1] == 0 if dataset.count in (2, 4) else dataset.read_masks(1) == 0
+        masked = channels[-1] == 0 if dataset.count in (2, 4) else dataset.read_masks(1) == 0
         if dataset.colorinterp[0] == ColorInterp.palette:
-            hidden |= np.isin(
+            masked |= np.isin(
                 channels[0], [code for code, colour in dataset.colormap(1).items() if not colour[3]]
             )
-    if len(channels) >= 3 and ((channels[1:3] != channels[0]) & ~hidden).any():
+    if len(channels) >= 3 and ((channels[1:3] != channels[0]) & ~masked).any():
         raise InputError(f"{path} holds colours, not class codes. Save it as a greyscale or palette PNG.")
-    return np.where(hidden, np.int32(TRANSPARENT), channels[0]) if hidden.any() else channels[0]
+    return np.where(masked, np.int32(TRANSPARENT), channels[0]) if masked.any() else channels[0]

@@ -35,8 +35,8 @@ CACHED_VALUES = 2**17
 
 
 def _no_data(values: np.ndarray, marks: tuple[float, ...]) -> np.ndarray:
-    hidden, values = np.ma.getmask(values), np.ma.getdata(values)
-    found: list = [] if hidden is np.ma.nomask else [hidden]
+    masked, values = np.ma.getmask(values), np.ma.getdata(values)
+    found: list = [] if masked is np.ma.nomask else [masked]
     with np.errstate(over="ignore", invalid="ignore"):
         if values.dtype.kind == "f":
             found.append(~(np.abs(values) < LARGEST_VALUE))
@@ -99,13 +99,13 @@ class FileLabels(FileRaster, Labels):
         values = np.where(missing, stored.dtype.type(0), np.ma.getdata(stored))
         if self.scaling:
             values = np.where(missing, 0, values.astype(float) * self.scaling[0] + self.scaling[1])
-            fault = "is not a whole number, by the file's scale of {:g} and offset of {:g}"
+            fault = "is not an integer, by the file's scale of {:g} and offset of {:g}"
             self._refuse(
                 window, values, ~np.isclose(values, np.rint(values), 1e-6, 0), fault.format(*self.scaling)
             )
             values = np.rint(values)
         if values.dtype.kind == "f":
-            self._refuse(window, values, values != np.rint(values), "is not a whole number")
+            self._refuse(window, values, values != np.rint(values), "is not an integer")
             largest = 2 ** (np.finfo(values.dtype).nmant + 1)
             self._refuse(window, values, np.abs(values) > largest, f"{values.dtype.name} cannot hold exactly")
         elif values.dtype.kind == "u":
@@ -133,7 +133,7 @@ def open_image(
     """Open a cube, whose reads have the file's scale and offset applied.
 
     `wavelengths`, a file or values in nm, replaces the image's own. It and `label_shape`, the rows and
-    columns of the label map, settle the band axis where neither the format nor `band_axis` does.
+    columns of the label map, decide the band axis where neither the format nor `band_axis` does.
     """
     if band_axis not in (None, *BAND_AXES):
         raise InputError(f"data.band_axis={band_axis} is not known. Use first, middle or last.")
@@ -246,7 +246,7 @@ def _open_with_header(path: Path, wanted: Wanted) -> Contents:
     contents.stamp = Stamp.of(path)
     if header:
         header.describe_bands(contents)
-        header.describe_place(contents)
+        header.describe_location(contents)
     if wanted.cube:  # a class map may have inherited these from its image
         if header:
             header.describe_reflectance(contents)

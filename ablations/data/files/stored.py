@@ -133,10 +133,10 @@ class Arranged:
         chosen = slice(None) if np.array_equal(bands, np.arange(first, last + 1)) else bands - first
         # Unwanted bands lie between the wanted ones, so a large window is read a few rows at a time.
         height = max(1, READ_BYTES // (span * window.width * self.dtype.itemsize))
-        pieces = [
-            self._block(piece, slice(first, last + 1))[chosen] for piece in window.tiles(height, window.width)
+        blocks = [
+            self._block(block, slice(first, last + 1))[chosen] for block in window.tiles(height, window.width)
         ]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
 
     def _block(self, window: Window, bands: slice) -> np.ndarray:
         parts = dict(zip("brc-", (bands, *window.slices, slice(0, 1)), strict=True))
@@ -147,19 +147,19 @@ class Arranged:
 
 @dataclass(frozen=True, slots=True)
 class Valid:
-    """Hides these marks, and the values outside a range."""
+    """Masks these marks, and the values outside a range."""
 
     source: Source
     marks: tuple[float, ...]
-    least: float = -math.inf
-    greatest: float = math.inf
+    low: float = -math.inf
+    high: float = math.inf
 
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
         values = self.source.read(window, bands)
-        hidden = (values < self.least) | (values > self.greatest)
+        masked = (values < self.low) | (values > self.high)
         for mark in self.marks:
-            hidden |= values == mark
-        return np.ma.masked_where(hidden, values)
+            masked |= values == mark
+        return np.ma.masked_where(masked, values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,8 +174,8 @@ class Joined:
         values = np.ma.empty((len(bands), window.height, window.width), self.dtype)
         owners = np.searchsorted(self.starts, bands, side="right") - 1
         for owner in np.unique(owners):
-            own = owners == owner
-            values[own] = self.sources[owner].read(window, bands[own] - self.starts[owner])
+            selected = owners == owner
+            values[selected] = self.sources[owner].read(window, bands[selected] - self.starts[owner])
         return values
 
 

@@ -64,7 +64,7 @@ def read_band_table(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
     for unit, stated in ((NANOMETRES, 1.0), (MICROMETRES, 1e3)):
         # One unit for both columns says no more than the centres' size does, and may be wrong.
         in_widths, in_centres = (
-            re.search(rf"(?<![a-z]){unit}(?![a-z])", own.heading, re.I) for own in (widths, centres)
+            re.search(rf"(?<![a-z]){unit}(?![a-z])", column.heading, re.I) for column in (widths, centres)
         )
         factor = stated if in_widths and not in_centres else factor
     widths_nm = np.round(widths.values * factor, 6)
@@ -78,7 +78,7 @@ def read_band_table(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_statistics(path: str | Path, bands: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each band's mean and deviation as float32, from the columns `mean` and `std`."""
+    """Each band's mean and standard deviation as float32, from the columns `mean` and `std`."""
     file = existing(path, "data.statistics")
     lines = _lines(read_text(file))
     rows = _split(file, lines, _separator(lines))

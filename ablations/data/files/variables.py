@@ -127,9 +127,8 @@ def _listing(entries: list[Entry]) -> str:
 
 
 def lists(entries: list[Entry]) -> list[Entry]:
-    return [
-        own for own in entries if own.numeric and len(kept_axes(own.shape, 1)) == 1 and max(own.shape) < 2**16
-    ]
+    vectors = (entry for entry in entries if entry.numeric and len(kept_axes(entry.shape, 1)) == 1)
+    return [entry for entry in vectors if max(entry.shape) < 2**16]
 
 
 def look_like_wavelengths(values: np.ndarray) -> bool:
@@ -142,18 +141,18 @@ def wavelength_entries(entries: list[Entry], cube: Entry, load: Load) -> list[En
     """Lists that are named so, the nearest first. Then any that alone could be meant, such as `bands`."""
     groups = set(Path(cube.name).parents)
     named = sorted(
-        (own for own in lists(entries) if WAVELENGTH_NAME.fullmatch(own.base_name)),
-        key=lambda own: (-len(groups & set(Path(own.name).parents)), own.name.count("/")),
+        (entry for entry in lists(entries) if WAVELENGTH_NAME.fullmatch(entry.base_name)),
+        key=lambda entry: (-len(groups & set(Path(entry.name).parents)), entry.name.count("/")),
     )
     likely = [
-        own
-        for own in lists(entries)
-        if LIKELY_WAVELENGTH_NAME.fullmatch(own.base_name)
-        and max(own.shape) in cube.shape
-        and look_like_wavelengths(load(own.name))
+        entry
+        for entry in lists(entries)
+        if LIKELY_WAVELENGTH_NAME.fullmatch(entry.base_name)
+        and max(entry.shape) in cube.shape
+        and look_like_wavelengths(load(entry.name))
     ]
-    lengths = [max(own.shape) for own in likely]
-    return named + [own for own in likely if lengths.count(max(own.shape)) == 1]
+    lengths = [max(entry.shape) for entry in likely]
+    return named + [entry for entry in likely if lengths.count(max(entry.shape)) == 1]
 
 
 def bad_bands(entries: list[Entry], cube: Entry, bands: int, load: Load) -> tuple[int, ...]:

@@ -91,7 +91,7 @@ class Video:
     height: int  # as shown
     width: int
     display: Display
-    seekable: bool  # each packet is a frame, its time gives its place, and decoding can start at a key frame
+    seekable: bool  # each packet is a frame, its time gives its index, and decoding can start at a key frame
     stamp: Stamp
 
     @property
@@ -110,14 +110,14 @@ class Video:
         # PyAV's shared scaler keeps a pool of threads, for which a forked worker would wait for ever.
         scaler = VideoReformatter()
         with unchanged(self.stamp), reading(self.path):
-            for place, frame in enumerate(self._decode(wanted)):
+            for position, frame in enumerate(self._decode(wanted)):
                 if frame is None or frame.is_corrupt:
-                    raise EOFError(f"frame {wanted[place]} does not decode")
-                pictures[place] = self.display.show(frame, scaler, height, width)
+                    raise EOFError(f"frame {wanted[position]} does not decode")
+                pictures[position] = self.display.show(frame, scaler, height, width)
         return pictures[np.searchsorted(wanted, frames)]
 
     def _decode(self, wanted: list[int]) -> Iterator[Any]:
-        """The frames at these rising places, with None for one that is missing."""
+        """The frames at these rising indices, with None for one that is missing."""
         with _open(self.path) as container, ExitStack() as stack:
             decoded = container.decode(_stream(container))
             times, keys = _timeline(self.path, version(self.path))
@@ -199,7 +199,7 @@ def _stream(container: Any) -> Any:
     """The first video that is no cover picture."""
     from av.stream import Disposition
 
-    stream = min(container.streams.video, key=lambda own: Disposition.attached_pic in own.disposition)
+    stream = min(container.streams.video, key=lambda stream: Disposition.attached_pic in stream.disposition)
     if not stream.codec_context.is_open:
         stream.thread_count = 1  # the loader's workers are the parallelism
     return stream

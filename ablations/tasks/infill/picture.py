@@ -17,7 +17,7 @@ from ablations.training.evaluation import Evaluator
 
 WINDOWS = 4  # along each side, if the region has room
 SHOWN_BANDS = 3
-HIDDEN_COLOUR, NO_DATA_COLOUR = (0.85, 0.85, 0.85, 1), (0, 0, 0, 1)
+MASKED_COLOUR, NO_DATA_COLOUR = (0.85, 0.85, 0.85, 1), (0, 0, 0, 1)
 
 
 def draw_infill(module: InfillModule, evaluator: Evaluator, path: Path) -> None:
@@ -32,17 +32,17 @@ def draw_infill(module: InfillModule, evaluator: Evaluator, path: Path) -> None:
     if not evaluator.ranks.leads:
         return
     windows = rearrange(np.concatenate(cells), "b c (h w) (p q) -> b c (h p) (w q)", p=size, w=sampler.side)
-    truth, hidden, predicted = (
+    truth, masked, predicted = (
         rearrange(values, "(down across) c h w -> c (down h) (across w)", across=math.isqrt(count))
-        for values in (samples.pixels, samples.hidden, windows)
+        for values in (samples.pixels, samples.masked, windows)
     )
     wavelengths_nm = sampler.imagery.wavelengths_nm[samples.bands[0]]
-    with atomically(path) as draft:
-        figure(truth, hidden, predicted, wavelengths_nm, sampler.hide).savefig(draft, dpi=100)
+    with atomically(path) as temporary:
+        figure(truth, masked, predicted, wavelengths_nm, sampler.hide).savefig(temporary, dpi=100)
 
 
 def figure(
-    truth: np.ndarray, hidden: np.ndarray, predicted: np.ndarray, wavelengths_nm: np.ndarray, hide: str
+    truth: np.ndarray, masked: np.ndarray, predicted: np.ndarray, wavelengths_nm: np.ndarray, hide: str
 ) -> Figure:
     """The arrays are [C,H,W]. A row of the figure is a band, on one colour scale."""
     count = min(SHOWN_BANDS, len(truth))
@@ -56,9 +56,9 @@ def figure(
     for row, band in zip(rows, (2 * np.arange(count) + 1) * len(truth) // (2 * count), strict=True):
         valid = np.isfinite(truth[band])
         low, high = np.percentile(truth[band][valid], [1, 99]) if valid.any() else (0, 1)
-        filled = np.where(hidden[band] & valid, predicted[band], truth[band])
+        filled = np.where(masked[band] & valid, predicted[band], truth[band])
         pictures = colours((np.stack([truth[band], filled, truth[band]]) - low) / (high - low or 1))
-        pictures[0, hidden[band] & valid] = HIDDEN_COLOUR
+        pictures[0, masked[band] & valid] = MASKED_COLOUR
         for axes, picture in zip(row, pictures, strict=True):
             axes.imshow(picture, interpolation="nearest")
         row[0].set_ylabel(f"{wavelengths_nm[band]:,.0f} nm")

@@ -13,33 +13,36 @@ from ablations.tasks.infill.samples import ALL_GROUND, Sampler, standardise
 
 RIDGE = 1e-4  # of a band's variance: enough to outweigh rounding
 FITTED_PIXELS = 2**15
-PIECE_SIDE = 64
-MOST_WINDOW_VALUES = 1024  # the window's equations take the cube of this in time
-MOST_COVARIANCES = 2**25
+BLOCK_SIDE = 64
+MAX_WINDOW_VALUES = 1024  # the window's equations take the cube of this in time
+MAX_COVARIANCES = 2**25
 
 
 def window_is_small(sampler: Sampler) -> bool:
     """Whether the window linear reference can be had in seconds."""
     size, usable = sampler.imagery.window, len(sampler.imagery.bands)
     covariances = ((2 * size - 1) * usable) ** 2
-    return sampler.bands * size**2 <= MOST_WINDOW_VALUES and covariances <= MOST_COVARIANCES
+    return sampler.bands * size**2 <= MAX_WINDOW_VALUES and covariances <= MAX_COVARIANCES
 
 
 def reference_scores(sampler: Sampler, split: str, indices: list[int]) -> dict[str, Scores]:
     with_window = window_is_small(sampler)
     table = shared(covariances, (sampler.imagery, sampler.imagery.window - 1 if with_window else 0))
-    tallies = defaultdict(list)
+    totals = defaultdict(list)
     for index in indices:
-        _, (bands,), (pixels,), (hidden,) = sampler.held_out(split, [index])
-        truth, hidden = pixels.reshape(len(bands), -1).astype(np.float64), hidden.reshape(len(bands), -1)
-        shown, scored = np.isfinite(truth) & ~hidden, np.isfinite(truth) & hidden
-        seen, own = np.where(shown, truth, 0), table[bands[:, None], bands].astype(np.float64)
-        predictions = {"pixel mean": pixel_mean(seen, shown), "pixel linear": pixel_linear(seen, shown, own)}
+        _, (bands,), (pixels,), (masked,) = sampler.held_out(split, [index])
+        truth, masked = pixels.reshape(len(bands), -1).astype(np.float64), masked.reshape(len(bands), -1)
+        shown, scored = np.isfinite(truth) & ~masked, np.isfinite(truth) & masked
+        seen, of_bands = np.where(shown, truth, 0), table[bands[:, None], bands].astype(np.float64)
+        predictions = {
+            "pixel mean": pixel_mean(seen, shown),
+            "pixel linear": pixel_linear(seen, shown, of_bands),
+        }
         if with_window:
-            predictions["window linear"] = window_linear(seen, shown, own)
+            predictions["window linear"] = window_linear(seen, shown, of_bands)
         for name, predicted in predictions.items():
-            tallies[name].append((float(np.square((predicted - truth)[scored]).sum()), int(scored.sum())))
-    return {name: pooled_error(split, found) for name, found in tallies.items()}
+            totals[name].append((float(np.square((predicted - truth)[scored]).sum()), int(scored.sum())))
+    return {name: pooled_error(split, found) for name, found in totals.items()}
 
 
 def covariances(source: tuple[Imagery, int]) -> np.ndarray:
@@ -49,18 +52,18 @@ def covariances(source: tuple[Imagery, int]) -> np.ndarray:
     a window positive, and its equations stable.
     """
     imagery, reach = source
-    bands, tiles = np.arange(len(imagery.bands)), Tiling(imagery.regions(ALL_GROUND, "train"), PIECE_SIDE)
+    bands, tiles = np.arange(len(imagery.bands)), Tiling(imagery.regions(ALL_GROUND, "train"), BLOCK_SIDE)
     sums = np.zeros((2 * reach + 1, 2 * reach + 1, len(bands), len(bands)), np.float32)
     counts = np.zeros(len(bands), np.float32)
     for region, window in tiles.sample(FITTED_PIXELS // (tiles[0][1].height * tiles[0][1].width) + 1):
         pixels = standardise(imagery, imagery.read(region, window, bands), bands)
         counts += np.isfinite(pixels).sum((1, 2))
-        piece = np.ascontiguousarray(np.where(np.isfinite(pixels), pixels, 0).transpose(1, 2, 0))
+        block = np.ascontiguousarray(np.where(np.isfinite(pixels), pixels, 0).transpose(1, 2, 0))
         for down in range(min(reach + 1, window.height)):
             for across in range(-reach if down else 0, reach + 1):
                 left, right, width = max(-across, 0), max(across, 0), max(window.width - abs(across), 0)
-                here = piece[: window.height - down, left : left + width].reshape(-1, len(bands))
-                there = piece[down:, right : right + width].reshape(-1, len(bands))
+                here = block[: window.height - down, left : left + width].reshape(-1, len(bands))
+                there = block[down:, right : right + width].reshape(-1, len(bands))
                 sums[reach + down, reach + across] += here.T @ there
     by_offset = sums.reshape(-1, len(bands), len(bands))
     by_offset[: len(by_offset) // 2] = by_offset[: len(by_offset) // 2 : -1].transpose(0, 2, 1)
@@ -84,7 +87,7 @@ def pixel_linear(seen: np.ndarray, shown: np.ndarray, table: np.ndarray) -> np.n
 
 
 def window_linear(seen: np.ndarray, shown: np.ndarray, table: np.ndarray) -> np.ndarray:
-    rows, columns = places_in_table(len(seen), table.shape[-1] // 2 + 1)
+    rows, columns = table_indices(len(seen), table.shape[-1] // 2 + 1)
     given = shown.ravel()
     equations = table.take(rows[given, None] + columns[given]) + RIDGE * np.eye(given.sum())
     predicted = seen.flatten()
@@ -94,9 +97,9 @@ def window_linear(seen: np.ndarray, shown: np.ndarray, table: np.ndarray) -> np.
 
 
 @cache
-def places_in_table(bands: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+def table_indices(bands: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The covariance of a window's values i and j lies at `rows[i] + columns[j]` in the flattened table."""
     band, row, column = np.indices((bands, size, size)).reshape(3, -1)
     offsets = 2 * size - 1
-    place = row * offsets + column
-    return band * bands * offsets**2 + offsets**2 // 2 - place, band * offsets**2 + place
+    offset = row * offsets + column
+    return band * bands * offsets**2 + offsets**2 // 2 - offset, band * offsets**2 + offset

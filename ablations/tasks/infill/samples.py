@@ -1,4 +1,4 @@
-"""Windows of a cube, each with its own draw of bands and of hidden cells."""
+"""Windows of a cube, each with its own draw of bands and of masked cells."""
 
 import math
 from collections.abc import Sequence
@@ -24,14 +24,14 @@ class Draws(NamedTuple):
     tiles: np.ndarray  # [B]
     shifts: np.ndarray  # [B,2]: from the tile to the window, down and across
     bands: np.ndarray  # [B,C], ascending
-    masks: np.ndarray  # [B,*mask_shape], true where hidden
+    masks: np.ndarray  # [B,*mask_shape], true where masked
 
 
 class Samples(NamedTuple):
     places: list[Region]  # each is one window
     bands: np.ndarray  # [B,C]
     pixels: np.ndarray  # [B,C,H,W], standardised; NaN where there is no data
-    hidden: np.ndarray  # [B,C,H,W]
+    masked: np.ndarray  # [B,C,H,W]
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,21 @@ class Sampler:
 
     @property
     def mask_shape(self) -> tuple[int, int, int]:
-        """Bands, rows and columns of the things that are hidden or shown as a whole."""
+        """Bands, rows and columns of the things that are masked or shown as a whole."""
         side = 1 if self.hide == "bands" else self.side
         return 1 if self.hide == "patches" else self.bands, side, side
 
     def draw(self, tiles: np.ndarray, random: np.random.Generator) -> Draws:
         """Draw a window, bands and a mask for each tile.
 
-        A window lies up to half a side from its tile. Something is always hidden, and something shown.
+        A window lies up to half a side from its tile. Something is always masked, and something shown.
         """
         count, size, parts = len(tiles), self.imagery.window, math.prod(self.mask_shape)
         shifts = random.integers(size, size=(count, 2)) - size // 2
         keys = random.random((count, len(self.imagery.bands)))
         bands = np.sort(keys.argpartition(self.bands - 1)[:, : self.bands])
-        hidden = np.arange(parts) < min(max(round(self.share * parts), 1), parts - 1)
-        masks = random.permuted(np.tile(hidden, (count, 1)), axis=1)
+        masked = np.arange(parts) < min(max(round(self.share * parts), 1), parts - 1)
+        masks = random.permuted(np.tile(masked, (count, 1)), axis=1)
         return Draws(tiles, shifts, bands, masks.reshape(count, *self.mask_shape))
 
     def held_out(self, split: str, indices: Sequence[int]) -> Samples:
@@ -94,11 +94,11 @@ class Sampler:
     def samples(self, split: str, draws: Draws, indices: Sequence[int]) -> Samples:
         tiles, shifts, bands, masks = (values[list(indices)] for values in draws)
         places, pixels = [], []
-        for index, shift, own_bands in zip(tiles.tolist(), shifts.tolist(), bands, strict=True):
+        for index, shift, sample_bands in zip(tiles.tolist(), shifts.tolist(), bands, strict=True):
             region, tile = self.tiles[split][index]
             for down, across in (shift, (0, 0)):  # a shift may leave all of the tile's data behind
                 place = inside(region, tile.row + down, tile.column + across, self.imagery.window)
-                values = self.imagery.read(place, place.window, own_bands)
+                values = self.imagery.read(place, place.window, sample_bands)
                 if not np.isnan(values).all():
                     break
             places.append(place)
@@ -116,16 +116,16 @@ class Sampler:
     def batch(self, samples: Samples) -> Batch:
         """The model's batch.
 
-        `cells` [B,C,N,P*P+1] is all that it sees: the shown pixels, and the hidden share. `targets` and
+        `cells` [B,C,N,P*P+1] is all that it sees: the shown pixels, and the masked fraction. `targets` and
         `scored` are [B,C,N,P*P], and `wavelengths_nm` is [B,C].
         """
         size = self.patch_size
-        pixels, hidden = (
+        pixels, masked = (
             rearrange(windows, "b c (h p) (w q) -> b c (h w) (p q)", p=size, q=size)
-            for windows in (samples.pixels, samples.hidden)
+            for windows in (samples.pixels, samples.masked)
         )
         valid = np.isfinite(pixels)
-        shown, scored = valid & ~hidden, valid & hidden
+        shown, scored = valid & ~masked, valid & masked
         flag = np.einsum("bcnp->bcn", (~shown).astype(np.float32)) / size**2  # `mean` is slow on a short axis
         arrays = {
             "cells": np.concatenate([np.where(shown, pixels, 0), flag[..., None]], -1),
@@ -138,8 +138,8 @@ class Sampler:
 
 def standardise(imagery: Imagery, pixels: np.ndarray, bands: np.ndarray) -> np.ndarray:
     """Standardise pixels [...,C,H,W] of the bands [...,C] with the training regions' statistics."""
-    mean, deviation = (values[bands][..., None, None] for values in imagery.statistics)
-    return (pixels - mean) / deviation
+    mean, std = (values[bands][..., None, None] for values in imagery.statistics)
+    return (pixels - mean) / std
 
 
 def inside(region: Region, row: int, column: int, size: int) -> Region:

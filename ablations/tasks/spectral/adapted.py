@@ -45,7 +45,7 @@ class AdaptedImagery(Imagery):
             )
         order = np.argsort(centres, kind="stable")
         self.response, self.wavelengths_nm = matrix[order], centres[order]
-        # Exact for the mean, and for the deviation of the signal that neighbouring bands share.
+        # Exact for the mean, and for the std of the signal that neighbouring bands share.
         self.statistics = self.response @ self.statistics[0], self.response @ self.statistics[1]
 
     def read(self, region: Region, window: Window, bands: np.ndarray) -> np.ndarray:

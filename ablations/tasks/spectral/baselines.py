@@ -59,8 +59,8 @@ def labelled_pixels(
     assert region.labels is not None
     pixels, labels = region.image.read(window, imagery.bands), classes.indices(region.labels.read(window))
     usable = (labels != UNLABELLED) & np.isfinite(pixels).any(0)
-    mean, deviation = imagery.normalisation(["finetune"])
-    spectra = np.nan_to_num((pixels[:, usable].T - mean) / deviation)
+    mean, std = imagery.normalisation(["finetune"])
+    spectra = np.nan_to_num((pixels[:, usable].T - mean) / std)
     return spectra, np.argwhere(usable) + window[:2], labels[usable]
 
 

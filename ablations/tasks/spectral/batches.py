@@ -13,14 +13,14 @@ from ablations.data.imagery import UNLABELLED, Classes, Imagery, Region, Statist
 from ablations.data.raster import NO_CODE, Window
 from ablations.training.batches import Batch, Batches, stream
 
-FEWEST_BANDS = 3  # two stay visible in pretraining, and one is hidden
+MIN_BANDS = 3  # two stay visible in pretraining, and one is masked
 
 
 class Sample(NamedTuple):
     """Where an input comes from. All of a batch are drawn before any is read, which is faster."""
 
-    pieces: list[tuple[Region, Window]]  # row by row
-    side: int  # of a piece
+    crops: list[tuple[Region, Window]]  # row by row
+    side: int  # of a crop
     turns: int = 0
     flipped: int = 0
 
@@ -53,11 +53,11 @@ class SpectralBatches(Batches):
         self.patches = (imagery.window // patch_size) ** 2
         self.band_sets = imagery.band_sets
         self.random_crops, self.flips, self.mosaic = settings.random_crops, settings.flips, settings.mosaic
-        self.hidden = (settings.hidden_bands, settings.hidden_patches) if stage == "pretrain" else None
+        self.mask_ratios = (settings.hidden_bands, settings.hidden_patches) if stage == "pretrain" else None
         self.trained_bands = self.band_sets.get("id", self.band_sets["all"])
         trained = len(self.trained_bands)
         self.band_counts = [
-            min(trained, max(FEWEST_BANDS, int(share * trained))) for share in settings.band_share
+            min(trained, max(MIN_BANDS, int(fraction * trained))) for fraction in settings.band_share
         ]
 
     def training(self, step: int, positions: range) -> Batch:
@@ -69,32 +69,32 @@ class SpectralBatches(Batches):
 
     def evaluation(self, tiles: Tiling, bands: np.ndarray, indices: list[int]) -> Batch:
         samples = [Sample([tiles[index]], self.size) for index in indices]
-        # Every run hides the same tokens, whatever its seed.
+        # Every run masks the same tokens, whatever its seed.
         return self.assemble(samples, bands, [("evaluation masks", index) for index in indices])
 
     def augmented(self, step: int, position: int) -> Sample:
         random = self.stream("augmentation", step, position)
         side = self.mosaic or self.size
         others = random.integers(len(self.tiles), size=(self.size // side) ** 2 - 1).tolist()
-        pieces = [self.tiles[index] for index in (self.sample_index(step, position), *others)]
+        crops = [self.tiles[index] for index in (self.sample_index(step, position), *others)]
         if self.random_crops or self.mosaic:
-            shifts = random.random((len(pieces), 2)).tolist()
-            pieces = [
+            shifts = random.random((len(crops), 2)).tolist()
+            crops = [
                 (region, crop(around(tile, side // 2, region.window), side, *shift))
-                for (region, tile), shift in zip(pieces, shifts, strict=True)
+                for (region, tile), shift in zip(crops, shifts, strict=True)
             ]
-        pieces = [(self.imagery.on_some_date(region, random), window) for region, window in pieces]
-        return Sample(pieces, side, *divmod(int(random.integers(8)) if self.flips else 0, 2))
+        crops = [(self.imagery.on_some_date(region, random), window) for region, window in crops]
+        return Sample(crops, side, *divmod(int(random.integers(8)) if self.flips else 0, 2))
 
     def lay_out(
         self, sample: Sample, read: Callable[[Region, Window], np.ndarray], out: np.ndarray, padding: float
     ) -> None:
-        """Fill `out` [...,H,W] with the pieces. One at a region's edge is padded."""
-        if sample.pieces[0][1][2:] == out.shape[-2:]:
-            whole = read(*sample.pieces[0])
+        """Fill `out` [...,H,W] with the crops. One at a region's edge is padded."""
+        if sample.crops[0][1][2:] == out.shape[-2:]:
+            whole = read(*sample.crops[0])
         else:
             whole = np.full_like(out, padding)
-            for index, (region, window) in enumerate(sample.pieces):
+            for index, (region, window) in enumerate(sample.crops):
                 row, column = (sample.side * i for i in divmod(index, self.size // sample.side))
                 whole[..., *Window(row, column, *window[2:]).slices] = read(region, window)
         out[...] = sample.oriented(whole)
@@ -103,7 +103,7 @@ class SpectralBatches(Batches):
         """The normalised values and where they are valid, both [B,C,H,W]."""
         image = np.empty((len(samples), len(bands), self.size, self.size), np.float32)
         valid, read = np.empty(image.shape, bool), partial(self.imagery.read, bands=bands)
-        mean, deviation = (values[bands, None, None] for values in self.statistics)
+        mean, std = (values[bands, None, None] for values in self.statistics)
         # A few samples at a time stay in the processor's cache from their reading to the last pass.
         count = max(1, CACHED_VALUES // image[0].size)
         for few in (slice(first, first + count) for first in range(0, len(samples), count)):
@@ -112,7 +112,7 @@ class SpectralBatches(Batches):
                 self.lay_out(sample, read, out, np.nan)
             np.isfinite(values, out=finite)
             values -= mean
-            values /= deviation
+            values /= std
             if not finite.all():
                 values[~finite] = 0
             if self.scaling == "clipped":
@@ -131,7 +131,7 @@ class SpectralBatches(Batches):
     def assemble(self, samples: list[Sample], bands: np.ndarray, mask_streams: list[tuple]) -> Batch:
         image, valid = self.pixels(samples, bands)
         batch = {"image": image, "wavelengths_nm": self.imagery.wavelengths_nm[bands].astype(np.float32)}
-        if self.hidden is not None:
+        if self.mask_ratios is not None:
             masks = [self.visible(stream(*path), len(bands)) for path in mask_streams]
             visible_bands, visible_patches = (np.stack(part) for part in zip(*masks, strict=True))
             batch |= {"valid": valid, "visible_bands": visible_bands, "visible_patches": visible_patches}
@@ -144,11 +144,11 @@ class SpectralBatches(Batches):
         return {name: torch.from_numpy(np.ascontiguousarray(values)) for name, values in batch.items()}
 
     def visible_counts(self, bands: int) -> tuple[int, int]:
-        assert self.hidden is not None
+        assert self.mask_ratios is not None
         # Rounded down, but not so that 10 * (1 - 0.9) becomes 0.
         kept = [
-            int(round(n * (1 - share), 6))
-            for n, share in zip((bands, self.patches), self.hidden, strict=True)
+            int(round(n * (1 - fraction), 6))
+            for n, fraction in zip((bands, self.patches), self.mask_ratios, strict=True)
         ]
         return min(bands, max(2, kept[0])), max(1, kept[1])
 
@@ -176,7 +176,7 @@ def around(tile: Window, margin: int, bounds: Window) -> Window:
 
 
 def crop(area: Window, side: int, down: float, across: float) -> Window:
-    """A square inside the area, at the given shares of the room that it leaves."""
+    """A square inside the area, at the given fractions of the room that it leaves."""
     row, column, height, width = area
     tall, wide = min(side, height), min(side, width)
     return Window(

@@ -1,4 +1,4 @@
-"""A model's prediction for a whole scene, written piece by piece."""
+"""A model's prediction for a whole scene, written block by block."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from ablations.tasks.spectral.picture import predict
 from ablations.training.evaluation import Evaluator
 from ablations.training.module import StageModule
 
-PIECE_SIDE = 128
+BLOCK_SIDE = 128
 
 
 def predict_scene(
@@ -25,21 +25,21 @@ def predict_scene(
     """`codes` has the user's code for each class. All ranks call it; rank 0 writes."""
     assert isinstance(module, Segmentation)
     settings = with_values(evaluator.settings, {"test_samples": None})
-    pieces = predicted_pieces(module, image, codes, replace(evaluator, settings=settings))
+    blocks = predicted_blocks(module, image, codes, replace(evaluator, settings=settings))
     if evaluator.ranks.leads:
-        write_class_map(path, image, pieces)
+        write_class_map(path, image, blocks)
     else:
-        deque(pieces, maxlen=0)
+        deque(blocks, maxlen=0)
 
 
-def predicted_pieces(
+def predicted_blocks(
     module: Segmentation, image: Image, codes: np.ndarray, evaluator: Evaluator
 ) -> Iterator[tuple[Window, np.ndarray]]:
     batches = module.batches
     size, bands = batches.size, batches.trained_bands
-    side = size * max(4, PIECE_SIDE // size)
-    for piece in image.extent.tiles(side, side):
-        region = Region(image, None, piece)
-        valid = np.isfinite(batches.imagery.read(region, piece, bands)).any(0)
+    side = size * max(4, BLOCK_SIDE // size)
+    for block in image.extent.tiles(side, side):
+        region = Region(image, None, block)
+        valid = np.isfinite(batches.imagery.read(region, block, bands)).any(0)
         tiles = Tiling([region], size, occupied(valid, size).ravel())
-        yield piece, np.where(valid, codes[predict(module, tiles, evaluator)], NO_CODE)
+        yield block, np.where(valid, codes[predict(module, tiles, evaluator)], NO_CODE)

@@ -51,9 +51,9 @@ def read_inputs(folder: Path) -> Inputs | None:
             classes = Classes(
                 tuple(classes["names"]), dict(classes["index_of_code"]), bool(classes.get("multi_label"))
             )
-        mean, deviation = (np.array(stored[key], np.float32) for key in ("mean", "deviation"))
+        mean, std = (np.array(stored[key], np.float32) for key in ("mean", "deviation"))
         origin = Origin(**stored["origin"]) if stored.get("origin") else None
         wavelengths_nm = np.array(stored["wavelengths_nm"], np.float64)
-        return Inputs(wavelengths_nm, (mean, deviation), stored["resolution_m"], classes, origin)
+        return Inputs(wavelengths_nm, (mean, std), stored["resolution_m"], classes, origin)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / 'config.json'} is missing or damaged. Restore it.") from error

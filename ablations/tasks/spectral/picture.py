@@ -19,7 +19,7 @@ from ablations.tasks.spectral.modules import Segmentation, Tagging
 from ablations.training.evaluation import Evaluator
 
 FADED = 0.3
-LEGEND_MOST = 40
+MAX_LEGEND_ENTRIES = 40
 
 
 def predict(module: Segmentation, tiles: Tiling, evaluator: Evaluator) -> np.ndarray:
@@ -41,8 +41,8 @@ def draw_prediction(module: Segmentation, evaluator: Evaluator, path: Path) -> N
         return
     assert imagery.classes is not None
     title = f"Prediction ({scored} of {len(tiles)} windows)" if scored < len(tiles) else "Prediction"
-    with atomically(path) as draft:
-        figure(imagery, imagery.classes, view, predicted, title).savefig(draft, dpi=110)
+    with atomically(path) as temporary:
+        figure(imagery, imagery.classes, view, predicted, title).savefig(temporary, dpi=110)
 
 
 def draw_tags(module: Tagging, evaluator: Evaluator, path: Path) -> None:
@@ -64,8 +64,8 @@ def draw_tags(module: Tagging, evaluator: Evaluator, path: Path) -> None:
     bars.barh(imagery.classes.names, logits[0].sigmoid().numpy(), color=colours)
     bars.set(xlim=(0, 1), title="Predicted probability (blue classes are in the truth)")
     bars.invert_yaxis()
-    with atomically(path) as draft:
-        page.savefig(draft, dpi=110)
+    with atomically(path) as temporary:
+        page.savefig(temporary, dpi=110)
 
 
 def shown_scene(imagery: Imagery, view: Region) -> MemoryImage:
@@ -95,7 +95,7 @@ def figure(imagery: Imagery, classes: Classes, view: Region, predicted: np.ndarr
         axes.imshow(picture, interpolation="nearest")
         axes.set(xticks=[], yticks=[])
         axes.set_title(name, fontsize=11)
-    shown = np.setdiff1d(np.union1d(truth[known], predicted[known]), [UNLABELLED])[:LEGEND_MOST]
+    shown = np.setdiff1d(np.union1d(truth[known], predicted[known]), [UNLABELLED])[:MAX_LEGEND_ENTRIES]
     handles = [Patch(color=colours[index]) for index in shown]
     names = [classes.names[index] for index in shown]
     if handles:

@@ -35,16 +35,16 @@ from ablations.operators.settings import (
 )
 
 STAGES = {"pretrain": "Pretraining", "finetune": "Fine-tuning"}
-# How an encoder reads its input. With `init_from`, the checkpoint settles these.
+# How an encoder reads its input. With `init_from`, the checkpoint sets these.
 CONVENTIONS = {
     **POSITION_RULES,
     "attention_radius_m": NOT_NEGATIVE | NULL,
     "input_scaling": one_of("standard", "clipped"),
 }
 CUTTING = ("window", "block", "gap", "split_seed", "unlabelled", "task", "quadrants")
-SHARE = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
+FRACTION = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
 SAMPLING = {
-    "band_share": list_of(SHARE, "[low,high] within (0,1]", lambda r: len(r) == 2 and r[0] <= r[1]),
+    "band_share": list_of(FRACTION, "[low,high] within (0,1]", lambda r: len(r) == 2 and r[0] <= r[1]),
     "random_crops": SWITCH,
     "flips": SWITCH,
     "mosaic": COUNT | NULL,
@@ -104,10 +104,10 @@ def settle(values: Values, overridden: Collection[str]) -> None:
             assign(values, key, None)
     if (statistics := values["data"].get("statistics")) not in (None, "pretraining"):
         values["data"]["statistics"] = str(Path(statistics).expanduser().absolute())
-    settle_head(values["finetune"])
+    resolve_head(values["finetune"])
 
 
-def settle_head(finetune: Values) -> None:
+def resolve_head(finetune: Values) -> None:
     pieces, batch_size = finetune.get("norm_pieces") or 1, finetune["batch_size"]
     if pieces == 1 or finetune.get("head") != "conv":
         finetune["norm_pieces"] = None

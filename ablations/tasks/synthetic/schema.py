@@ -15,7 +15,7 @@ from ablations.operators.settings import (
 )
 
 SKILLS = "ablations.tasks.synthetic.skills"
-MOST_FEATURES = 2**22  # in one grid
+MAX_FEATURES = 2**22  # in one grid
 RULES = {
     **CELL_RULES,
     "model.bare": SWITCH | one_of("auto"),
@@ -27,9 +27,9 @@ def settle(values: Values, overridden: Collection[str]) -> None:
     data, model = values["data"], values["model"]
     if not {"bands", "patches"} <= data.keys():
         raise InputError("task=synthetic draws its own grids. Set data=recall, shift or parity.")
-    if data["bands"] * data["patches"] * (2 * data["bands"] + data.get("symbols", 0)) > MOST_FEATURES:
+    if data["bands"] * data["patches"] * (2 * data["bands"] + data.get("symbols", 0)) > MAX_FEATURES:
         raise InputError(
-            f"A grid would hold over {MOST_FEATURES:,} numbers. Lower data.bands, patches or symbols."
+            f"A grid would hold over {MAX_FEATURES:,} numbers. Lower data.bands, patches or symbols."
         )
     if model["bare"] == "auto":
         model["bare"] = data["_target_"] == f"{SKILLS}.Parity"

@@ -39,11 +39,11 @@ class VideoBatches(Batches):
     def sample(self, episode: Episode, random: np.random.Generator) -> Batch:
         frames = torch.from_numpy(episode.frames).permute(0, 3, 1, 2) / 127.5 - 1
         noise = random.standard_normal(frames.shape, np.float32)
-        shares = random.random(len(frames), np.float32)[np.arange(len(frames)) // self.chunk]
+        uniform = random.random(len(frames), np.float32)[np.arange(len(frames)) // self.chunk]
         return {
             "frames": frames,
             "noise": torch.from_numpy(noise),
-            "levels": shifted(torch.from_numpy(shares)),
+            "levels": shifted(torch.from_numpy(uniform)),
             "controls": torch.from_numpy(episode.controls),
             "offsets": torch.from_numpy(episode.offsets),
         }

@@ -11,7 +11,7 @@ import numpy as np
 from ablations.data.files import Video, open_video, read_minecraft, read_real_estate
 from ablations.data.files.access import Stamp, files_under, reading, unchanged
 from ablations.data.imagery import SPLITS
-from ablations.data.splits import SHARES, read_lists
+from ablations.data.splits import FRACTIONS, read_lists
 from ablations.errors import InputError
 from ablations.models.initialisation import derive_seed
 
@@ -75,9 +75,9 @@ def split_clips(clips: list[Clip], lists: Path | None, seed: int) -> dict[str, l
     split_of = by_lists(clips, lists) if lists else by_folders(clips)
     drawn = sorted((name for name in split_of if split_of[name] == "train"), key=partial(derive_seed, seed))
     unused = iter(drawn)
-    for split, share in zip(SPLITS[1:], SHARES[1:], strict=True):
+    for split, fraction in zip(SPLITS[1:], FRACTIONS[1:], strict=True):
         if split not in split_of.values():
-            split_of |= dict.fromkeys(islice(unused, max(1, round(share * len(drawn)))), split)
+            split_of |= dict.fromkeys(islice(unused, max(1, round(fraction * len(drawn)))), split)
     return {split: [clip for clip in clips if split_of.get(clip.name) == split] for split in SPLITS}
 
 
@@ -114,7 +114,7 @@ def by_lists(clips: list[Clip], folder: Path) -> dict[str, str]:
 class Controls:
     """Turns the files beside the clips into numbers for each frame. Reads, and so checks, every one."""
 
-    MOST_CATEGORIES = 256
+    MAX_CATEGORIES = 256
     WAVELENGTHS = 4.0 ** np.arange(1, 6)  # of the position code, in blocks
 
     def __init__(self, clips: list[Clip], kind: str | None) -> None:
@@ -128,9 +128,9 @@ class Controls:
                 play = read_minecraft(clip.sidecar, clip.video.frames)
                 posed[play.poses is not None] = clip.sidecar
                 self.categories = list(map(np.union1d, self.categories, play.actions.T))
-                if max(map(len, self.categories)) > self.MOST_CATEGORIES:
+                if max(map(len, self.categories)) > self.MAX_CATEGORIES:
                     raise InputError(
-                        f"With {clip.sidecar}, a column of actions has over {self.MOST_CATEGORIES} different "
+                        f"With {clip.sidecar}, a column of actions has over {self.MAX_CATEGORIES} different "
                         "values. Save actions as categories."
                     )
         if len(posed) > 1:
@@ -156,8 +156,8 @@ class Controls:
             play.actions[frames, column, None] == values for column, values in enumerate(self.categories)
         ]
         if play.poses is not None:
-            places, directions = np.split(play.poses[frames], [3], axis=1)
-            phases = 2 * np.pi * (places - places[0])[..., None] / self.WAVELENGTHS
+            positions, directions = np.split(play.poses[frames], [3], axis=1)
+            phases = 2 * np.pi * (positions - positions[0])[..., None] / self.WAVELENGTHS
             angles = np.hstack([phases.reshape(len(frames), -1), np.radians(directions)])
             parts += [np.sin(angles), np.cos(angles)]
         return np.hstack(parts)

@@ -20,9 +20,9 @@ from ablations.training.batches import stream
 REGIONS = {"train": Window(68, 0, 77, 145), "val": Window(0, 81, 64, 64), "test": Window(0, 0, 64, 77)}
 FLIGHTS = {"train": 512, "val": 32, "test": 128}
 ROOM = 64  # a path over the scene fits a square of this side, and so every region
-LEAST_REVISITS, LEAST_FIRST_VISITS = 0.2, 0.05  # shares of a flight's generated pixels
+MIN_REVISITS, MIN_FIRST_VISITS = 0.2, 0.05  # fractions of a flight's generated pixels
 ATTEMPTS = 20  # for each flight, on average
-Place = list[int]  # row and column, from 0 to `room`, in steps of the camera
+Position = list[int]  # row and column, from 0 to `room`, in steps of the camera
 
 
 class Flights(Footage):
@@ -74,7 +74,7 @@ class Flights(Footage):
                 mask[self.context :].mean() for mask in (visits.revisit, visits.first_visit)
             )
             # A long flight may leave no ground unseen.
-            if revisits >= LEAST_REVISITS and (self.short or first_visits >= LEAST_FIRST_VISITS):
+            if revisits >= MIN_REVISITS and (self.short or first_visits >= MIN_FIRST_VISITS):
                 paths.append((path - path.min(0)) * self.stride)
             if len(paths) == FLIGHTS[split]:
                 return paths
@@ -168,13 +168,13 @@ def patchwork(
     return rearrange(laid, "rows columns y x ... -> (rows y) (columns x) ...")
 
 
-def towards(goal: Place, place: Place, speed: int) -> Place:
-    way = [to - at for at, to in zip(place, goal, strict=True)]
-    share = speed / max(*map(abs, way), speed)
-    return [at + round(share * length) for at, length in zip(place, way, strict=True)]
+def towards(goal: Position, position: Position, speed: int) -> Position:
+    way = [to - at for at, to in zip(position, goal, strict=True)]
+    fraction = speed / max(*map(abs, way), speed)
+    return [at + round(fraction * length) for at, length in zip(position, way, strict=True)]
 
 
-def distance(first: Place, second: Place) -> int:
+def distance(first: Position, second: Position) -> int:
     return max(abs(one - other) for one, other in zip(first, second, strict=True))
 
 
@@ -183,14 +183,14 @@ def wander(random: np.random.Generator, frames: int, context: int, room: int, fa
 
     Once the given frames are over, the first goal and most later ones are places that they showed.
     """
-    places = random.integers(room + 1, size=(frames + 1, 2)).tolist()
+    positions = random.integers(room + 1, size=(frames + 1, 2)).tolist()
     speeds = random.integers((fastest + 1) // 2, fastest + 1, size=frames).tolist()
     returning, earlier = random.random(frames) < 0.7, random.integers((context + 1) // 2, size=frames)
-    path, goal = [places[-1]], places[0]
+    path, goal = [positions[-1]], positions[0]
     for frame in range(1, frames):
         if frame == context or path[-1] == goal:
             back = frame == context or (frame > context and returning[frame])
-            goal = path[earlier[frame]] if back else places[frame]
+            goal = path[earlier[frame]] if back else positions[frame]
         path.append(towards(goal, path[-1], speeds[frame]))
     return np.array(path, np.int64)
 
@@ -204,19 +204,19 @@ def stay_away(
     """
     slowest = (fastest + 1) // 2
 
-    def anywhere() -> Place:
+    def anywhere() -> Position:
         return random.integers(room + 1, size=2).tolist()
 
-    def fly(start: Place, goals: list[Place], length: int, absent: bool = False) -> list[Place]:
+    def fly(start: Position, goals: list[Position], length: int, absent: bool = False) -> list[Position]:
         path, goal = [start], goals.pop(0)
         while len(path) <= length:
             away = distance(path[-1], home)
             late = absent and away - slowest * (length - len(path)) > view + fastest
-            place = towards(home if late else goal, path[-1], int(random.integers(slowest, fastest + 1)))
-            blocked = absent and distance(place, home) < min(view, away)
+            position = towards(home if late else goal, path[-1], int(random.integers(slowest, fastest + 1)))
+            blocked = absent and distance(position, home) < min(view, away)
             if not blocked:
-                path.append(place)
-            if blocked or place == goal:
+                path.append(position)
+            if blocked or position == goal:
                 goal = goals.pop(0) if goals else anywhere()
         return path
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ablations.errors import InputError
 
-MOST_PIXELS = 2**28  # in one episode: 1,100 frames of 640 x 360
+MAX_PIXELS = 2**28  # in one episode: 1,100 frames of 640 x 360
 
 
 class Episode(NamedTuple):
@@ -28,9 +28,9 @@ class Footage(ABC):
             raise InputError(
                 f"data.context={context} of data.frames={frames} leaves no frame to generate. Give fewer."
             )
-        if frames * height * width > MOST_PIXELS:
+        if frames * height * width > MAX_PIXELS:
             raise InputError(
-                f"data.frames={frames} of {height} x {width} pixels pass the limit of {MOST_PIXELS:,} pixels "
+                f"data.frames={frames} of {height} x {width} pixels pass the limit of {MAX_PIXELS:,} pixels "
                 "in one sample. Use fewer or smaller frames."
             )
         self.frames, self.context, self.height, self.width = frames, context, height, width

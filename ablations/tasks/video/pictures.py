@@ -15,7 +15,7 @@ from ablations.tasks.video.footage import Footage
 from ablations.tasks.video.scores import Attempt, Choices
 from ablations.tasks.video.visits import find_visits, right_tiles
 
-MOST_COLUMNS, MOST_ROWS = 16, 8
+MAX_COLUMNS, MAX_ROWS = 16, 8
 REVISIT, QUERY, CHOSEN = "#ffd400", "#0072ff", "#ff00b4"
 VEIL = 0.65  # of white, over a tile that no head chose
 ANIMATION_HEIGHT, CAPTION_HEIGHT, GAP = 192, 24, 8  # pixels
@@ -31,17 +31,17 @@ def draw_attempt(attempt: Attempt, footage: Footage, folder: Path) -> None:
     if attempt.choices is not None:
         figures["tiles.png"] = chosen_tiles(attempt, attempt.choices, footage.context, revisit)
     for name, figure in figures.items():
-        with atomically(folder / name) as draft:
-            figure.savefig(draft, dpi=110)
+        with atomically(folder / name) as temporary:
+            figure.savefig(temporary, dpi=110)
     first, *others = (side_by_side(attempt, frame, footage.context) for frame in range(footage.frames))
     given = min(max(CONTEXT_MS // footage.context, SHORTEST_MS), FRAME_MS)
     durations = [given if frame < footage.context else FRAME_MS for frame in range(footage.frames)]
-    with atomically(folder / "rollout.gif") as draft:
-        first.save(draft, save_all=True, append_images=others, duration=durations, loop=0)
+    with atomically(folder / "rollout.gif") as temporary:
+        first.save(temporary, save_all=True, append_images=others, duration=durations, loop=0)
 
 
-def spread(start: int, stop: int, most: int) -> list[int]:
-    return np.linspace(start, stop - 1, min(most, stop - start)).round().astype(int).tolist()
+def spread(start: int, stop: int, limit: int) -> list[int]:
+    return np.linspace(start, stop - 1, min(limit, stop - start)).round().astype(int).tolist()
 
 
 class Sheet:
@@ -87,7 +87,7 @@ class Sheet:
 
 
 def strip(attempt: Attempt, context: int, revisit: np.ndarray) -> Figure:
-    frames = spread(0, context, MOST_COLUMNS // 2) + spread(context, len(revisit), MOST_COLUMNS // 2)
+    frames = spread(0, context, MAX_COLUMNS // 2) + spread(context, len(revisit), MAX_COLUMNS // 2)
     title = f"Frames before {context} are given."
     if revisit.any():
         title += " Revisited ground is outlined."
@@ -103,35 +103,36 @@ def strip(attempt: Attempt, context: int, revisit: np.ndarray) -> Figure:
 def chosen_tiles(attempt: Attempt, choices: Choices, context: int, revisit: np.ndarray) -> Figure:
     """Some generated frames, each by its tile with the most revisited pixels, or else the middle one."""
     tiles = choices.tiles.repeat(choices.patch, axis=1).repeat(choices.patch, axis=2)  # of each pixel
-    queries = spread(context, len(tiles), MOST_ROWS)
+    queries = spread(context, len(tiles), MAX_ROWS)
     middle = tiles[:, tiles.shape[1] // 2, tiles.shape[2] // 2]
-    owns = [
+    query_tiles = [
         np.bincount(tiles[frame][revisit[frame]]).argmax() if revisit[frame].any() else middle[frame]
         for frame in queries
     ]
-    shares = [
-        np.bincount(choices.lists[:, own].ravel() + 1, minlength=tiles.max() + 2)[1:] / len(choices.lists)
-        for own in owns
+    fractions = [
+        np.bincount(choices.lists[:, query_tile].ravel() + 1, minlength=tiles.max() + 2)[1:]
+        / len(choices.lists)
+        for query_tile in query_tiles
     ]
     # A long episode shows the frames that were chosen from most.
-    use = np.sum(shares, axis=0)[choices.tiles].sum((1, 2))
+    use = np.sum(fractions, axis=0)[choices.tiles].sum((1, 2))
     use[queries] = np.inf
-    frames = sorted(np.argsort(-use, kind="stable")[: MOST_COLUMNS + MOST_ROWS].tolist())
+    frames = sorted(np.argsort(-use, kind="stable")[: MAX_COLUMNS + MAX_ROWS].tolist())
     title = "The blue tile chose the pink ones: the more heads did, the clearer they are."
     if revisit.any():
         title += " Yellow marks the given tiles that show its revisited ground."
     sheet = Sheet(title, [f"Frame {frame}" for frame in queries], frames, tiles.shape[1:])
-    for row, (query, own, share) in enumerate(zip(queries, owns, shares, strict=True)):
-        pixels = np.argwhere(revisit & (tiles == own))
+    for row, (query, query_tile, fraction) in enumerate(zip(queries, query_tiles, fractions, strict=True)):
+        pixels = np.argwhere(revisit & (tiles == query_tile))
         right = right_tiles(attempt.offsets, choices.tiles, choices.patch, context, pixels)
         for column, frame in enumerate(frames):
-            if frame <= query or share[choices.tiles[frame]].any():
-                # Pale and not dark: most tiles go unchosen, and footage may be dark already.
-                veil = VEIL * (1 - np.sqrt(share[tiles[frame], None] / share.max()))
+            if frame <= query or fraction[choices.tiles[frame]].any():
+                # Pale and not dark: most tiles go unchosen, and a video may be dark already.
+                veil = VEIL * (1 - np.sqrt(fraction[tiles[frame], None] / fraction.max()))
                 sheet.put(row, column, veil + (1 - veil) * attempt.rollout[frame])
                 sheet.outline(row, column, np.isin(tiles[frame], right), REVISIT, width=3)
-                sheet.outline(row, column, tiles[frame] == own, QUERY, width=3)
-                sheet.outline(row, column, share[tiles[frame]] > 0, CHOSEN, width=1)
+                sheet.outline(row, column, tiles[frame] == query_tile, QUERY, width=3)
+                sheet.outline(row, column, fraction[tiles[frame]] > 0, CHOSEN, width=1)
     return sheet.finished()
 
 

@@ -15,7 +15,7 @@ MEMORIES = {
     "random": "RandomMemory",
     "dense": "DenseMemory",
 }
-NEEDS_FOOTAGE = "task=video needs footage. Set data=flights or data=clips."
+NEEDS_FOOTAGE = "task=video needs a video data set. Set data=flights or data=clips."
 
 
 def settle(values: Values, overridden: Collection[str]) -> None:

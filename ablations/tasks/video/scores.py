@@ -103,8 +103,8 @@ def hits(choices: Choices, offsets: np.ndarray, context: int, revisit: np.ndarra
     """For each head of each layer and each revisited pixel: did its list hold a given tile of that ground?"""
     pixels = np.argwhere(revisit)
     right = right_tiles(offsets, choices.tiles, choices.patch, context, pixels)
-    own = choices.tiles[pixels[:, 0], pixels[:, 1] // choices.patch, pixels[:, 2] // choices.patch]
-    return np.stack([(lists[own, :, None] == right[:, None]).any((1, 2)) for lists in choices.lists])
+    query_tiles = choices.tiles[pixels[:, 0], pixels[:, 1] // choices.patch, pixels[:, 2] // choices.patch]
+    return np.stack([(lists[query_tiles, :, None] == right[:, None]).any((1, 2)) for lists in choices.lists])
 
 
 def summarise(tallies: list[Tally], footage: Footage, selects_tiles: bool) -> dict[str, float]:

@@ -36,7 +36,7 @@ def right_tiles(
 
     `tiles` [F,rows,columns] numbers each token's tile. The result is [P,context]; -1 already fills up lists.
     """
-    places = (pixels[:, None, 1:] + offsets[pixels[:, 0], None] - offsets[:context]) // patch
-    inside = ((places >= 0) & (places < tiles.shape[1:])).all(2)
-    places = np.where(inside[..., None], places, 0)
-    return np.where(inside, tiles[np.arange(context), places[..., 0], places[..., 1]], -2)
+    tokens = (pixels[:, None, 1:] + offsets[pixels[:, 0], None] - offsets[:context]) // patch
+    inside = ((tokens >= 0) & (tokens < tiles.shape[1:])).all(2)
+    tokens = np.where(inside[..., None], tokens, 0)
+    return np.where(inside, tiles[np.arange(context), tokens[..., 0], tokens[..., 1]], -2)
