@@ -12,9 +12,9 @@ import ablations
 from ablations.data.fixed_masks import held_out
 from ablations.store.confusion import read_confusion
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores
-from tests.commands import QUICK, evaluate, refusal, train
+from tests.commands import QUICK, evaluate
 from tests.data.fields import SMALL, make_fields, write_scene
-from tests.spectral.building import run_of
+from tests.spectral.building import mistake, run_of
 
 CUBE, CODES = make_fields(16, 24)
 IN_TRAIN = np.zeros(CODES.shape, bool)
@@ -91,4 +91,4 @@ def test_a_study_scores_every_test_pixel_and_states_the_overlap(tmp_path):
     ],
 )
 def test_masks_that_cannot_serve_are_refused(tmp_path, masks, overrides, message):
-    assert message in refusal(train, tmp_path / "runs", *write_masks(tmp_path, **masks), *overrides)
+    assert message in mistake(*write_masks(tmp_path, **masks), *overrides)

@@ -20,7 +20,7 @@ from tests.data.fields import (
 )
 from tests.files import test_formats as formats
 from tests.files import writers
-from tests.spectral.building import run_of
+from tests.spectral.building import mistake, run_of
 
 FORMAT_CODES = make_fields(*formats.CUBE.shape[1:])[1]
 
@@ -133,12 +133,12 @@ CUBE, CODES = make_fields()
 )
 def test_a_wrong_scene_is_explained_before_training(tmp_path, arguments, file, message):
     scene = write_scene(tmp_path, **{"cube": CUBE, "codes": CODES} | arguments)
-    said = refusal(train, tmp_path / "out", *SMALL, *scene)
+    said = mistake(*SMALL, *scene)
     assert file in said and message in said
-    assert not list(tmp_path.glob("out/*"))
 
 
 def test_a_cube_is_not_taken_for_a_class_map(tmp_path):
     cube = writers.make_cube(12, 40, 40)
     said = refusal(train, tmp_path / "out", *SMALL, *write_scene(tmp_path, cube, cube[0]))
     assert "labels.tif brings the classes over the limit of 1,000" in said
+    assert not list(tmp_path.glob("out/*"))

@@ -15,7 +15,7 @@ from ablations.store.curves import read_curves
 from ablations.tasks.infill.samples import InfillBatches
 from tests.commands import QUICK, evaluate, finish, only_run, refusal, result_of, spawn, train
 from tests.data.fields import make_fields, printed, write_chips, write_scene
-from tests.spectral.building import run_of, started
+from tests.spectral.building import mistake, run_of, started
 
 
 @pytest.fixture(scope="module")
@@ -136,8 +136,8 @@ def test_a_study_matches_budgets_and_passes_its_checks(scene, tmp_path, capsys):
         ("infill.hide=patches data.window=2", "needs two patches"),
     ],
 )
-def test_a_mistake_is_named(tmp_path, overrides, message):
-    assert message in refusal(train, tmp_path, "task=infill", *overrides.split())
+def test_a_mistake_is_named(overrides, message):
+    assert message in mistake("task=infill", *overrides.split())
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_mistake_is_named(tmp_path, overrides, message):
 def test_a_cube_that_cannot_serve_is_refused(tmp_path, shape, fill, message):
     cube, _ = make_fields(*shape)
     files = write_scene(tmp_path, cube if fill is None else np.full_like(cube, fill), nodata=0)
-    assert message in refusal(train, tmp_path / "runs", "task=infill", *files)
+    assert message in mistake("task=infill", *files)
 
 
 def test_chips_that_hold_no_window_are_refused(tmp_path):

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import ablations
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.tasks.synthetic.skills import UNSCORED, Parity, Recall, Shift
-from tests.commands import QUICK, refusal, train
-from tests.spectral.building import run_of, started
+from tests.commands import QUICK
+from tests.spectral.building import mistake, run_of, started
 
 
 def drawn(skill):
@@ -97,5 +97,5 @@ def test_a_users_mixer_is_checked_and_learns(tmp_path, capsys):
         ("task=synthetic data.symbols=1", "data.symbols=1 is not valid"),
     ],
 )
-def test_a_mistake_is_named(tmp_path, overrides, message):
-    assert message in refusal(train, tmp_path, *overrides.split())
+def test_a_mistake_is_named(overrides, message):
+    assert message in mistake(*overrides.split())

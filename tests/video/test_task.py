@@ -6,7 +6,7 @@ from PIL import Image
 
 from ablations.api.train import compose_run
 from tests.commands import QUICK, evaluate, only_run, refusal, result_of, run_folders, train
-from tests.spectral.building import run_of
+from tests.spectral.building import mistake, run_of
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,6 @@ def test_a_file_of_tile_settings_needs_no_selector(tmp_path):
         ("ltm.tile=[2,2,2]", "would see the future"),
         ("ltm.tile=[1,4,40]", "larger than a sample's [16,4,4]"),
         ("data=indian_pines", "Set data=flights or data=clips"),
-        ("ltm.backend=triton", "ltm.backend=triton"),
         ("memory=window ltm.topk=8", "selects no tiles"),
         ("memory=random ltm.select=recent", "ranks no tiles"),
         ("ltm.select=quest", "Use one of mean, minmax, recent, oracle"),
@@ -107,6 +106,10 @@ def test_a_file_of_tile_settings_needs_no_selector(tmp_path):
         ("data.frames=9999999", "pass the limit"),
     ],
 )
-def test_bad_settings_are_refused_before_training(tmp_path, overrides, message):
-    assert message in refusal(train, tmp_path, "task=video", *overrides.split())
+def test_bad_settings_are_refused_before_training(overrides, message):
+    assert message in mistake("task=video", *overrides.split())
+
+
+def test_a_refused_command_leaves_no_run(tmp_path):
+    assert "ltm.backend=triton" in refusal(train, tmp_path, "task=video", "ltm.backend=triton")
     assert not run_folders(tmp_path)
