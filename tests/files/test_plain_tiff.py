@@ -65,6 +65,16 @@ def test_it_declines_whatever_changes_the_values(tmp_path, change):
 def test_it_declines_a_file_that_is_cut_anywhere(tmp_path, compress):
     path = write_geotiff(tmp_path / "a.tif", make_cube(), make_wavelengths(), nodata=0, compress=compress)
     whole = path.read_bytes()
+    assert open_plain_tiff(path)  # so its layout is known
     for size in range(0, len(whole), 37):
         (tmp_path / "a.tif").write_bytes(whole[:size])
         assert open_plain_tiff(tmp_path / "a.tif") is None
+
+
+@pytest.mark.parametrize("compress", ["none", "deflate"])
+def test_files_of_one_layout_each_give_their_own_values_and_no_data(tmp_path, compress):
+    for index, no_data in enumerate((0, 0, 7)):
+        cube = np.random.default_rng(index).integers(10, size=(6, 11, 14), dtype="int16")
+        path = write_geotiff(tmp_path / f"{index}.tif", cube, nodata=no_data, compress=compress)
+        expected = np.where(cube == no_data, np.nan, cube)[BANDS, *WINDOW.slices]
+        np.testing.assert_array_equal(open_plain_tiff(path).read(WINDOW, BANDS), expected)

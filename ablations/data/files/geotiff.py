@@ -146,10 +146,6 @@ def first_page(path: Path) -> Iterator[Any]:
         raise EOFError("some of its tags lie past its end")
 
 
-def end_of_blocks(page: Any) -> int:
-    return max(map(operator.add, page.dataoffsets, page.databytecounts))
-
-
 def raw_cube(path: Path, page: Any) -> RawCube | None:
     """None unless the values lie in order and unpacked. Those are read directly, several times faster."""
     if not page.is_final or page.is_tiled or sum(page.databytecounts) != page.nbytes:
@@ -163,7 +159,7 @@ def raw_cube(path: Path, page: Any) -> RawCube | None:
 def _source(dataset: Any, page: Any, decoded: TiffSource) -> Source:
     """Check that the blocks are all there, and choose how to read them."""
     path = decoded.path
-    check_complete(path, end_of_blocks(page))
+    check_complete(path, max(map(operator.add, page.dataoffsets, page.databytecounts)))
     structure = dataset.tags(ns="IMAGE_STRUCTURE") | dataset.tags(1, ns="IMAGE_STRUCTURE")
     if structure.keys() <= {"INTERLEAVE", "LAYOUT"} and not decoded.masked and (raw := raw_cube(path, page)):
         return raw

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import product
+from itertools import repeat, starmap
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -81,7 +81,7 @@ class RawCube:
         axes, item, listed = self.axes.replace("-", "").rjust(3, "b"), self.dtype.itemsize, bands.tolist()
         spanned = listed if axes[0] == "b" else [*range(min(listed), max(listed) + 1)]
         chosen = slice(None) if spanned == listed else bands - spanned[0]
-        wanted = {"b": spanned, "r": range(*window.ranges[0]), "c": range(*window.ranges[1])}
+        wanted = dict(zip("brc", (spanned, *starmap(range, window.ranges)), strict=True))
         slabs, lines, line = (wanted[axis] for axis in axes)
         line_stride, line_bytes = self.shape[self.axes.index(axes[2])] * item, len(line) * item
         slab_stride = self.shape[self.axes.index(axes[1])] * line_stride + self.padding
@@ -91,19 +91,18 @@ class RawCube:
         step = line_stride if at_once else line_bytes  # between lines in the buffer
         size = (len(lines) - 1) * step + line_bytes
         count = min(len(slabs), BUFFER_BYTES // size + 1)  # of slabs in the buffer
-        buffer = np.empty((count * len(offsets), size // len(offsets)), np.uint8)
+        buffer, length = np.empty(count * size, np.uint8).data, size // len(offsets)
+        targets = [[buffer[at : at + length]] for at in range(0, len(buffer), length)]
         view = np.ndarray((count, len(lines), len(line)), self.dtype, buffer, strides=(size, step, item))
+        view, outer = view.transpose(*map(axes.index, "brc")), (slice(None),) * "brc".index(axes[0])
         values = np.empty((len(listed), window.height, window.width), self.dtype)
         with open(self.file, "rb", buffering=0, closefd=isinstance(self.file, Path)) as file:
             for first in range(0, len(slabs), count):
                 few = slabs[first : first + count]
-                for target, (slab, offset) in zip(buffer, product(few, offsets), strict=False):
-                    if os.preadv(file.fileno(), [target.data], slab * slab_stride + offset) != len(target):
-                        raise EOFError("it ends too early")
-                filled = tuple(
-                    slice(first, first + count) if axis == axes[0] else slice(None) for axis in "brc"
-                )
-                values[filled] = view[: len(few)].transpose(*map(axes.index, "brc"))[chosen]
+                positions = [slab * slab_stride + offset for slab in few for offset in offsets]
+                if sum(map(os.preadv, repeat(file.fileno()), targets, positions)) != len(few) * size:
+                    raise EOFError("it ends too early")
+                values[*outer, first : first + count] = view[*outer, : len(few)][chosen]
         return values
 
 
