@@ -52,7 +52,7 @@ def test_the_checkouts_folders_give_way_to_other_packages(tmp_path):
 def test_a_users_module_trains_and_is_hashed_under_a_name_of_the_checkouts(module):
     write(**{module.replace(".", "__"): TOY})
     result = ablations.train("task=own", f"own.module={module}", *QUICK)
-    assert (result.folder / f"operator/{module}.py").read_text() == TOY
+    assert (result.folder / f"operator/{module.replace('.', '/')}.py").read_text() == TOY
 
 
 def test_our_models_and_a_users_are_told_apart_in_a_hash():

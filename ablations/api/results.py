@@ -71,8 +71,8 @@ def row_of(folder: Path) -> dict[str, Any]:
         return row
     row |= {"arm": result.arm, "seed": result.seed, **result.validation, **result.metrics, **result.costs}
     row |= {f"chosen/{stage.name}.lr": stage.lr for stage in result.stages if len(stage.candidates) > 1}
-    for key, value in flatten(result.config).items():
-        if value != {}:
+    for key, value in flatten(result.used_config()).items():
+        if value != {} and key != "plan.unused":
             row.setdefault(
                 key, tuple(value) if isinstance(value, list) else value
             )  # tuples can be grouped by

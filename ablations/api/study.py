@@ -1,8 +1,13 @@
 """A study, from its overrides to its report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from hydra.core.utils import env_override
 
 from ablations.config.command_line import command, for_hydra, key_of
 from ablations.config.composing import own_hydra
@@ -12,10 +17,12 @@ from ablations.console import say
 from ablations.errors import InputError
 from ablations.identity.pinning import pinning
 from ablations.launchers.choice import launcher_for
+from ablations.launchers.job import Detached, Job, Sequel
 from ablations.store.folders import check_writable
 from ablations.store.result import Result
 from ablations.store.state import read_state
-from ablations.store.study import Study
+from ablations.store.study import Study, load_study
+from ablations.studies.frozen import FrozenWaves
 from ablations.studies.grid import Grid, expand
 from ablations.studies.looks import as_far_as_needed
 
@@ -40,7 +47,7 @@ def study(*overrides: str, config_dir: str | Path | None = None) -> StudyResult:
 
 def run_study(grid: Grid, check_only: bool = False, pilot: bool = False) -> StudyResult | None:
     """Plan, check, launch in waves, and report (docs/architecture.md)."""
-    launcher = launcher_for(grid.hydra)
+    launcher = launcher_for(grid.hydra, conclude_stored)
     for point in grid.points:
         launcher.check(point)
     if pilot or not check_only:
@@ -63,16 +70,53 @@ def run_study(grid: Grid, check_only: bool = False, pilot: bool = False) -> Stud
         return None
 
     waves = Waves(new_study(grid, plan, runs, checks), runs, plain(grid.hydra.job.env_set))
+    waves.advance(first=True)
     say(f"Follow it with: {command('arms', 'status', waves.study.folder)}")
+    concluding = False
     try:
         with launcher.serving(waves.study, [each.run for each in runs]):
+            sequel = None if launcher.trains_here else partial(take_up, FrozenWaves.of(waves))
             for jobs in waves:
-                launcher.launch(waves.study, jobs)
+                launcher.launch(waves.study, jobs, sequel)
+            concluding = True
+            comparisons = conclude(waves.study)
+    except Detached as reason:
+        say(str(reason))
+        return StudyResult([], [], waves.study.folder)
     except BaseException:
-        if launcher.trains_here:  # nothing trains on, so report what has finished
+        if launcher.trains_here and not concluding:  # nothing trains on, so report what has finished
             write_report(waves.study)
         raise
-    return StudyResult(write_report(waves.study), finished_results(waves.study), waves.study.folder)
+    return StudyResult(comparisons, finished_results(waves.study), waves.study.folder)
+
+
+def take_up(frozen: FrozenWaves, launch: Callable[[Study, list[Job], Sequel], None], wave: list[Job]) -> None:
+    """Go on with a study whose command has gone, from the wave that was under way."""
+    with env_override(frozen.environment), pinning(frozen.sources):
+        waves = frozen.thawed()
+        for jobs in chain([wave], waves):
+            launch(waves.study, jobs, partial(take_up, frozen))
+        conclude(waves.study)
+
+
+def conclude(study: Study) -> list[dict[str, Any]]:
+    """Write the report, send W&B the verdict, renew any saved dashboard, and return the comparisons."""
+    from ablations.reports import write_report
+    from ablations.reports.dashboard import publish
+    from ablations.reports.wandb_verdict import log_study
+
+    comparisons = write_report(study)
+    log_study(study)
+    if study.wandb.get("mode") == "online" and (study.folder / "dashboard.json").exists():
+        try:
+            publish(study, dry_run=False, entity=None, project=None)
+        except InputError as error:
+            say(str(error), "yellow")
+    return comparisons
+
+
+def conclude_stored(folder: Path) -> None:
+    conclude(load_study(folder))
 
 
 def finished_results(study: Study) -> list[Result]:

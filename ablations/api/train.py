@@ -19,7 +19,8 @@ from ablations.store.folders import check_writable
 from ablations.store.result import Result
 from ablations.training.signals import process_rank
 
-OF_A_STUDY = ("arms", "match", "looks", "tune", "tune_seeds", "ladder", "choose", "cost")  # keys of `plan`
+# Keys of `plan`.
+OF_A_STUDY = ("name", "arms", "match", "looks", "tune", "tune_seeds", "ladder", "choose", "cost")
 
 
 class Trained(NamedTuple):
@@ -57,6 +58,7 @@ def check_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> 
     refuse_additions(overrides, {*settings.rules, *settings.choices}, loader)
     refuse_unused(by_key(overrides), [settings])
     stated = [f"plan.{key}" for key in OF_A_STUDY if settings.config.plan.get(key)]
+    stated += ["detach"] * settings.config.detach
     if stated or settings.overrides.get("parallel", "1") not in ("1", "auto"):
         raise InputError(f"{(stated or ['parallel'])[0]} describes a study. Add -m, or call ablations.study.")
     launcher = hydra.runtime.choices["hydra/launcher"]

@@ -4,12 +4,14 @@ import argparse
 import json
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from ablations.commands import probe
 from ablations.commands.entry import plain_exits
 from ablations.errors import InputError
-from ablations.store.study import find_study
+from ablations.store.study import SeveralStudies, find_study
+from ablations.training.signals import Interruption, Stopped
 
 # The readers name the settings of training. For `inspect`, those are arguments.
 INSPECT_ARGUMENTS = {
@@ -30,9 +32,19 @@ def check(overrides: list[str]) -> None:
 
 
 def status(arguments: argparse.Namespace) -> None:
-    from ablations.studies.status import show_status
+    from ablations.studies.status import show_status, watch
 
-    show_status(find_study(arguments.folder))
+    try:
+        study = find_study(arguments.folder)
+    except SeveralStudies as listing:
+        print(listing)
+        return
+    if arguments.watch is None:
+        show_status(study)
+        return
+    with suppress(Stopped, KeyboardInterrupt):  # nothing is lost, so it needs no parting words
+        watch(study, arguments.watch)
+    Interruption.number = 0
 
 
 def report(arguments: argparse.Namespace) -> None:
@@ -46,7 +58,9 @@ def report(arguments: argparse.Namespace) -> None:
         label = max(labels, key=len, default=text.rpartition("=")[0])
         rename[label] = text[len(label) + 1 :]
     columns = [name.strip() for name in re.findall(r"(?:\[.*?]|[^,])+", arguments.columns or "")]
-    write_report(study, arguments.metric, arguments.baseline, rename, columns)
+    write_report(
+        study, arguments.metric, arguments.baseline, rename, None if arguments.columns is None else columns
+    )
 
 
 def dashboard(arguments: argparse.Namespace) -> None:
@@ -87,12 +101,20 @@ def parser() -> argparse.ArgumentParser:
     def on_study(action: object, name: str, about: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about, description=about)
         command.add_argument(
-            "folder", metavar="DIR", type=Path, help="a study's folder, or an `out` with one study"
+            "folder", metavar="DIR", type=Path, help="a study's folder, <out>/<plan.name>, or an `out`"
         )
         command.set_defaults(action=action)
         return command
 
-    on_study(status, "status", "show each run's state, stage and step")
+    states = on_study(status, "status", "show each run's state, loss, score and time")
+    states.add_argument(
+        "--watch",
+        metavar="SECONDS",
+        nargs="?",
+        const=10,
+        type=probe.count,
+        help="show it again every 10 seconds, until the study has ended",
+    )
     page = on_study(report, "report", "print the verdict, and write the report's page, tables and figures")
     page.add_argument(
         "--metric",
@@ -100,13 +122,17 @@ def parser() -> argparse.ArgumentParser:
     )
     page.add_argument("--baseline", metavar="ARM", help="compare with this one instead; likewise")
     page.add_argument(
-        "--rename", metavar="ARM=NAME", action="append", default=[], help="show an arm under another name"
+        "--rename",
+        metavar="ARM=NAME",
+        action="append",
+        default=[],
+        help="show an arm under another name, from now on",
     )
     page.add_argument(
         "--columns",
         metavar="A,B",
         help="of the table for a paper: score, chosen, difference, verdict, seeds, any metric or cost, "
-        "and the groups or rungs to keep",
+        "and the groups or rungs to keep. They hold from now on",
     )
     workspace = on_study(dashboard, "dashboard", "create or update the study's W&B workspace")
     workspace.add_argument("--dry-run", action="store_true", help="print it instead; needs no account")

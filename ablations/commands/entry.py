@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from string import Template
 from typing import Any
 
@@ -26,6 +27,7 @@ from ablations.config.schema import CONF
 from ablations.errors import InputError
 from ablations.identity.pinning import pinning
 from ablations.shortages import shortage
+from ablations.store.folders import closed
 from ablations.training.signals import Stopped, interruptible
 
 Action = Callable[[DictConfig, DictConfig, ConfigLoader], Any]  # gets the config, and Hydra's section of it
@@ -44,6 +46,8 @@ def plain_exits() -> Iterator[None]:
             sys.exit(128 + signal.SIGPIPE)
         if (lack := shortage(error)) or isinstance(error, InputError):
             sys.exit(lack or str(error))
+        if isinstance(error, PermissionError) and ".locks" in Path(error.filename or "").parts:
+            sys.exit(closed(error.filename))
         raise
     except (Stopped, KeyboardInterrupt) as stop:
         print("Stopped. The same command continues from the last saved step.", file=sys.stderr)

@@ -2,8 +2,10 @@
 
 import copy
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +16,13 @@ from ablations.config.composing import written_values
 from ablations.config.keys import as_typed, assign, flatten, is_under, read_only, resolved
 from ablations.config.rules import Rule, check_values
 from ablations.config.schema import BUNDLES, COMMON_RULES, HOOKS, STAGE_RULES, Schema, Values, find_schema
+from ablations.console import say
 from ablations.errors import InputError
 from ablations.import_paths import with_task_moved
 
 Overrides = Mapping[str, str]  # key -> its value, as it was typed
+WANDB_MODES = ("disabled", "offline", "online")
+say_once = cache(say)
 
 
 class Composed(NamedTuple):
@@ -80,6 +85,13 @@ def resolve(composed: Composed) -> Settings:
     restore_typed_paths(raw, rules, overrides)
     written = flatten(raw)
     interpolated = {key: value for key, value in written.items() if "${" in str(value)}
+    for key in (
+        key for key, value in interpolated.items() if re.search(r"\$\{hydra:job\.(num|id)", str(value))
+    ):
+        raise InputError(
+            f"{key}={interpolated[key]} would tie a run to its place in the sweep, so that no other command "
+            f"could find it again. List the values, as in {key}=0,1,2."
+        )
     # First, so that no resolver meets a bad value.
     check_values({key: value for key, value in written.items() if key not in interpolated}, rules, unruled)
     if interpolated:
@@ -93,7 +105,9 @@ def resolve(composed: Composed) -> Settings:
             values[stage]["steps"] = None
     if module := flatten(values).get(schema.module_key):
         values["arm"] = module.replace(":", ".").rpartition(".")[2]
-    values["wandb"]["project"] = values["wandb"]["project"] or os.environ.get("WANDB_PROJECT") or "attn-arms"
+    wandb = values["wandb"]  # resolved here, since a site may keep variables from its jobs
+    wandb["project"] = wandb["project"] or os.environ.get("WANDB_PROJECT") or "attn-arms"
+    wandb["mode"] = wandb_mode(wandb["mode"])
     schema.settle(values, overrides)
     check_stages(values, values["trainer"]["nodes"] * values["trainer"]["devices"])
     make_paths_absolute(values, rules)
@@ -105,8 +119,19 @@ def resolve(composed: Composed) -> Settings:
     }
     unused |= schema.unused(values, set(interpolations.values()))
     unused |= {f"{stage}.epochs": f"{stage}.steps is set too" for stage in stages if values[stage]["steps"]}
+    values["plan"]["unused"] = sorted(unused.keys() - {"arm"})  # for the record
     used = {key: value for key, value in overrides.items() if not is_under(key, unused)}
     return Settings(read_only(values), schema, rules, composed, used, interpolations, unused)
+
+
+def wandb_mode(asked: str) -> str:
+    """`WANDB_MODE` may turn W&B down, but never up."""
+    limit = {"dryrun": "offline"}.get(stated := os.environ.get("WANDB_MODE", "").lower(), stated)
+    if limit not in WANDB_MODES or WANDB_MODES.index(asked) <= WANDB_MODES.index(limit):
+        return asked
+    if asked == "online":
+        say_once(f"WANDB_MODE={stated} keeps W&B {limit}, though wandb.mode=online.")
+    return limit
 
 
 def apply_presets(raw: Values, overrides: Overrides) -> dict[str, str]:

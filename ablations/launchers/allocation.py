@@ -1,6 +1,7 @@
 """What each job asks SLURM for."""
 
 import copy
+import os
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -11,7 +12,7 @@ SIGNAL_SLACK_SECONDS = 60  # SLURM may send its warning this much too early
 
 
 def asks_for_gpus(launcher: DictConfig) -> bool:
-    return bool(launcher.gpus_per_node or launcher.gpus_per_task or "gpu" in (launcher.gres or ""))
+    return bool(launcher.gpus_per_node or "gpu" in (launcher.gres or ""))
 
 
 def check_placement(config: DictConfig, launcher: DictConfig) -> None:
@@ -35,7 +36,7 @@ def check_placement(config: DictConfig, launcher: DictConfig) -> None:
 
 
 def settle_allocation(stated: DictConfig) -> DictConfig:
-    """A copy that asks for GPUs once and for memory once: sbatch refuses two ways."""
+    """A copy that asks once each for GPUs, cores and memory: sbatch refuses two ways."""
     launcher = copy.deepcopy(stated)
     for key, least in {"nodes": 1, "gpus_per_node": 0, "max_num_timeout": 0}.items():
         if (launcher[key] or 0) < least:
@@ -52,6 +53,19 @@ def settle_allocation(stated: DictConfig) -> DictConfig:
     # A plain number from here on, and 1 where it would follow a job's lack of GPUs.
     follows_none = not gpus and OmegaConf.is_interpolation(launcher, "tasks_per_node")
     launcher.tasks_per_node = 1 if follows_none else launcher.tasks_per_node
+    if launcher.nodes * launcher.tasks_per_node > 1:
+        if launcher.gpus_per_task:
+            raise InputError(
+                "hydra.launcher.gpus_per_task would hide each rank's GPU from the others, and DDP needs them "
+                "all. Use hydra.launcher.gpus_per_node."
+            )
+        if not launcher.get("use_srun", True):
+            raise InputError("Only srun starts several ranks. Leave out use_srun=false, or ask for one GPU.")
+    if launcher.cpus_per_gpu:
+        launcher.cpus_per_task = None
+    if launcher.gpus_per_task:  # of the one task
+        launcher.gpus_per_node = gpus = launcher.gpus_per_task
+        launcher.gpus_per_task = None
     if gpus is not None:
         entries = [counted(entry, gpus) for entry in (launcher.gres or "").split(",")]
         launcher.gres = ",".join(filter(None, entries)) or None
@@ -60,6 +74,16 @@ def settle_allocation(stated: DictConfig) -> DictConfig:
     if launcher.mem_gb or launcher.mem_per_cpu or not asks_for_gpus(launcher):
         launcher.mem_per_gpu = None
     return launcher
+
+
+def cluster_of(launcher: DictConfig) -> str:
+    """The cluster that the jobs go to, if it is not this one. Then `squeue` and `scancel` need it too."""
+    stated = launcher.additional_parameters
+    cluster = str(stated.get("clusters") or stated.get("cluster") or "")
+    cluster = cluster or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    if "," in cluster or cluster == "all":
+        raise InputError(f"A study's jobs wait for each other, so clusters={cluster} cannot be. Name one.")
+    return cluster
 
 
 def counted(entry: str, gpus: int) -> str:

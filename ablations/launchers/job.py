@@ -1,6 +1,6 @@
 """A job is what a launcher gives to one process, or to the ranks of one allocation."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +33,16 @@ class Job:
     tested: bool = True  # a pilot is not, nor is a shared stage
     until: tuple[str, float] | None = None  # the shared stage, and its learning rate
     needs: tuple[str, ...] = ()  # the jobs that must have succeeded before it starts
+    rehearses: bool = False  # it trains twice, and keeps the second time
     held: Path | None = None  # a folder whose lock the launching process holds, for the job to confirm
+
+
+# Does the rest of a study in another process, given a way to launch and the wave that was under way.
+Sequel = Callable[[Callable[[Study, list[Job], "Sequel"], None], list[Job]], None]
+
+
+class Detached(Exception):
+    """The study goes on without this process."""
 
 
 class Launcher(Protocol):
@@ -52,7 +61,7 @@ class Launcher(Protocol):
         """The same for jobs of a few steps, which must not outlive the command."""
 
     def serving(self, study: Study, runs: Collection["Run"]) -> AbstractContextManager[None]:
-        """A context for all of a study's waves. On entry, it waits for the jobs of any earlier launch."""
+        """A context for all of a study's waves."""
 
-    def launch(self, study: Study, jobs: list[Job]) -> None:
+    def launch(self, study: Study, jobs: list[Job], sequel: Sequel | None = None) -> None:
         """Run these jobs, and return when all have ended. Each is listed after those that it needs."""

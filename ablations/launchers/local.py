@@ -2,7 +2,8 @@
 
 import platform
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig
@@ -10,12 +11,11 @@ from omegaconf import DictConfig
 from ablations.config.settings import Settings
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.launchers.job import Job
+from ablations.launchers.job import Job, Sequel
 from ablations.launchers.worker import work
 from ablations.store.study import Study
 
 if TYPE_CHECKING:
-    from ablations.launchers.pool import Pool
     from ablations.runs.run import Run
     from ablations.training.hardware import Hardware
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 class LocalLauncher:
     trains_here = True
     machine: object = platform.node()
-    pool: "Pool | None" = None
 
     def check(self, settings: Settings) -> None:
         if (settings.config.trainer.nodes, settings.config.trainer.devices) != (1, 1):
@@ -31,6 +30,8 @@ class LocalLauncher:
                 "A local multirun cannot use several devices: each rank would run the whole sweep. "
                 "Use hydra/launcher=slurm_h100, or start each run alone, without -m."
             )
+        if settings.config.detach:
+            raise InputError("detach=true leaves a study to a cluster. Add hydra/launcher=slurm_h100.")
 
     def require_tools(self) -> None:
         pass
@@ -55,21 +56,20 @@ class LocalLauncher:
             )
             parallel = 1
         slots = make_slots(parallel, runs)
-        if parallel in (1, "auto") and len(slots) == 1:
-            with thread_count(slots[0].threads):
-                yield
-        else:
-            with Pool(slots) as self.pool:
-                yield
+        self.in_pool = parallel not in (1, "auto") or len(slots) > 1
+        with Pool(slots) as self.pool, nullcontext() if self.in_pool else thread_count(slots[0].threads):
+            yield
 
-    def launch(self, study: Study, jobs: list[Job]) -> None:
-        if self.pool:
-            self.pool.launch(study, jobs)
-            return
-        needed = {name for job in jobs for name in job.needs}
-        for job in jobs:
-            if job.name not in needed:  # nothing waits here, so the first run that needs a stage trains it
-                work(job)
+    def launch(self, study: Study, jobs: list[Job], sequel: Sequel | None = None) -> None:
+        needed, left = {name for job in jobs for name in job.needs}, list(jobs)
+        if not self.in_pool:  # nothing waits here, so the first run that needs a stage trains it
+            left = [replace(job, needs=()) for job in jobs if job.name not in needed]
+        while left and not self.in_pool:
+            if type(work(left.pop(0))).__name__ == "AcceleratorError":
+                say("This process cannot use CUDA after that error, so another trains the remaining runs.")
+                self.in_pool = True
+        if left:
+            self.pool.launch(study, left)
 
 
 def is_in_main(run: "Run") -> bool:

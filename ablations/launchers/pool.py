@@ -145,6 +145,8 @@ class Pool:
                 conclude(future, worker, job, stop)
                 if read_state(job.folder).status in ("finished", "diverged"):
                     succeeded.add(job.name)
+                else:  # after an error on its GPU, a process cannot use CUDA again
+                    worker.close()
                 idle.append(worker)
             display.refresh()
 

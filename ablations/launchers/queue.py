@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+import re
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ablations.config.keys import read_only
 from ablations.console import say
@@ -39,6 +42,18 @@ class SharedStage:
     runs: list[str]
 
 
+@dataclass(frozen=True)
+class Submissions:
+    """`jobs.json`: what SLURM was given for a study."""
+
+    jobs: dict[str, str] = field(default_factory=dict)  # the latest id of each run and shared stage
+    owners: dict[str, str] = field(default_factory=dict)  # an id -> the other study that submitted it
+    cluster: str = ""
+    launch: str = ""  # the id of the latest command
+    follow_up: str = ""  # the job that goes on with the study once the command has gone
+    stall: str = ""  # why none can
+
+
 States = dict[str, tuple[RunState, QueuedJob | None]]  # by the name of the folder
 
 
@@ -50,40 +65,68 @@ def shared_folder(study: Study) -> Path:
     return earlier_shared_folder(study.folder) or study.folder / "shared"
 
 
-def job_name(study: Study) -> str:
-    kind = study.folder.name.rpartition("-")[0]
-    return f"{kind}-{hashlib.sha256(bytes(study.folder.resolve())).hexdigest()[:8]}"
+def job_name(study: Path) -> str:
+    kind = re.sub(r"-[0-9a-f]{8}$", "", study.name)
+    return f"{kind}-{hashlib.sha256(bytes(study.resolve())).hexdigest()[:8]}"
+
+
+def cluster_option(study: Path) -> list[str]:
+    return [f"--clusters={cluster}"] if (cluster := read_submissions(study).cluster) else []
 
 
 def read_queue(study: Study) -> Queue | None:
-    """None if SLURM does not answer."""
+    """The study's jobs, and those that it shares with others. None if SLURM does not answer."""
     if not slurm_folder(study).exists():
         return {}
-    query = ["squeue", "--noheader", "--all", "--array", f"--name={job_name(study)}", "--format=%i %T %r"]
+    owners, queue = read_submissions(study.folder).owners, {}
     # A user's SQUEUE_PARTITION would hide our jobs, and SQUEUE_STATES=all would keep those that have ended.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    try:
-        answer = subprocess.run(
-            query, capture_output=True, text=True, check=True, timeout=20, env=environment
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    rows = [line.split(maxsplit=2) for line in answer.stdout.splitlines()]
-    return {
-        job: state.lower() + (f" ({reason})" if state == "PENDING" and reason != "None" else "")
-        for job, state, reason in rows
-    }
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SLURM_CLUSTERS"))}
+    for folder in (study.folder, *map(study.folder.with_name, set(owners.values()))):
+        query = ["squeue", *cluster_option(folder), "--noheader", "--all", "--array", "--format=%i %T %r"]
+        try:
+            answer = subprocess.check_output(
+                [*query, f"--name={job_name(folder)}"], stderr=subprocess.DEVNULL, timeout=20, env=environment
+            )
+        except (OSError, subprocess.SubprocessError):
+            return None
+        for job, state, reason in re.findall(r"^(\d\S*) (\S+) (.*)", answer.decode(), re.MULTILINE):
+            if folder == study.folder or job in owners:
+                queue[job] = state.lower() + (
+                    f" ({reason})" if state == "PENDING" and reason != "None" else ""
+                )
+    return queue
 
 
-def read_job_ids(study: Study) -> dict[str, str]:
-    """The latest job of each run and shared stage. It only adds detail, so a damaged file is no error."""
+def read_submissions(study: Path) -> Submissions:
+    """A run's lock guards its folder whatever is submitted, so a damaged file is no error."""
     with suppress(InputError):
-        return read_record(slurm_folder(study) / "jobs.json", dict[str, dict[str, str]]).get("jobs", {})
-    return {}
+        return read_record(study / "slurm/jobs.json", Submissions)
+    return Submissions()
 
 
-def add_job_ids(study: Study, ids: dict[str, str]) -> None:
-    write_record(slurm_folder(study) / "jobs.json", {"jobs": read_job_ids(study) | ids})
+def amend_submissions(study: Path, **changes: Any) -> None:
+    """Change the record. Its dicts keep their other entries."""
+    record = read_submissions(study)
+    added = {key: getattr(record, key) | changes[key] for key in changes.keys() & {"jobs", "owners"}}
+    write_record(study / "slurm/jobs.json", replace(record, **changes | added))
+
+
+def studies_with(out: Path, names: set[str]) -> list[Path]:
+    """The studies that have had a job for any of these runs or stages."""
+    folders = (path.parents[1] for path in sorted(out.glob("studies/*/slurm/jobs.json")))
+    return [folder for folder in folders if names & read_submissions(folder).jobs.keys()]
+
+
+def queued_jobs(study: Study, names: set[str], ask: Callable[[Study], Queue]) -> dict[str, tuple[str, str]]:
+    """Those of these runs and stages that any study has in the queue -> the job's id, and that study."""
+    found, cluster = {}, read_submissions(study.folder).cluster
+    for folder in studies_with(study.out, names):
+        if (record := read_submissions(folder)).cluster == cluster:
+            queue = ask(replace(study, folder=folder))
+            for name in names & record.jobs.keys():
+                if queue.get(number := record.jobs[name], "completing") != "completing":
+                    found[name] = number, record.owners.get(number, folder.name)
+    return found
 
 
 def read_shared_stages(study: Study) -> list[SharedStage]:
@@ -119,9 +162,10 @@ def run_states(study: Study, queue: Queue | None) -> States:
 
 
 def stage_states(study: Study, queue: Queue | None) -> States:
-    folders = {
-        each.folder_name: shared_folder(study) / each.folder_name for each in read_shared_stages(study)
-    }
+    record, folders = read_submissions(study.folder), {}
+    for name in (each.folder_name for each in read_shared_stages(study)):
+        owner = record.owners.get(record.jobs.get(name, ""), study.folder.name)
+        folders[name] = shared_folder(replace(study, folder=study.folder.with_name(owner))) / name
     return job_states(study, queue, folders, "stage")
 
 
@@ -138,6 +182,13 @@ def lost_runs(study: Study, queue: Queue | None) -> dict[str, RunState]:
     return lost
 
 
+def has_ended(study: Study, queue: Queue | None) -> bool:
+    """Whether no job of the study has work left. Those that need a failed stage leave the queue soon."""
+    lost, states = lost_runs(study, queue), run_states(study, queue).items()
+    busy = ("missing", "queued", "waiting", "running")
+    return not any(job and state.status in busy and name not in lost for name, (state, job) in states)
+
+
 def fail_lost_runs(study: Study, jobs: list[Job]) -> None:
     """Their jobs never started, so nothing else tells the report why."""
     lost = lost_runs(study, queue={})
@@ -150,18 +201,33 @@ def fail_lost_runs(study: Study, jobs: list[Job]) -> None:
 
 
 def job_states(study: Study, queue: Queue | None, folders: dict[str, Path], kind: str) -> States:
-    ids, found = read_job_ids(study), {}
+    record, found = read_submissions(study.folder), {}
     for name, folder in folders.items():
         state, job = read_state(folder), None
-        if number := ids.get(name):
-            log = slurm_folder(study) / number / f"{number}_0_log.out"
+        if number := record.jobs.get(name):
+            log = job_log(study.folder.with_name(record.owners.get(number, study.folder.name)), number)
             job = QueuedJob(number, log, (queue or {}).get(number, ""))
             if job.state.startswith("pending") and state.status in ("missing", "interrupted", "failed"):
                 state = replace(state, status="queued")
             elif job.state and state.status in ("missing", "interrupted"):
                 state = replace(state, status="waiting")  # the job is starting up, or about to be requeued
             elif state.status == "missing" and queue is not None:
-                cause = f"its job ended before the {kind} began; the same command submits it again"
+                cause = f"its job ended before the {kind} began{last_words(log)}"
+                cause += "; the same command submits it again"
                 state = replace(state, status="interrupted", cause=cause)
         found[name] = state, job
     return found
+
+
+def job_log(study: Path, number: str) -> Path:
+    return study / "slurm" / number / f"{number}_0_log.out"
+
+
+def last_words(log: Path) -> str:
+    """What a job's log says of its failure, as a clause."""
+    with suppress(OSError):
+        lines = [line.strip() for line in log.read_text(errors="replace").splitlines() if line.strip()]
+        # That a task has exited is the last line of every failure, and no cause.
+        causes = [line for line in lines if not re.match(r"srun: .*(Exited|Terminating)|submitit ", line)]
+        return f" ({causes[-1][:300]})" if causes else ""
+    return ""

@@ -4,18 +4,19 @@ import os
 import resource
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import loky
 import psutil
+import pynvml
 import torch
 
 from ablations.runs.run import Run
 
 HEADROOM = 1.25  # testing may need more memory than the checks did
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,19 @@ def make_slots(parallel: int | str, runs: Collection[Run]) -> list[Slot]:
 
 def visible_cards() -> list[str]:
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+    cards = named.split(",")[:count] if named else [str(index) for index in range(count)]
+    return cards[1:] if count > 1 and holds_first_card_alone() else cards
+
+
+def holds_first_card_alone() -> bool:
+    """Whether the checks have left this process on a GPU that admits no second one."""
+    if not torch.cuda.is_initialized():
+        return False
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
+        return pynvml.nvmlDeviceGetComputeMode(card) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    return False
 
 
 def peak_memory_so_far() -> int:
@@ -52,12 +65,14 @@ def peak_memory_so_far() -> int:
 
 def free_memory() -> int:
     """A container or a SLURM allocation may allow less than the machine has."""
-    free, membership = [psutil.virtual_memory().available], Path("/proc/self/cgroup")
-    if membership.exists():
-        own = Path(membership.read_text().rpartition("::/")[2].strip())
-        for limit in (CGROUP / folder / "memory.max" for folder in (own, *own.parents)):
-            if limit.exists() and (text := limit.read_text().strip()) != "max":
-                free.append(int(text) - psutil.Process().memory_info().rss)
+    free, membership = [psutil.virtual_memory().available], MEMBERSHIP
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, own = line.split(":", 2)  # cgroup v2 names none, and v1 has a tree for each
+        tree, name = (CGROUP / "memory", "memory.limit_in_bytes") if controllers else (CGROUP, "memory.max")
+        if not controllers or "memory" in controllers.split(","):
+            for limit in (tree / folder / name for folder in (Path(own[1:]), *Path(own[1:]).parents)):
+                if limit.exists() and (text := limit.read_text().strip()) != "max":
+                    free.append(int(text) - psutil.Process().memory_info().rss)
     return min(free)
 
 

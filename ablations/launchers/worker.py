@@ -4,7 +4,6 @@ A SLURM job imports this before submitit listens for signals, so it must import 
 """
 
 import os
-import traceback
 from pathlib import Path
 
 from hydra.core.utils import env_override
@@ -26,8 +25,8 @@ UNSEEN_LOCK = (
 MOST_STALLS = 3
 
 
-def work(job: Job) -> None:
-    """Run one job. A failure is recorded in its folder, and never stops the other jobs."""
+def work(job: Job) -> Exception | None:
+    """Run one job. A failure is recorded in its folder and returned, so that it stops no other job."""
     config = read_only(job.config)
     if (rank := process_rank(config.trainer)) == 0:
         say(f"\n{job.title}", "bold")
@@ -37,10 +36,8 @@ def work(job: Job) -> None:
     except Exception as error:
         save_failure(job.folder, config, error, rank)
         say(f"Failed. {cause_of(error)}", "red")
-        if in_slurm_job():
-            # SLURM then shows the job as failed and ends its other ranks. A tidy exit could wait for them.
-            traceback.print_exc()
-            os._exit(1)
+        return error
+    return None
 
 
 def perform(job: Job, config: DictConfig) -> None:
@@ -58,6 +55,9 @@ def perform(job: Job, config: DictConfig) -> None:
         raise InputError(UNSEEN_LOCK)
     if in_slurm_job():
         refuse_stalled(job.folder, [stage.folder for stage in run.stages])
+    if job.rehearses:
+        rehearsal = run.with_values({"out": str(run.out / "rehearsal")})
+        execute_untested(rehearsal, rehearsal.folder, job.tags)
     result = execute(run, job.tags) if job.tested else execute_untested(run, job.folder, job.tags, job.until)
     if result.status == "finished" and process_rank(config.trainer) == 0:
         last = result.stages[-1]

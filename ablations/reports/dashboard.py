@@ -11,18 +11,23 @@ from ablations.console import console, printable
 from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
 from ablations.reports.factors import number, varied_keys
-from ablations.reports.findings import distinct, overrides_of
+from ablations.reports.findings import Finding, distinct, overrides_of
 from ablations.reports.ladders import UNITS
 from ablations.reports.reading import ReportedRun, Tuning, load_runs, load_tunings
+from ablations.reports.tables import markdown_text
+from ablations.reports.wandb_verdict import Verdict
 from ablations.reports.wording import COSTS, cost_of
+from ablations.runs.wandb_run import wandb_id
 from ablations.store.curves import EFFECTIVE_RANK, GRADIENT_NORM
 from ablations.store.records import read_record, write_record
+from ablations.store.state import read_state
 from ablations.store.study import Question, Study
+from ablations.studies.looks import as_far_as_needed
 
 
 @dataclass(frozen=True)
 class Panel:
-    kind: str  # curve, bars, scatter, parallel or images
+    kind: str  # curve, bars, scatter, parallel, images or text
     title: str
     y: str
     x: str = ""
@@ -36,9 +41,10 @@ Sections = dict[str, list[Panel]]
 @dataclass(frozen=True)
 class View:
     name: str  # within its study
-    selection: dict[str, str | list[str]]  # the config values of its runs
+    selection: dict[str, str | list[str]]  # the config values of its runs, or their `id`
     sections: Sections
     grouping: tuple[str, ...] = ("label",)
+    verdict: str = ""  # the id of the run that holds the report's figures
 
 
 @dataclass(frozen=True)
@@ -113,7 +119,7 @@ def lay_out(study: Study, question: Question, runs: list[ReportedRun]) -> Sectio
     return {name: panels for name, panels in sections.items() if panels}
 
 
-def ladder_view(study: Study, rungs: list[Question], runs: list[ReportedRun]) -> View:
+def ladder_view(study: Study, rungs: list[Question], runs: list[ReportedRun], verdict: Verdict) -> View:
     """Score against training cost, with a point for each arm on each rung."""
     by, metric, measure = rungs[0].by, rungs[0].metric, study.glossary.measure_title(rungs[0].metric)
     finished = [run.result for run in runs if run.finished]
@@ -122,11 +128,14 @@ def ladder_view(study: Study, rungs: list[Question], runs: list[ReportedRun]) ->
         for cost in UNITS
         if all(cost in result.costs for result in finished)
     ]
-    selection: dict[str, str | list[str]] = {"study": study.folder.name, "question": [q.group for q in rungs]}
-    return View(f"{by} all rungs".strip(), selection, {"Does it last": panels}, ("label", "rung"))
+    chosen = selection(study, [rung.group for rung in rungs], runs)
+    opening = [Panel("text", "\n\n".join(map(markdown_text, verdict.analysis.openings())), "")]
+    return View(
+        f"{by} all rungs".strip(), chosen, {"Verdict": opening, "Does it last": panels}, ("label", "rung")
+    )
 
 
-def pilots_view(study: Study, tuning: Tuning, group: str) -> View:
+def pilots_view(study: Study, tunings: dict[tuple[str, str], Tuning], tuning: Tuning, group: str) -> View:
     """The view of a search. A pilot is not tested, so its score is the last point of its validation curve."""
     stage, metric = tuning.pilots[0].stages[-1].name, tuning.search.metric
     title = f"{study.glossary.metric_title(metric)} against {tuning.key}"
@@ -134,38 +143,50 @@ def pilots_view(study: Study, tuning: Tuning, group: str) -> View:
         Panel("scatter", title, f"{stage}/{metric}", settings=(tuning.key,), log_x=True),
         Panel("curve", f"{stage}: {metric}", f"{stage}/{metric}", f"{stage}/step"),
     ]
-    return View(
-        f"{group} pilots".strip(), selection(f"{study.folder.name}-pilots", group), {"Tuning": panels}
-    )
+    name = f"{study.folder.name}-pilots"
+    pilots = [one for (own, _), other in tunings.items() if own == group for one in other.pilots]
+    ids = [wandb_id(pilot.folder, pilot, name) for pilot in pilots]
+    return View(f"{group} pilots".strip(), {"study": name, "id": ids}, {"Tuning": panels})
 
 
-def selection(study_name: str, group: str) -> dict[str, str | list[str]]:
-    return {"study": study_name, "question": group} if group else {"study": study_name}
+def selection(study: Study, groups: list[str], runs: list[ReportedRun]) -> dict[str, str | list[str]]:
+    """The runs by their ids, since groups may share a run and W&B still has those that `fresh=true` replaced.
+
+    A run gets its id as it starts. Until all have, the view takes whatever is logged for these groups.
+    """
+    results, name = [read_state(run.folder).result for run in runs], study.folder.name
+    if all(result and result.started for result in results):
+        return {"study": name, "id": [wandb_id(one.folder, one, name) for one in results if one]}
+    return {"study": name} | ({"question": groups} if any(groups) else {})
+
+
+def group_view(verdict: Verdict, planned: Question, finding: Finding, runs: list[ReportedRun]) -> View:
+    """It opens with the answer. Only the report's figures can draw an arm as a level line."""
+    study, opening = verdict.study, [Panel("text", verdict.markdown(finding), "")]
+    chosen = selection(study, [planned.group], runs)
+    if shown := verdict.id * ("id" in chosen and verdict.is_logged):
+        opening += [
+            Panel("images", name, f"figures/{name}") for name in verdict.figures[finding.question.group]
+        ]
+    return View(planned.group, chosen, {"Verdict": opening} | lay_out(study, planned, runs), verdict=shown)
 
 
 def lay_out_study(study: Study) -> list[View]:
     """A view across the rungs of each ladder, one for each group and rung, and one for its pilots."""
-    runs, questions = load_runs(study), study.plan.questions
+    runs, questions, verdict = load_runs(as_far_as_needed(study)), study.plan.questions, Verdict(study)
 
     def runs_of(*asked: Question) -> list[ReportedRun]:
         return [run for place, run in runs.items() if any(place.group == one.group for one in asked)]
 
     ladders = [[q for q in questions if q.by == by] for by in distinct(q.by for q in questions if q.rung)]
-    tunings = {group: tuning for (group, _), tuning in load_tunings(study).items() if tuning.pilots}
+    tunings = load_tunings(study)
+    searched = {group: tuning for (group, _), tuning in tunings.items() if tuning.pilots}
+    findings = zip(questions, verdict.analysis.findings, strict=True)
     return [
-        *(ladder_view(study, rungs, runs_of(*rungs)) for rungs in ladders),
-        *(
-            View(q.group, selection(study.folder.name, q.group), lay_out(study, q, runs_of(q)))
-            for q in questions
-        ),
-        *(pilots_view(study, tuning, group) for group, tuning in tunings.items()),
+        *(ladder_view(study, rungs, runs_of(*rungs), verdict) for rungs in ladders),
+        *(group_view(verdict, question, finding, runs_of(question)) for question, finding in findings),
+        *(pilots_view(study, tunings, tuning, group) for group, tuning in searched.items()),
     ]
-
-
-def dashboard_metrics(study: Study) -> set[str]:
-    """Every logged key that the dashboard names, x axes and images included."""
-    panels = [panel for view in lay_out_study(study) for row in view.sections.values() for panel in row]
-    return {key for panel in panels for key in (panel.x, panel.y) if key}
 
 
 def build_panel(panel: Panel) -> Any:
@@ -173,6 +194,8 @@ def build_panel(panel: Panel) -> Any:
 
     by_arm: dict[str, Any] = {"groupby": "label", "groupby_aggfunc": "mean", "groupby_rangefunc": "stddev"}
     settings: list[Any] = [reports.Config(key) for key in panel.settings]
+    if panel.kind == "text":
+        return reports.MarkdownPanel(markdown=panel.title)
     if panel.kind == "curve":
         return reports.LinePlot(title=panel.title, x=panel.x, y=[panel.y], **by_arm)
     if panel.kind == "bars":
@@ -199,6 +222,8 @@ def build_view(study: Study, view: View, entity: str, project: str) -> Any:
         else f"Config('{key}') in [{', '.join(map(quoted, value))}]"
         for key, value in view.selection.items()
     )
+    if ids := view.selection.get("id"):
+        filters = f"Metric('ID') in [{', '.join(map(quoted, filter(None, [*ids, view.verdict])))}]"
     colours: Any = assign_colours(study)
     return workspaces.Workspace(
         entity=entity,
@@ -218,7 +243,10 @@ def build_view(study: Study, view: View, entity: str, project: str) -> Any:
 
 def outline(built: Any, view: View) -> list[str]:
     model = built._to_model()  # what saving would send, so a view that cannot be built fails here too
-    selected = " and ".join(f"{key} {value!r}" for key, value in view.selection.items())
+    selected = " and ".join(
+        f"{len(value)} given ids" if key == "id" else f"{key} {value!r}"
+        for key, value in view.selection.items()
+    )
     lines = [
         f"View '{model.display_name}' in {model.entity}/{model.project}",
         f"Runs with {selected}, grouped by {' and '.join(view.grouping)}",
@@ -227,6 +255,9 @@ def outline(built: Any, view: View) -> list[str]:
         lines += ["", name]
         for panel in panels:
             against = panel.x or " and ".join(panel.settings)
+            if panel.kind == "text":
+                lines += [f"  {line}" for line in panel.title.splitlines()]
+                continue
             lines.append(f"  {panel.kind:<8} {panel.y}{against and f' against {against}'}")
     return [*lines, ""]
 

@@ -53,6 +53,7 @@ SAVING: dict[str, Any] = {  # without dates, so that the same runs give the same
 WIDTH, HEIGHT = 4.6, 2.6  # inches, before the legend
 MOST_POINTS = 150
 MOST_IN_LEGEND, MOST_BANDS = 16, 8
+MOST_UNFINISHED = 5  # runs of one arm in a plot of curves
 
 Entries = list[tuple[Any, str]]  # of a legend
 
@@ -243,6 +244,10 @@ def curve_title(finding: Finding, name: CurveName) -> str:
 def draw_curves(axes: Axes, finding: Finding, name: CurveName) -> None:
     entries: Entries = []
     for arm in finding.arms:
+        # A mean over runs that end at different steps would jump where one ends.
+        begun = [run.curves[name].T for run in arm.runs.values() if not run.finished and name in run.curves]
+        lines = [axes.plot(*curve, "--", color=arm.colour, lw=1)[0] for curve in begun[:MOST_UNFINISHED]]
+        entries += [(line, f"{arm.label}, unfinished") for line in lines[:1]]
         if any(name in run.curves for run in arm.finished.values()):
             steps, mean, deviation = average_curve(arm, name)
             if len(finding.arms) <= MOST_BANDS:

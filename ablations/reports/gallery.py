@@ -99,7 +99,7 @@ class Gallery:
 
 def telling_curves(finding: Finding) -> list[CurveName]:
     """For each stage, the training loss and the validation score that is nearest to the primary metric."""
-    held = dict.fromkeys(name for run in finding.finished for name in run.curves)
+    held = dict.fromkeys(name for arm in finding.arms for run in arm.runs.values() for name in run.curves)
     twin = finding.question.metric.replace("test/", "val/", 1)
     names = []
     for stage in distinct([*finding.glossary.stages, *(stage for stage, _ in held)]):

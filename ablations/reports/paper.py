@@ -109,6 +109,12 @@ def pick_columns(plan: Plan, findings: list[Finding], names: Sequence[str]) -> l
     return [column for finding in picked for kind in kinds or usual for column in columns_of(finding, kind)]
 
 
+def is_column(name: str, findings: list[Finding]) -> bool:
+    places = {own for f in findings for own in (f.question.group, f.question.by, f.question.rung)}
+    held = (name in run.costs or name in run.metrics for finding in findings for run in finding.finished)
+    return name in KINDS or name in places or any(held)
+
+
 def caption_of(findings: list[Finding], columns: list[Column]) -> str:
     findings = [
         f for f in findings if any(column.group == f.question.group for column in columns)

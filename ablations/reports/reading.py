@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from ablations.console import printable
 from ablations.errors import InputError
 from ablations.store.curves import rows_of
-from ablations.store.result import Result, Scores, StageResult
+from ablations.store.result import Result, Scores, StageResult, read_progress
 from ablations.store.state import RunState, read_state
 from ablations.store.study import PlannedRun, Search, Study, Trial
 from ablations.studies.pairing import read_runs
@@ -145,6 +146,9 @@ def load_run(state: RunState) -> ReportedRun:
     if result and state.status == "finished":
         return ReportedRun(folder, state.status, result=result, curves=curves, curves_problem=problem)
     log = result.log if result else ""
+    with suppress(InputError):  # until it has finished, its stages hold its curves
+        for name in progress.folders if (progress := read_progress(folder)) else ():
+            curves |= load_curves(folder.parent / name)[0]
     return ReportedRun(folder, state.status, printable(state.cause), printable(log), curves=curves)
 
 

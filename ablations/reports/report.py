@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -14,13 +15,31 @@ from ablations.reports.findings import analyse
 from ablations.reports.gallery import illustrate_study, write_figures
 from ablations.reports.ladders import ladder_tables
 from ablations.reports.page import render_page
-from ablations.reports.paper import paper_files, pick_columns
+from ablations.reports.paper import is_column, paper_files, pick_columns
 from ablations.reports.tables import tabulate, to_csv, to_latex, to_markdown
 from ablations.reports.terminal import print_report
 from ablations.reports.tuning import tuning_tables
 from ablations.store.files import write_text
-from ablations.store.records import write_record
+from ablations.store.records import read_record, write_record
 from ablations.store.study import Study
+
+
+@dataclass(frozen=True)
+class Style:
+    """`paper.json`: what `--rename` and `--columns` have set."""
+
+    names: dict[str, str] = field(default_factory=dict)
+    columns: list[str] = field(default_factory=list)
+
+
+def kept_style(study: Study) -> Style:
+    if not (path := study.folder / "paper.json").exists():
+        return Style()
+    style, labels = (
+        read_record(path, Style, "Delete it, and name them again."),
+        {run.label for run in study.runs},
+    )
+    return Style({label: name for label, name in style.names.items() if label in labels}, style.columns)
 
 
 def analysis_of(
@@ -48,14 +67,21 @@ def write_report(
     metric: str | None = None,
     baseline: str | None = None,
     rename: Mapping[str, str] | None = None,
-    columns: Sequence[str] = (),
+    columns: Sequence[str] | None = None,
 ) -> list[dict[str, Any]]:
     """Report on the runs as they stand, and return the comparisons.
 
     A plan that they cannot answer raises, once the files are written. `metric` and `baseline` take the
     place of the plan's, `rename` maps labels to the names to show, and `columns` are the paper's table's.
+    The study keeps those two for later reports.
     """
-    analysis = analysis_of(study, metric, baseline, rename)
+    style = kept_style(study)
+    style = Style(style.names | dict(rename or {}), style.columns)
+    analysis = analysis_of(study, metric, baseline, style.names)
+    if columns is None:  # a kept column may be one that no run holds yet
+        columns = [name for name in style.columns if is_column(name, analysis.findings)]
+    else:
+        style = Style(style.names, list(columns))
     findings, cautions = analysis.findings, analysis.cautions
     paper = paper_files(study.name, findings, pick_columns(study.plan, findings, columns), cautions)
     print_report(analysis)
@@ -73,6 +99,8 @@ def write_report(
     }
     try:
         write_record(study.folder / "report.json", record)
+        if style != Style() or (study.folder / "paper.json").exists():
+            write_record(study.folder / "paper.json", style)
         for name, text in texts.items():
             write_text(study.folder / name, text)
         write_figures(study.folder / "figures", pictures)
@@ -88,5 +116,7 @@ def draw_figures(
     study: Study, metric: str | None, baseline: str | None, rename: Mapping[str, str] | None
 ) -> dict[str, Figure]:
     """The report's plots, by their names in `figures/`."""
-    pictures = illustrate_study(analysis_of(study, metric, baseline, rename))
+    pictures = illustrate_study(
+        analysis_of(study, metric, baseline, kept_style(study).names | dict(rename or {}))
+    )
     return {name: picture.figure() for name, picture in pictures.by_file_name().items()}

@@ -1,8 +1,10 @@
 """What a run shows."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from rich import progress
@@ -30,11 +32,13 @@ class StageProgress:
 
     in_pool = False  # then the study shows the progress of all its runs, from their files
 
-    def __init__(self, run: Path, stage: str, title: str, steps: int, metric: str) -> None:
-        self.path, self.stage, self.title, self.steps = run / "progress.json", stage, title, steps
-        self.shown = ("train/loss", metric)
+    def __init__(self, run: Path, title: str, begun: Progress, later_steps: int) -> None:
+        """`begun` is the run's progress as this stage starts or resumes, and `later_steps` follow it."""
+        self.path, self.title, self.begun, self.later_steps = run / "progress.json", title, begun, later_steps
+        self.steps, self.shown = begun.steps, ("train/loss", begun.metric)
         self.latest: dict[str, float] = {}
-        self.written = 0.0
+        self.started, self.written = time.monotonic(), 0.0
+        self.first: tuple[int, float] | None = None  # a step and its time. The pace leaves out starting up
         columns = (
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -43,7 +47,7 @@ class StageProgress:
             progress.TextColumn("{task.fields[figures]}", markup=False),
         )
         self.bar = progress.Progress(*columns, console=console, refresh_per_second=2)
-        self.task = self.bar.add_task(title, total=steps, figures="")
+        self.task = self.bar.add_task(title, total=self.steps, figures="")
 
     @contextmanager
     def shown_if(self, wanted: bool) -> Iterator[None]:
@@ -60,9 +64,19 @@ class StageProgress:
         validated = any(point.metric == self.shown[1] for point in points)
         if validated and not (console.is_terminal or self.in_pool):
             say(f"{self.title} {step}/{self.steps}  {figures}")
-        if time.monotonic() - self.written > 1 or step == self.steps:
-            self.written = time.monotonic()
-            write_record(self.path, Progress(self.stage, step, self.steps))
+        self.first = first_step, first_time = self.first or (step, time.monotonic())
+        if (now := time.monotonic()) - self.written > 1 or step == self.steps:
+            pace = (now - first_time) / (step - first_step) if step > first_step else None
+            loss, score = (
+                own if math.isfinite(own := self.latest.get(n, math.nan)) else None for n in self.shown
+            )
+            seconds, left = (
+                (self.begun.seconds or 0) + now - self.started,
+                self.steps - step + self.later_steps,
+            )
+            timed = replace(self.begun, seconds=seconds, seconds_left=pace and pace * left)
+            write_record(self.path, replace(timed, step=step, loss=loss, score=score))
+            self.written = now
 
 
 def default_style() -> AbstractContextManager:

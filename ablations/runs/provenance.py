@@ -21,10 +21,9 @@ from ablations.identity.sources import Source, project_files
 from ablations.import_paths import PACKAGE
 from ablations.store.files import write_text
 from ablations.store.records import read_record, write_record
-from ablations.store.result import Git, Provenance
+from ablations.store.result import OWN_CODE, Git, Provenance
 
 ROOT = PACKAGE.parent
-OWN_CODE = "operator"
 LIBRARIES = ("torch", "timm", "lightning", "hydra-core", "numpy")
 
 
@@ -47,10 +46,11 @@ def code_fingerprint(task: type) -> str:
 
 
 def keep_sources(sources: dict[str, Source], run: Path) -> None:
-    """Copy a user's sources into the run's folder, for the record. These copies are never run."""
+    """Copy a user's sources into the run's folder, as they would be imported. They never run unasked."""
     for name, source in sources.items():
-        (run / OWN_CODE).mkdir(exist_ok=True)
-        write_text(run / OWN_CODE / f"{name}.py", source.text)
+        parts = [*name.split("."), *["__init__"] * source.file.endswith("__init__.py")]
+        (copy := run.joinpath(OWN_CODE, *parts).with_suffix(".py")).parent.mkdir(parents=True, exist_ok=True)
+        write_text(copy, source.text)
 
 
 @cache

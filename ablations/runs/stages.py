@@ -1,7 +1,7 @@
 """Train each stage, or reuse it, and choose among its learning rates."""
 
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ablations.errors import InputError
 from ablations.identity.run import Stage
@@ -15,7 +15,7 @@ from ablations.runs.tracking import Trackers
 from ablations.store.curves import Point, write_curves
 from ablations.store.files import atomically
 from ablations.store.records import read_record, write_record
-from ablations.store.result import WEIGHTS, Candidate, StageResult
+from ablations.store.result import WEIGHTS, Candidate, Progress, StageResult
 from ablations.training.backend import attention_backends
 from ablations.training.evaluation import Evaluator
 from ablations.training.hooks import build_callbacks
@@ -28,14 +28,16 @@ class Chain:
     run: Run
     evaluator: Evaluator
     trackers: Trackers
+    won: list[StageResult] = field(default_factory=list)  # of the stages so far
+    seconds: float = 0.0  # of all their candidates
 
     def train(self, names: list[str]) -> list[StageResult]:
         """The winner of each stage, from which the next goes on."""
-        winner, results = None, []
+        winner = None
         for name in names:
             winner, result = self.best(name, winner)
-            results.append(result)
-        return results
+            self.won.append(result)
+        return self.won
 
     def best(self, name: str, earlier: Stage | None) -> tuple[Stage, StageResult]:
         """Train every candidate, and return the one that validation prefers."""
@@ -68,12 +70,25 @@ class Chain:
         with holding(stage.folder, ranks):
             result = ranks.from_leader(lambda: read_record(path, StageResult) if path.exists() else None)
             if result is None:
-                return self.train_stage(stage, earlier, title, section)
+                result = self.train_stage(stage, earlier, title, section)
+                self.seconds += result.seconds
+                return result
+        self.seconds += result.seconds
         if result.identity not in ("", stage.identity):
             raise InputError(f"{stage.folder} holds another stage's record. Move it away, or add fresh=true.")
         ranks.say(f"{title}: reusing {stage.folder}.{past_note(self.run, result.code, result.callbacks)}")
         self.trackers.log(surviving_curves(stage.folder), section)
         return result
+
+    def progress_of(self, stage: Stage, title: str, step: int, seconds: float) -> StageProgress:
+        run, names = self.run, self.run.task.stages
+        steps = {one.name: one.recipe.steps for one in run.stages}
+        later = sum(steps[name] * len(run.lrs(name)) for name in names[names.index(stage.name) + 1 :])
+        later += stage.recipe.steps * sum(lr > stage.recipe.lr for lr in run.lrs(stage.name))
+        folders = [*(one.folder for one in self.won), f"stages/{stage.folder.name}"]
+        metric = run.chosen_by(stage.name).metric
+        begun = Progress(stage.name, step, stage.recipe.steps, None, None, metric, self.seconds + seconds)
+        return StageProgress(run.folder, title, replace(begun, folders=folders), later)
 
     def train_stage(self, stage: Stage, earlier: Stage | None, title: str, section: str) -> StageResult:
         ranks, task, settings = self.evaluator.ranks, self.run.task, self.run.config.trainer
@@ -91,9 +106,8 @@ class Chain:
             ranks.say(f"{title}: resuming at step {module.step}.{note}")
             self.trackers.log(history.points, section)
         history.code = sorted({*history.code, code_fingerprint(type(task))})
-        progress = StageProgress(
-            self.run.folder, stage.name, title, stage.recipe.steps, self.run.chosen_by(stage.name).metric
-        )
+        progress = self.progress_of(stage, title, module.step, history.seconds)
+        progress.latest = {one.metric: one.value for one in history.points if one.metric in progress.shown}
 
         def listen(step: int, points: list[Point]) -> None:
             if ranks.leads:

@@ -15,6 +15,11 @@ from ablations.shortages import shortage
 from ablations.store.files import write_text
 from ablations.store.result import Result, read_result
 
+NO_RENDEZVOUS = (
+    "Its nodes must reach each other's ports. "
+    "Try NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME in hydra.launcher.setup."
+)
+
 
 def new_result(folder: Path, config: DictConfig) -> Result:
     return Result(
@@ -46,4 +51,6 @@ def save_failure(folder: Path, config: DictConfig, error: Exception, rank: int) 
 def cause_of(error: Exception) -> str:
     lack = shortage(error)
     text = " ".join((lack or str(error)).splitlines()[:2])
+    if type(error).__name__ in ("DistNetworkError", "DistStoreError"):
+        return f"The job's ranks did not find each other: {text[:200]} {NO_RENDEZVOUS}"
     return text if lack or isinstance(error, InputError) else f"{type(error).__name__}: {text[:400]}"

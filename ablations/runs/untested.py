@@ -9,7 +9,7 @@ from ablations.runs.damage import surviving_curves
 from ablations.runs.run import Run
 from ablations.runs.runner import attempt, training_flops
 from ablations.runs.stages import Chain
-from ablations.runs.tracking import Tags
+from ablations.runs.wandb_run import Tags
 from ablations.store.curves import write_curves
 from ablations.store.result import Result
 from ablations.training.loop import Diverged

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import os
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -13,14 +14,27 @@ from filelock import FileLock, Timeout
 from ablations.console import say
 from ablations.errors import InputError
 
+SHARED_FOLDERS = ("", "stages", "studies", "pilots", "timings", "code")  # under `out`
+
 
 def check_writable(out: Path) -> None:
+    """Refuse an `out` in which a run could not be stored, as where a colleague has made its folders."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=out) as file, needing_locks(out):
             fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
         raise InputError(f"Cannot write in out={out}: {error.strerror}. Name a writable folder.") from error
+    for folder in (out / name / inner for name in SHARED_FOLDERS for inner in ("", ".locks")):
+        if folder.is_dir() and not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
+            raise InputError(closed(folder))
+
+
+def closed(path: object) -> str:
+    return (
+        f"{path} is closed to you. Choose another `out`, or have its owner run `chmod -R g+w` on theirs.\n"
+        "To share an `out`, give it your group's setgid bit, and launch with `umask 002`."
+    )
 
 
 @contextmanager

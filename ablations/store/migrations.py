@@ -106,6 +106,17 @@ def settings_as_trained(result: "Result") -> Values:
     return {"attn.interface": 1} if is_mixer and result.fingerprints.corrections is None else {}
 
 
+def unused_settings(result: "Result") -> list[str]:
+    """The keys and sections that a run ignores. Up to 0.2.0, only its arm's own settings tell."""
+    flat = flatten(result.config)
+    if (recorded := flat.get("plan.unused")) is not None:
+        return recorded
+    unused = ["fusion_init_scale"] * ("attn.fusion_init_scale" not in flat)
+    if not flat.keys() & {"attn.topk", "memory.topk"}:
+        return [*unused, "ltm"]
+    return unused + ["ltm.select"] * str(flat.get("memory._target_")).endswith(".RandomMemory")
+
+
 def earlier_shared_folder(study: Path) -> Path | None:
     """Where a study of 6d7b62c keeps the state of its shared stages: beside SLURM's logs."""
     return study / "slurm" if (study / "slurm/shared.json").exists() else None

@@ -1,12 +1,16 @@
 """`result.json`, `stage.json` and `progress.json` (docs/formats.md)."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ablations.config.keys import assign, flatten, is_under
+from ablations.store.migrations import unused_settings
 from ablations.store.records import OTHER_KEYS, read_record, write_record
 
 WEIGHTS = "model.safetensors"
+OWN_CODE = "operator"  # the folder with a copy of the user's code
 LEAST_BUSY = 0.8  # of a step. Below it, the card waits for the host
 
 Scores = dict[str, float]
@@ -120,6 +124,14 @@ class Result:
         """The tested model's scores at its last validation."""
         return self.stages[-1].scores if self.stages else {}
 
+    def used_config(self) -> dict[str, Any]:
+        """The config, with null for each setting that this run does not use, such as another arm's."""
+        config, unused = copy.deepcopy(self.config), unused_settings(self)
+        for key in flatten(config):
+            if is_under(key, unused):
+                assign(config, key, None)
+        return config
+
     def save(self) -> "Result":
         write_record(self.folder / "result.json", self)
         return self
@@ -130,6 +142,17 @@ class Progress:
     stage: str
     step: int
     steps: int
+    loss: float | None = None  # the latest, in training
+    score: float | None = None  # the latest, on validation
+    metric: str = ""  # of that score
+    seconds: float | None = None  # in all stages so far
+    seconds_left: float | None = None  # at this stage's pace
+    folders: list[str] = field(default_factory=list)  # under `out`: the stages that have the curves so far
+
+
+def read_progress(folder: Path) -> Progress | None:
+    path = folder / "progress.json"
+    return read_record(path, Progress) if path.exists() else None
 
 
 def read_result(folder: Path) -> Result | None:

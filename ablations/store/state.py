@@ -1,5 +1,7 @@
 """What has become of a run, read from its folder."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,3 +32,8 @@ def read_state(folder: Path) -> RunState:
     if result is None:
         return RunState(folder, "missing", "has not started")
     return RunState(folder, result.status, result.cause, result)
+
+
+def tally(states: Iterable[RunState]) -> str:
+    counts = Counter(state.status for state in states)
+    return ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) or "no runs"

@@ -1,17 +1,20 @@
 """`study.json`: what a study planned, and which runs make it up."""
 
 import math
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from ablations.config.glossary import Direction, Glossary
 from ablations.console import printable
 from ablations.errors import InputError
 from ablations.store.records import read_record, write_record
+from ablations.store.state import read_state, tally
 
 PILOTS = "pilots/"  # under `out`
 UNTUNED = "untuned-"  # before the name of a run whose search has not chosen; no such folder exists
+MAX_LISTED = 8  # arms of a study, in a list of studies
 
 # The gravest first.
 Outcome = Literal["failed", "warning", "unverified", "varies by plan", "estimate", "passed", "not applicable"]
@@ -111,7 +114,7 @@ class Study:
     plan: Plan
     runs: list[PlannedRun] = field(metadata={"key": "cells"})
     checks: list[Check]
-    wandb: dict[str, str | None]  # project and entity
+    wandb: dict[str, Any]  # that section of its config
     glossary: Glossary = field(default_factory=lambda: Glossary({}))  # so a report needs no task's code
     groups: dict[str, dict[str, str]] = field(default_factory=dict)  # each one's keys, with their values
     cautions: list[str] | None = None  # the task's own
@@ -170,17 +173,35 @@ def load_study(folder: Path) -> Study:
     return replace(study, folder=folder.resolve())
 
 
+class SeveralStudies(InputError):
+    """A folder holds several studies. The message lists them."""
+
+
 def find_study(folder: Path) -> Study:
-    """Open a study's folder, or the only study under an `out`."""
-    if (folder / "study.json").exists():
-        return load_study(folder)
+    """Open a study's folder, `<out>/<name>`, or the only study under an `out`."""
+    for place in (folder, folder.parent / "studies" / folder.name):
+        if (place / "study.json").exists():
+            return load_study(place)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name a study's folder, or the `out` that holds it.")
-    found = sorted(
-        path.parent for pattern in ("studies/*", "*") for path in folder.glob(f"{pattern}/study.json")
-    )
-    if not found:
+    files = [path for pattern in ("studies/*", "*") for path in folder.glob(f"{pattern}/study.json")]
+    if not files:
         raise InputError(f"{folder} holds no study. Launch one with `python train.py -m sweep=NAME`.")
-    if len(found) > 1:
-        raise InputError("\n  ".join([f"{folder} holds {len(found)} studies. Name one:", *map(str, found)]))
-    return load_study(found[0])
+    if len(files) > 1:
+        entries = [entry_of(file) for file in sorted(files, key=lambda file: file.stat().st_mtime)]
+        raise SeveralStudies("\n\n".join([f"{folder} holds {len(files)} studies. Name one:", *entries]))
+    return load_study(files[0].parent)
+
+
+def entry_of(file: Path) -> str:
+    """A study in a list: its folder, which has its name, then its date, state and arms."""
+    date = time.strftime("%Y-%m-%d %H:%M", time.localtime(file.stat().st_mtime))
+    try:
+        study = load_study(file.parent)
+    except InputError as error:
+        return f"{file.parent}\n  {date}  {error}"
+    states = tally(read_state(folder) for folder in set(map(study.folder_of, study.runs)))
+    labels, seeds = list(dict.fromkeys(run.label for run in study.runs)), {run.seed for run in study.runs}
+    more = f" and {len(labels) - MAX_LISTED} more" * (len(labels) > MAX_LISTED)
+    arms = f"{', '.join(labels[:MAX_LISTED])}{more}; {len(seeds)} seed{'s' * (len(seeds) != 1)}"
+    return f"{file.parent}\n  {date}  {states.replace('missing', 'not begun')}\n  {printable(arms)}"

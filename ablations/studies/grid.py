@@ -46,7 +46,7 @@ class Grid:
 
     @property
     def name(self) -> str:
-        return self.hydra.runtime.choices.get("sweep") or "multirun"
+        return self.points[0].config.plan.name or self.hydra.runtime.choices.get("sweep") or "multirun"
 
 
 def expand(overrides: list[str], loader: ConfigLoader, master: DictConfig) -> Grid:

@@ -76,8 +76,10 @@ def run_pilot_jobs(
         )
         study.folder.mkdir(parents=True)
         distinct = list({each.planned.folder_name: each for each in short}.values())
+        # cuDNN plans for each shape when it first meets it, and a stage may draw many shapes.
+        on_gpu, jobs = short[0].run.hardware.accelerator == "gpu", jobs_for(study, distinct, environment)
         jobs = [
-            replace(job, tested=False, held=study.folder) for job in jobs_for(study, distinct, environment)
+            replace(job, tested=False, held=study.folder, rehearses=on_gpu and not job.until) for job in jobs
         ]
         with lock_of(study.folder), brief.serving(study, [each.run for each in short]):
             brief.launch(study, jobs)

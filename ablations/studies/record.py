@@ -1,14 +1,17 @@
 """The `Study` that a plan is stored as."""
 
-from dataclasses import asdict, astuple
+from contextlib import suppress
+from dataclasses import asdict, astuple, replace
 from functools import reduce
 from operator import or_
 from pathlib import Path
 
 from ablations.config.command_line import command, key_of
 from ablations.config.keys import plain
+from ablations.console import say
+from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint, readable
-from ablations.store.study import Check, Plan, Study
+from ablations.store.study import Check, Plan, PlannedRun, Study, load_study
 from ablations.studies.grid import Grid
 from ablations.studies.planning import GridRun, factors, group_values
 
@@ -17,21 +20,49 @@ FLAGS = {"main": "-cp", "command-line": "-cd"}  # by Hydra's name for a folder o
 
 def new_study(grid: Grid, plan: Plan, runs: list[GridRun], checks: list[Check]) -> Study:
     config, planned = grid.points[0].config, [each.planned for each in runs]
-    identity = fingerprint([asdict(plan), sorted(map(astuple, planned))])
+    identity = plan_hash(plan, planned)
+    folder = Path(config.out) / "studies" / (config.plan.name or f"{readable(grid.name)}-{identity}")
+    if config.plan.name and (folder / "study.json").exists() and not config.fresh:
+        refuse_dropping(load_study(folder), planned)
     cautions = (text for point in grid.points for text in point.schema.cautions(plain(point.config)))
     return Study(
-        folder=Path(config.out) / "studies" / f"{readable(grid.name)}-{identity[:8]}",
+        folder=folder,
         name=grid.name,
         command=repeating_command(grid),
         plan=plan,
         runs=planned,
         checks=checks,
-        wandb={key: config.wandb[key] for key in ("project", "entity")},
+        wandb=plain(config.wandb),
         glossary=reduce(or_, (each.run.task.schema.glossary | each.run.schema.glossary for each in runs)),
         groups=group_values(grid, runs),
         factors=factors(grid, runs),
         cautions=list(dict.fromkeys(cautions)),
     )
+
+
+def plan_hash(plan: Plan, runs: list[PlannedRun]) -> str:
+    return fingerprint([asdict(plan), sorted(map(astuple, runs))])[:8]
+
+
+def refuse_dropping(earlier: Study, runs: list[PlannedRun]) -> None:
+    """A command describes all of a named study, and not only what it adds."""
+    kept = {(run.label.split()[0], run.seed) for run in runs}
+    if dropped := [run for run in earlier.runs if (run.label.split()[0], run.seed) not in kept]:
+        raise InputError(
+            f"The study {earlier.name} has runs that this command lacks, such as {dropped[0].title}. List "
+            f"those too, or choose another plan.name.\nIts command was: {earlier.command}"
+        )
+
+
+def keep_replaced_plan(study: Study) -> None:
+    """Where a named study gives up runs, as after a change of settings, keep its earlier plan too."""
+    with suppress(InputError):
+        earlier = load_study(study.folder)
+        trained = {run.folder_name for run in earlier.runs if earlier.folder_of(run).exists()}
+        if study.folder.name == study.name and not trained <= {run.folder_name for run in study.runs}:
+            kept = study.folder.with_name(f"{study.name}-{plan_hash(earlier.plan, earlier.runs)}")
+            replace(earlier, folder=kept).save()
+            say(f"Some runs of {study.name} are others now. Its earlier plan is kept as {kept}.")
 
 
 def repeating_command(grid: Grid) -> str:

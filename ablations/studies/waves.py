@@ -12,13 +12,14 @@ from ablations.launchers.job import Job
 from ablations.launchers.queue import shared_folder
 from ablations.runs.run import Run
 from ablations.runs.runner import reuse
-from ablations.runs.tracking import Tags
+from ablations.runs.wandb_run import Tags, study_tags
 from ablations.store.folders import set_aside
 from ablations.store.state import read_state
 from ablations.store.study import PILOTS, UNTUNED, PlannedRun, Study
 from ablations.studies.looks import as_far_as_needed
 from ablations.studies.planning import GridRun
 from ablations.studies.prespecification import with_late_pairs
+from ablations.studies.record import keep_replaced_plan
 from ablations.studies.sharing import shared_stages
 from ablations.studies.tuning import Tuner
 
@@ -31,7 +32,7 @@ class Waves:
 
     def __init__(self, study: Study, runs: list[GridRun], environment: dict[str, str]) -> None:
         self.study, self.environment, self.tuner = study, environment, Tuner(study.plan, runs)
-        self.advance(first=True)
+        self.asked, self.cleared = set[PlannedRun](), set[Path]()  # so far, by this command
 
     def advance(self, first: bool = False) -> None:
         """Bring the study as far as its pilots' records allow, and store it."""
@@ -39,11 +40,13 @@ class Waves:
         if first or searches != self.study.searches:
             planned = [each.planned for each in self.runs]
             self.study = with_late_pairs(replace(self.study, searches=searches, runs=planned))
+            if first:
+                keep_replaced_plan(self.study)
             self.study.save()
 
     def __iter__(self) -> Iterator[list[Job]]:
         """The caller finishes each wave before it asks for the next. A command tries each run once."""
-        asked, cleared = set[PlannedRun](), set[Path]()
+        asked, cleared = self.asked, self.cleared
         while True:
             self.advance()
             if self.runs[0].run.config.fresh and (old := self.folders() - cleared):
@@ -165,9 +168,8 @@ def label_of(study: Study, each: GridRun) -> str:
 
 def tags_of(study: Study, each: GridRun) -> Tags:
     """A run's tags in W&B. A pilot's keep it out of the study's panels."""
-    name, rung = study.folder.name + ("-pilots" if is_pilot(each) else ""), each.settings.rung
-    tags = {"study": name, "label": label_of(study, each), "question": each.planned.group}
-    return tags | ({"rung": rung} if rung else {})
+    tags = study_tags(study, each.planned) | {"label": label_of(study, each)}
+    return tags | ({"study": f"{study.folder.name}-pilots"} if is_pilot(each) else {})
 
 
 def describe_look(study: Study, reached: set[PlannedRun], new: set[PlannedRun]) -> str:

@@ -6,12 +6,16 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from subprocess import SubprocessError
 from types import FrameType
 from typing import Any, TypeVar
+
+from ablations.errors import InputError
 
 T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGUSR2, signal.SIGTERM)
+JOB_MARK = "ATTN_ARMS_JOB"  # a variable that our own SLURM jobs set to their id
 
 
 class Stopped(BaseException):
@@ -125,13 +129,19 @@ def await_requeue(number: int) -> None:
     Submitit's handlers are back, and ignore SIGTERM.
     """
     if number == signal.SIGUSR2:
-        signal.raise_signal(number)  # on rank 0, submitit requeues the job and exits
+        try:
+            signal.raise_signal(number)  # on rank 0, submitit requeues the job and exits
+        except (OSError, SubprocessError, RuntimeError) as error:
+            raise InputError(
+                f"The job saved its step at its time limit, but could not requeue itself: {error}\n"
+                "The same command resumes it. A higher hydra.launcher.timeout_min needs fewer requeues."
+            ) from error
     threading.Event().wait()  # SLURM requeues a job that it kills, but not one that exits in its grace time
 
 
 def in_slurm_job() -> bool:
     """Whether this is a job that we submitted, as opposed to a study inside someone's allocation."""
-    return os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
+    return os.environ.get(JOB_MARK, "none") == os.environ.get("SLURM_JOB_ID")
 
 
 def process_rank(trainer: Any) -> int:

@@ -13,7 +13,7 @@ def busy_share(device: torch.device) -> float | None:
     """The share of the latest window in which the card ran a kernel. A profiler would slow the host."""
     try:
         return torch.cuda.utilization(device) / 100 if device.type == "cuda" else None
-    except NVMLError:  # a MIG slice does not tell
+    except (NVMLError, RuntimeError):  # a MIG slice does not tell, and torch does not find it among the GPUs
         return None
 
 

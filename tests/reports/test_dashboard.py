@@ -6,8 +6,9 @@ import pytest
 import wandb
 
 from ablations.errors import InputError
-from ablations.reports.dashboard import dashboard_metrics, publish
+from ablations.reports.dashboard import publish
 from ablations.store.curves import Point, write_curves
+from tests.reports.dashboard_keys import dashboard_metrics
 from tests.reports.made_up import METRIC, edit, make_study, run_of
 from tests.reports.planted import arm, plant, with_searches
 
@@ -93,7 +94,7 @@ def test_each_group_gets_a_view_that_selects_exactly_its_runs(tmp_path, server):
         filters = spec["runSets"][0]["filters"]["filters"]
         assert {each["key"]["name"]: each["value"] for each in filters} == {
             "study": "abc-1a2b3c",
-            "question": group,
+            "question": [group],
         }
 
 
@@ -117,7 +118,8 @@ def test_a_tuned_ladder_gets_a_view_across_its_rungs_and_views_of_its_pilots(tmp
     ] == [
         (f"summary:cost/{cost}", "summary:test/accuracy", True) for cost in ("train_flops", "train_seconds")
     ]
-    assert pilots["runSets"][0]["filters"]["filters"][0]["value"] == "planted-1a2b3c-pilots"
+    (chosen,) = pilots["runSets"][0]["filters"]["filters"]
+    assert (chosen["key"], len(chosen["value"])) == ({"section": "run", "name": "name"}, 1)  # its one pilot
     search = panels_of(pilots)["Tuning"][0]
     assert (search["xAxis"], search["yAxis"]) == ("config:finetune.value.lr", "summary:finetune/val/accuracy")
 

@@ -3,9 +3,15 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
+from ablations import load_figures
+from ablations.reports import write_report
+from ablations.store.curves import Point, write_curves
 from ablations.store.folders import lock_of
 from ablations.store.records import write_record
 from ablations.studies.status import show_status
+from tests.commands import arms
 from tests.reports.made_up import edit, make_study, run_of
 
 
@@ -49,3 +55,43 @@ import ablations.reports.dashboard
 assert not {"torch", "wandb"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def running(study, label, seed, **progress):
+    edit(study, label, seed, status="running")
+    write_record(
+        run_of(study, label, seed) / "progress.json", {"stage": "finetune", "steps": 9000} | progress
+    )
+    return lock_of(run_of(study, label, seed))
+
+
+def test_a_running_study_shows_loss_score_and_time_and_no_name_is_cut(tmp_path, capsys):
+    label = "additive fusion_init_scale=0.00031622 finetune.lr=0.00125"
+    study = make_study(tmp_path, {label: [0.4] * 2})
+    shutil.rmtree(run_of(study, label, 1))
+    figures = {"loss": 0.7291, "score": 0.478, "metric": "val/id/miou", "seconds": 95, "seconds_left": 3700}
+    with running(study, label, 0, step=450, **figures):
+        assert show_status(study)
+    shown = capsys.readouterr().out
+    assert re.search(rf"{label}\n +0 +running +finetune +450/9,000 +0.729 +0.478 +1m35 +1h01\n", shown)
+    assert "Score is the latest val/id/miou" in shown and "About 2h04 of training is left" in shown
+    assert max(len(line) for line in shown.splitlines() if str(tmp_path) not in line) <= 80
+
+
+def test_a_watch_shows_the_study_until_it_has_ended(tmp_path, capsys, monkeypatch):
+    study = make_study(tmp_path, {"less": [0.4]})
+    (lock := running(study, "less", 0, step=1)).acquire()
+    monkeypatch.setattr("time.sleep", lambda _: (edit(study, "less", 0, status="finished"), lock.release()))
+    arms("status", tmp_path, "--watch")
+    assert re.findall(r"abc: 1 (\w+)", capsys.readouterr().out) == ["running", "finished", "finished"]
+
+
+@pytest.mark.plots
+def test_an_unfinished_run_has_its_curves_drawn_and_no_verdict(tmp_path):
+    study = make_study(tmp_path, {"less": [0.4] * 4, "full": [0.9] * 4})
+    (stage := tmp_path / "runs/stages/one").mkdir(parents=True)
+    write_curves(stage, [Point("finetune", step, "train/loss", 1 / step) for step in (1, 2, 4)])
+    with running(study, "full", 0, step=4, folders=["stages/one"]):
+        (axes,) = load_figures(tmp_path)["fine-tuning-training-loss"].axes
+        assert [row["verdict"] for row in write_report(study)] == ["incomplete"]
+    assert [list(line.get_ydata()) for line in axes.lines] == [[1, 0.5, 0.25]]

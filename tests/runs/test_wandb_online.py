@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import wandb
 
-from ablations.runs import tracking
+from ablations.runs import wandb_run
 from tests.commands import only_run, result_of, train
 from tests.offline_wandb import read_runs
 
@@ -35,6 +35,7 @@ def server(monkeypatch):
 
     monkeypatch.setattr(wandb, "init", init)
     monkeypatch.delenv("WANDB_ENTITY", raising=False)
+    monkeypatch.delenv("WANDB_MODE")  # it would keep the stand-in from being asked
     return server
 
 
@@ -118,7 +119,7 @@ def test_a_silent_server_does_not_hold_up_a_run_that_must_stop(tmp_path, server,
         signal_the_run()
         timed_out.append(not released.wait(60))
 
-    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(wandb_run, "PATIENCE_SECONDS", 0.01)
     server.on_log = signal_the_run
     setattr(server, blocking, block)
     with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR2)):

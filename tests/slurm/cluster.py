@@ -5,7 +5,7 @@ import subprocess
 from contextlib import chdir
 from unittest import mock
 
-from ablations.launchers import slurm
+from ablations.launchers import submitter
 from ablations.launchers.queue import run_states, stage_states
 from ablations.store.study import find_study
 from tests.commands import QUICK, ROOT, call, train_command
@@ -24,8 +24,8 @@ HELD = "+hydra.launcher.additional_parameters.hold=true"
 
 def launch(out, *overrides, meanwhile=lambda: None):
     """A study in this process, with the planted arms on offer. `meanwhile` runs once its jobs are queued."""
-    follow = slurm.follow
-    with chdir(ROOT), mock.patch.object(slurm, "follow", lambda study: (meanwhile(), follow(study))):
+    follow = submitter.follow
+    with chdir(ROOT), mock.patch.object(submitter, "follow", lambda *a, **k: (meanwhile(), follow(*a, **k))):
         call(train_command.main, "-m", *PLANTED, *SMALL, f"out={out}", *overrides)
 
 

@@ -78,7 +78,9 @@ def test_after_ctrl_c_the_same_command_waits_and_submits_only_what_was_lost(tmp_
 
     def interrupted(*overrides):
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-            patch.setattr("ablations.launchers.slurm.time", SimpleNamespace(**vars(time) | {"sleep": ctrl_c}))
+            patch.setattr(
+                "ablations.launchers.waiting.time", SimpleNamespace(**vars(time) | {"sleep": ctrl_c})
+            )
             launch(tmp_path, ON_SLURM, HELD, *overrides)
         return capsys.readouterr().out
 

@@ -3,14 +3,17 @@
 import os
 import signal
 import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import ablations
 from ablations.launchers import slots
 from ablations.store.state import read_state
 from tests.commands import QUICK, ROOT, refusal, run_folders, train, wait_for
+from tests.own.folder import write
 from tests.spectral.building import run_of
 
 SMALL = (
@@ -21,6 +24,19 @@ SMALL = (
     "trainer.checkpoint_every=99",
     "trainer.log_every=99",
 )
+
+SPOILING = """
+from pathlib import Path
+usual = loss
+
+def loss(model, batch):
+    if not Path("tripped").exists() and list(Path("runs").glob("*/result.json")):
+        Path("tripped").touch(exist_ok=False)
+        torch.spoilt = True
+    if getattr(torch, "spoilt", False):
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+    return usual(model, batch)
+"""
 
 
 def weights(result):
@@ -77,10 +93,40 @@ def test_each_visible_card_gets_a_run(monkeypatch):
     assert [slot.card for slot in slots.make_slots("auto", runs)] == ["5", "7"]
 
 
-def test_a_containers_limit_counts_as_the_memory(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text("1000\n")
+@pytest.mark.parametrize(
+    ("membership", "limit"),
+    [("0::/slurm/job", "slurm/memory.max"), ("5:cpu:/\n4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_containers_limit_counts_as_the_memory(tmp_path, monkeypatch, membership, limit):
+    (tmp_path / limit).parent.mkdir(parents=True)
+    (tmp_path / limit).write_text("1000\n")
+    (tmp_path / "cgroup").write_text(membership)
     monkeypatch.setattr(slots, "CGROUP", tmp_path)
+    monkeypatch.setattr(slots, "MEMBERSHIP", tmp_path / "cgroup")
     assert slots.free_memory() < 1000
+
+
+def test_a_gpu_that_admits_one_process_is_left_to_the_one_that_has_it(monkeypatch):
+    stand_ins = {"device_count": lambda: 3, "is_initialized": lambda: True}
+    for name, call in (
+        stand_ins | {"get_device_properties": lambda index: SimpleNamespace(uuid="a")}
+    ).items():
+        monkeypatch.setattr(slots.torch.cuda, name, call)
+    modes = {"GPU-a": slots.pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS}
+    for name, call in {"Init": dict, "DeviceGetHandleByUUID": str, "DeviceGetComputeMode": modes.get}.items():
+        monkeypatch.setattr(slots.pynvml, f"nvml{name}", call)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert slots.visible_cards() == ["1", "2"]
+
+
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_an_error_that_spoils_a_process_fails_only_its_own_run(tmp_path, monkeypatch, parallel):
+    """As after an assert on a GPU, every later call of that process fails too."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch, "spoilt", False, raising=False)
+    write(SPOILING)
+    with pytest.raises(ablations.InputError, match="1 of 4 runs did not finish"):
+        ablations.study("task=own", "own.module=toy", *QUICK, "seed=0,1,2,3", f"parallel={parallel}")
 
 
 def test_parallel_is_refused_where_it_would_do_nothing(tmp_path):

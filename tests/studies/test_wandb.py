@@ -6,15 +6,15 @@ from unittest import mock
 import pytest
 import wandb
 
-from ablations.reports.dashboard import dashboard_metrics
 from ablations.store.curves import read_curves
 from ablations.store.study import find_study
 from tests.commands import arms, result_of, train
 from tests.offline_wandb import read_runs
+from tests.reports.dashboard_keys import dashboard_metrics
 
 
 def train_offline(out, *overrides):
-    with mock.patch("ablations.reports.write_report"):  # drawing it would take longer than the runs
+    with mock.patch("ablations.api.study.conclude"):  # drawing it would take longer than the runs
         train(out, "-m", "wandb.mode=offline", "model.depth=1", *overrides)
 
 
