@@ -1,12 +1,15 @@
 """The terminal. Users' names and paths are printed as they are, never read as markup."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from itertools import pairwise, zip_longest
+from textwrap import wrap
 from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 T = TypeVar("T")
 
@@ -45,3 +48,52 @@ def plain_table(*columns: Column | str) -> Table:
     for column in table.columns:
         column.overflow = "fold"
     return table
+
+
+def print_columns(
+    header: list[str],
+    rows: list[list[str]],
+    name: int,
+    left: Container[str],
+    style: Callable[[str, str], str],
+) -> None:
+    """Print a table in which no word or number is cut. Rich cuts both, and is slow over long tables.
+
+    Where it is too wide, titles wrap, and a long text in the column `name` gets a line of its own. `left` has
+    the titles of the columns of text, and `style` takes a title and a cell. A short row's last cell runs on.
+    """
+    aligned = [row if len(row) == len(header) else row[:-1] for row in rows]
+    widths = [max(map(len, column)) for column in zip_longest(*aligned, [""] * len(header), fillvalue="")]
+
+    def excess(titles: list[list[str]]) -> int:
+        needed = (max(width, *map(len, title)) for width, title in zip(widths, titles, strict=True))
+        return sum(needed) + 2 * len(header) - 2 - console.width
+
+    titles = [[title] for title in header]
+    if excess(titles) > 0:
+        titles = [
+            wrap(title, max(width, 1), break_long_words=False)
+            for title, width in zip(header, widths, strict=True)
+        ]
+    widths[name] -= max(excess(titles), 0)
+    widths = [max(width, *map(len, title)) for width, title in zip(widths, titles, strict=True)]
+    table = Text()
+
+    def add(cells: Sequence[str], line_style: str = "") -> None:
+        last = max((at for at, cell in enumerate(cells) if cell), default=-1)
+        for at, (title, width, cell) in enumerate(zip(header, widths, cells[: last + 1], strict=False)):
+            is_text = title in left or at == len(cells) - 1 < len(header) - 1
+            text = cell.ljust(width * (at < last)) if is_text else cell.rjust(width)
+            table.append("  " * bool(at) + text, line_style or style(title, cell) or None)
+        table.append("\n")
+
+    for line in reversed(list(zip_longest(*(title[::-1] for title in titles), fillvalue=""))):
+        add(line, "bold")
+    table.append("─" * (sum(widths) + 2 * len(widths) - 2) + "\n")
+    for before, row in pairwise([[], *rows]):
+        if len(row[name]) > widths[name]:
+            if before[: name + 1] != row[: name + 1]:
+                add(row[: name + 1])
+            row = [""] * (name + 1) + row[name + 1 :]
+        add(row)
+    console.print("\n", table, sep="", end="")

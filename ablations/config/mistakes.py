@@ -97,6 +97,9 @@ def explain(error: Exception, loader: ConfigLoader, overrides: Sequence[str], co
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
     if isinstance(cause, ConfigKeyError) and ".options." in str(cause.full_key):  # typed within a dict
         return misplaced(str(cause.full_key), loader)
+    if isinstance(cause, OmegaConfBaseException) and "is not Optional" in str(cause):
+        why = " A job has one task for each GPU." * (cause.full_key == "hydra.launcher.tasks_per_node")
+        return InputError(f"{cause.full_key} cannot be null.{why} Give it a value, or leave it out.")
     if isinstance(cause, OmegaConfBaseException):  # its further lines describe OmegaConf's own objects
         return InputError(": ".join(filter(None, [cause.full_key, str(cause).splitlines()[0]])))
     return InputError(" ".join(str(error).split()))

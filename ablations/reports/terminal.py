@@ -1,13 +1,8 @@
 """The report as the terminal shows it."""
 
-import re
-from textwrap import fill
-
 from rich.padding import Padding
-from rich.table import Column
-from rich.text import Text
 
-from ablations.console import console, plain_table
+from ablations.console import console, print_columns
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding
 from ablations.reports.ladders import ladder_tables
@@ -19,48 +14,22 @@ STYLES = {"better": "green", "worse": "red", "equivalent": "cyan", "baseline": "
 
 
 def names_fit(rows: list[list[str]]) -> bool:
-    """Whether the other columns leave room for each word of the first."""
+    """Whether the other columns leave room for the first."""
     names, *others = zip(*rows, strict=True)
     room = console.width - sum(max(map(len, column)) + 2 for column in others)
-    return all(len(word) <= room for name in names for word in name.split())
+    return max(map(len, names)) <= room
 
 
-def print_columns(header: list[str], rows: list[list[str]]) -> None:
-    """Print a table.
-
-    If it is too wide, titles wrap and names break before a value, so that no number is cut.
-    """
-    titles, widths = header, [max(map(len, column)) for column in zip(*rows, strict=True)]
-    if (
-        sum(max(width, len(title)) + 2 for width, title in zip(widths, header, strict=False)) - 2
-        > console.width
-    ):
-        titles = [fill(title, max(width, 10)) for width, title in zip(widths, header, strict=True)]
-        if not names_fit(rows):
-            rows = [[re.sub("=(?=.)", "\n=", name), *cells] for name, *cells in rows]
-    table = plain_table(
-        *(
-            Column(title, justify="left" if name in TEXT_COLUMNS else "right")
-            for name, title in zip(header, titles, strict=True)
-        )
-    )
-    for column in table.columns[1:]:
-        column.no_wrap = console.width >= 80 and column.header not in ("Arm", "Range")
-    for row in rows:
-        styles = [
-            STYLES.get(text, "yellow") if name == "Verdict" else ""
-            for name, text in zip(header, row, strict=True)
-        ]
-        table.add_row(*map(Text, row, styles))
-    console.print()
-    console.print(table, soft_wrap=False)
+def style_of(title: str, cell: str) -> str:
+    return STYLES.get(cell, "yellow") if title == "Verdict" else ""
 
 
 def print_table(table: Table) -> None:
     """Print the columns up to the verdict, and then the rest: most terminals cannot hold both."""
 
     def print_only(places: list[int], rows: list[list[str]]) -> None:
-        print_columns([header[place] for place in places], [[row[place] for place in places] for row in rows])
+        titles, cells = [header[at] for at in places], [[row[at] for at in places] for row in rows]
+        print_columns(titles, cells, titles.index("Arm"), TEXT_COLUMNS, style_of)
 
     header = table.header
     split = header.index("Verdict") + 1 if "Verdict" in header else len(header)

@@ -58,6 +58,7 @@ class StageProgress:
             yield
 
     def update(self, step: int, points: list[Point]) -> None:
+        known = len(self.latest)
         self.latest |= {point.metric: point.value for point in points if point.metric in self.shown}
         figures = "  ".join(f"{metric} {value:z.3f}" for metric, value in self.latest.items())
         self.bar.update(self.task, completed=step, figures=figures)
@@ -65,7 +66,7 @@ class StageProgress:
         if validated and not (console.is_terminal or self.in_pool):
             say(f"{self.title} {step}/{self.steps}  {figures}")
         self.first = first_step, first_time = self.first or (step, time.monotonic())
-        if (now := time.monotonic()) - self.written > 1 or step == self.steps:
+        if (now := time.monotonic()) - self.written > 1 or step == self.steps or len(self.latest) > known:
             pace = (now - first_time) / (step - first_step) if step > first_step else None
             loss, score = (
                 own if math.isfinite(own := self.latest.get(n, math.nan)) else None for n in self.shown

@@ -3,13 +3,10 @@
 import time
 from collections import defaultdict
 from dataclasses import replace
-from itertools import groupby
 from statistics import median
 from typing import NamedTuple
 
-from rich.text import Text
-
-from ablations.console import console, printable
+from ablations.console import console, print_columns, printable
 from ablations.errors import InputError
 from ablations.launchers.queue import (
     Queue,
@@ -40,7 +37,7 @@ NUMBERS = ("Seed", "Runs", "Step", "Loss", "Score", "Time", "Left")
 class Row(NamedTuple):
     names: dict[str, str]  # the columns that say what it is
     cells: dict[str, str]
-    remark: str = ""  # after its last cell
+    remark: str = ""  # after its job, in place of any progress
 
 
 def show_status(study: Study) -> bool:
@@ -87,7 +84,7 @@ def show_status(study: Study) -> bool:
         [row_of(run, "Arm") for run in sorted(study.runs, key=lambda run: order[run.group, run.label])]
     )
     if metrics := dict.fromkeys(own.metric for own in progress.values() if own and own.score is not None):
-        console.print(printable(f"\nScore is the latest {' or '.join(metrics)}."), style="dim")
+        console.print(f"\nScore is the latest {printable(' or '.join(metrics))}.", style="dim")
     for line in filter(None, [time_left(study, states, progress), *pending_reasons(own_jobs(study, queue))]):
         console.print(line, style="red" if "never" in line else None, soft_wrap=False)
     for stage in shared:
@@ -229,32 +226,22 @@ def search_rows(study: Study, states: States) -> list[Row]:
 
 
 def print_rows(rows: list[Row]) -> None:
-    """Print a table, in which nothing is cut. Where names leave no room, each stands above its rows.
-
-    It is laid out by hand, since rich takes seconds over a thousand rows.
-    """
+    """Print the columns that any row fills."""
     if not rows:
         return
-    widths: dict[str, int] = {}
-    for row in sorted(rows, key=lambda row: -len(row.names) - len(row.cells)):
-        for title, text in (row.names | row.cells).items():
-            widths[title] = max(widths.get(title, 0), len(text) and len(title), len(text))
-    widths = {title: width for title, width in widths.items() if width}
-    if above := sum(widths.values()) + 2 * len(widths) - 2 > console.width:
-        widths = {title: width for title, width in widths.items() if title not in rows[0].names}
+    titles = max((row.names | row.cells for row in rows), key=len)
+    header = [title for title in titles if any((row.names | row.cells).get(title) for row in rows)]
+    table = []
+    for row in rows:
+        cells = [printable((row.names | row.cells).get(title, "")) for title in header]
+        table.append(
+            [*cells[: header.index("Job")], f"{row.cells['Job']} {row.remark}"] if row.remark else cells
+        )
 
-    def line(cells: dict[str, str], remark: str = "") -> str:
-        texts = ((str.rjust if t in NUMBERS else str.ljust)(cells.get(t, ""), w) for t, w in widths.items())
-        return printable(f"{'  '.join(texts).rstrip()} {remark}".rstrip())
+    def style_of(title: str, cell: str) -> str:
+        return STYLES.get(cell, "red") if title == "State" else ""
 
-    table = Text.assemble("\n", (header := line({title: title for title in widths}), "bold"), "\n")
-    table.append("─" * min(len(header), console.width))
-    for names, own in groupby(rows, lambda row: " ".join(row.names.values())):
-        table.append(f"\n{printable(names)}" * above, "bold")
-        for row in own:
-            text, state = line(row.names | row.cells, row.remark), row.cells.get("State")
-            table.append(f"\n{text}", None if state in (None, "finished") else STYLES.get(state or "", "red"))
-    console.print(table)
+    print_columns(header, table, len(rows[0].names) - 1, set(header) - set(NUMBERS), style_of)
 
 
 def show_trouble(title: str, state: RunState, job: QueuedJob | None) -> None:

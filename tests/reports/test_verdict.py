@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from ablations.errors import InputError
-from ablations.reports import audit
+from ablations.reports import audit, write_report
 from ablations.reports.cautions import all_cautions
 from ablations.reports.findings import analyse
 from ablations.reports.tables import tabulate
@@ -242,3 +242,11 @@ def test_no_figure_is_a_negative_zero():
         "0.000",
         "+0.001",
     ]
+
+
+def test_no_name_or_number_is_cut_at_80_columns(tmp_path, capsys):
+    labels = ["less", "additive fusion_init_scale=0.00031622777", "sparse topk=128 tile=[16,16,16]"]
+    scores = {label: [1234.5 + index, 1200.25, 1290.125] for index, label in enumerate(labels)}
+    write_report(make_study(tmp_path, scores, steps=1, margin=1e-4))
+    table = capsys.readouterr().out.partition("On test")[0]
+    assert all(table.count(label) == 2 for label in labels) and max(map(len, table.splitlines())) <= 80
