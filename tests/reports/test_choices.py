@@ -249,6 +249,6 @@ def test_a_narrow_terminal_breaks_no_key_within_its_name(tmp_path, capsys, monke
     }
     arms("report", plant(tmp_path, {"": found}, "mse").folder)
     lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
-    assert {"fusion_init_scale=1", "fusion_init_scale=3"} <= set(lines)
+    assert found.keys() <= set(lines)
     assert all("fusion_init_scale" in line for line in lines if "fusion" in line)
     assert any("5/5" in line for line in lines)
