@@ -32,7 +32,7 @@ def test_a_study_returns_its_comparisons_twice_and_its_runs_load_as_a_table(tmp_
     assert len(table) == len(first.results) == 9 and set(table["status"]) == {"finished"}
     scores = table.pivot(index="seed", columns="arm", values="test/id/miou")
     assert (scores["full"] - scores["less"]).mean() == pytest.approx(first.comparisons[0]["mean"])
-    assert (table["flops"] > 0).all() and list(table.groupby("finetune.betas").groups) == [(0.9, 0.95)]
+    assert (table["flops"] > 0).all() and list(table.groupby("finetune.betas").groups) == [(0.9, 0.999)]
     assert table["ltm.tile"].isna().all()  # no arm selects tiles
 
     (first.results[0].folder / "result.json").write_text("{")
