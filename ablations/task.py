@@ -111,6 +111,10 @@ class Task(ABC):
         """What can change the stage's result besides settings, code and data, such as stored weights."""
         return {}
 
+    def test_identity(self) -> Values | None:
+        """What changes the run's test and none of its stages, such as further test sets."""
+        return None
+
     def initialise(self, module: StageModule, earlier: Path | None, device: torch.device) -> None:
         """Move the module to the device with its initial weights, given the file of the stage before."""
         seed, network = self.config.seed, module.network
@@ -151,7 +155,7 @@ class Task(ABC):
         return [Check("Operator", "unverified", f"task={config.task.name} does not test its arms.")]
 
     def head_checks(self) -> list[Check]:
-        """Whether the model's head sees its input through a user's operator, once that has proved sound."""
+        """Whether a user's operator that has proved sound serves the model's head and the data's sizes."""
         return []
 
     def leaks(self) -> list[str] | None:

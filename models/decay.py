@@ -1,8 +1,14 @@
-"""Which parameters a model asks to keep from weight decay."""
+"""The marks by which a model asks for other optimiser settings for some of its parameters."""
 
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
+
+
+def optim_marks(parameter: nn.Parameter) -> dict[str, Any]:
+    """The settings in a parameter's attribute `_optim`, which is the convention of S4 and Hyena."""
+    return {key: value for key, value in getattr(parameter, "_optim", {}).items() if value is not None}
 
 
 def marked_matrices(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -14,7 +14,7 @@ def derive_seed(*path: int | str) -> int:
 
 
 def digest(tensor: Tensor) -> str:
-    values = tensor.detach().cpu().contiguous()
+    values = tensor.detach().cpu().to_dense().contiguous()
     values = values.view(torch.int16) if values.dtype == torch.bfloat16 else values  # which NumPy lacks
     return hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
 
@@ -24,7 +24,12 @@ def digests(model: nn.Module) -> dict[str, str]:
 
 
 def shaped(name: str, value: Tensor) -> str:
-    return f"{name}{list(value.shape)}"
+    return f"{uncompiled(name)}{list(value.shape)}"
+
+
+def uncompiled(name: str) -> str:
+    """The name that a module or a parameter had before `torch.compile` wrapped it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def reset_linear(linear: nn.Linear) -> None:
@@ -42,7 +47,7 @@ def initialise(model: nn.Module, seed: int) -> dict[str, str]:
     with torch.random.fork_rng(devices=[]):
         kept, as_built = rebuild_operators(model, seed)
         for name, module in model.named_modules():
-            torch.default_generator.manual_seed(derive_seed(seed, "start", name))
+            torch.default_generator.manual_seed(derive_seed(seed, "start", uncompiled(name)))
             if isinstance(module, nn.Linear):
                 reset_linear(module)
             elif hasattr(module, "reset_parameters"):
@@ -81,7 +86,7 @@ def scramble(model: nn.Module, dim: int = 64) -> None:
     """
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
-        size = (parameter[0].numel() if parameter.ndim > 1 else dim) ** -0.5
-        if parameter.requires_grad:
+        if parameter.requires_grad and parameter.numel() and parameter.layout == torch.strided:
+            size = (parameter[0].numel() if parameter.ndim > 1 else dim) ** -0.5
             noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
             parameter.add_(noise, alpha=SCRAMBLING * size)

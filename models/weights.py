@@ -1,6 +1,6 @@
 """A model's weights as a safetensors file, with a checksum in its metadata."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -10,12 +10,24 @@ from torch import Tensor, nn
 from xxhash import xxh3_64
 
 CHECKSUM = "attn_arms_xxh3"
+# The forms that safetensors lacks -> how to get each back from the plain tensor that is stored.
+FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "torch.complex128": torch.view_as_complex,
+    "torch.sparse_coo": Tensor.to_sparse,
+    "torch.sparse_csr": Tensor.to_sparse_csr,
+    "torch.sparse_csc": Tensor.to_sparse_csc,
+}
 
 
 def save_weights(model: nn.Module, path: Path) -> None:
-    # Copies, since safetensors takes neither tied weights nor strided ones.
-    weights = {name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()}
-    path.write_bytes(save(weights, {CHECKSUM: checksum(weights)}))  # `save_file` would hide a full disk
+    weights, forms = {}, {}
+    for name, value in model.state_dict().items():
+        if (form := str(value.dtype if value.layout == torch.strided else value.layout)) in FORMS:
+            forms[name] = form
+        plain = torch.view_as_real(value) if value.dtype == torch.complex128 else value.to_dense()
+        # A copy, since safetensors takes neither tied weights nor strided ones.
+        weights[name] = plain.to("cpu", copy=True).contiguous()
+    path.write_bytes(save(weights, forms | {CHECKSUM: checksum(weights)}))  # `save_file` hides a full disk
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -23,14 +35,14 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     path.open("rb").close()  # safetensors reports any file that it cannot open as missing
     try:
         with safe_open(path, "pt") as file:
-            stated = (file.metadata() or {}).get(CHECKSUM)
+            metadata = file.metadata() or {}
             # Copies again: a tensor that maps the file would follow whatever is written over it.
             weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(str(error)) from error
-    if stated not in (None, checksum(weights)):
+    if metadata.get(CHECKSUM) not in (None, checksum(weights)):
         raise ValueError("its checksum does not match")
-    return weights
+    return weights | {name: FORMS[form](weights[name]) for name, form in metadata.items() if form in FORMS}
 
 
 def checksum(weights: Mapping[str, Tensor]) -> str:

@@ -155,6 +155,7 @@ class Schema:
     checks: tuple[str, ...] = ()  # those that are listed even if no arm has what they test
     batch_keys: tuple[str, ...] = ()  # besides `data` and batch sizes, what changes the batches
     weight_keys: tuple[str, ...] = ()  # what changes the initial weights
+    recipe_keys: tuple[str, ...] = ()  # besides the stages' own, what changes only the optimiser
     check_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)  # varying these excuses a warning
     named_sections: tuple[str, ...] = ()  # besides stages, those that a label names in full
     group_keys: dict[str, str] = field(default_factory=dict)  # groups that set a key of another name

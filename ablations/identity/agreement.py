@@ -52,8 +52,10 @@ def why_not_reused(
         for path in same:
             if then.code and path not in then.own_code and now.own_code[path] != then.operator:
                 return f"{stored.folder.name} does not record the code of {path}, so this is a new run."
-        if same and corrections and then.corrections is None:
-            return f"In {stored.folder.name}, {' and '.join(corrections.values())}, so this is a new run."
+        if same and (
+            wrongs := [text for key, text in corrections.items() if key not in (then.corrections or ())]
+        ):
+            return f"In {stored.folder.name}, {' and '.join(wrongs)}, so this is a new run."
     return None
 
 

@@ -113,6 +113,7 @@ class Identity:
             "stages": [stage.identity for stage in layer],
             "chosen_by": self.chosen_by,
             "test_samples": self.config.evaluation.test_samples,
+            "tests": self.task.test_identity(),
         }
         self.folder = self.out / f"{self.name}-{fingerprint(identity)}"
 

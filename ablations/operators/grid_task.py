@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -16,11 +16,11 @@ from ablations.identity.corrections import corrections
 from ablations.models.attention import SparseAttention, flops_source
 from ablations.models.attention.base import PatchGrid
 from ablations.models.spectral.transformer import Architecture, GridTransformer
-from ablations.operators.checks import blind_axes, check_operator
+from ablations.operators.checks import blind_axes, check_operator, handicap_checks
 from ablations.operators.selector import selector_checks
 from ablations.operators.settings import SHIPPED_ARMS
-from ablations.operators.specimen import BANDS, Specimen
 from ablations.operators.tiles import fill_notices, own_selector
+from ablations.operators.under_test import BANDS, OperatorUnderTest
 from ablations.store.study import Check
 from ablations.task import Task
 from ablations.training.backend import expected_backend, verified_backend
@@ -95,14 +95,16 @@ class GridTask(Task):
         return f"data.window={math.lcm(rows, columns) * self.config.model.patch_size}"
 
     @classmethod
-    def specimen(cls, config: DictConfig, hardware: Hardware) -> Specimen:
+    def under_test(cls, config: DictConfig, hardware: Hardware) -> OperatorUnderTest:
         cls.refuse_bad_options(config)
         architecture, arm = cls.architecture_and_arm(config)
         with building("model", "attn"):  # a stack refuses heads that are too narrow to rotate
             GridTransformer(replace(architecture, depth=1), arm)
         on_card = hardware.accelerator == "gpu" and torch.cuda.is_available()
         device = torch.device("cuda:0" if on_card else "cpu")
-        return Specimen(architecture, arm, cls.patch_grid(config), device, cls.bands_to_check(config))
+        return OperatorUnderTest(
+            architecture, arm, cls.patch_grid(config), device, on_card, cls.bands_to_check(config)
+        )
 
     @classmethod
     def check_arm(cls, config: DictConfig, hardware: Hardware, baseline: DictConfig | None) -> list[Check]:
@@ -110,10 +112,18 @@ class GridTask(Task):
         if own_selector(attn) and attn["_target_"] in SHIPPED_ARMS.values():
             cls.refuse_bad_options(config)
             return selector_checks(attn["select"], attn["tile"], heads, config.model.dim // heads)
-        specimen = cls.specimen(config, hardware)
+        subject = cls.under_test(config, hardware)
         if baseline is None:  # the usual one sees both orders
-            return check_operator(specimen, str(cls.schema.baseline), baseline_blind=[])
-        return check_operator(specimen, baseline.arm, blind_axes(cls.specimen(baseline, hardware)))
+            return check_operator(subject, str(cls.schema.baseline), baseline_blind=[])
+        return check_operator(subject, baseline.arm, blind_axes(cls.under_test(baseline, hardware)))
+
+    def group_checks(self, arms: Mapping[str, Task]) -> list[Check]:
+        tasks = {label: task for label, task in arms.items() if isinstance(task, GridTask)}
+        all_shipped = all(task.config.attn._target_ in SHIPPED_ARMS.values() for task in tasks.values())
+        if all_shipped or "model.positions" in (self.config.plan.varies or ()):
+            return []
+        subjects = {label: task.under_test(task.config, task.hardware) for label, task in tasks.items()}
+        return list(handicap_checks(subjects))
 
     def backend(self, device: torch.device) -> str | None:
         config = self.config

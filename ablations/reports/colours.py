@@ -47,13 +47,13 @@ def shades(colour: str, count: int) -> list[str]:
 
 
 def assign_colours(study: Study) -> dict[str, str]:
-    """The settings of one arm get shades of its colour."""
+    """The settings of a shipped arm get shades of its colour. Those of a user's may be unlike models."""
     families = defaultdict(list)
     for label in dict.fromkeys(run.label for run in study.runs):
-        families[family_of(label) or label].append(label)
+        families[family_of(label) if family_of(label) in SHIPPED else label].append(label)
     colours = {name: SHIPPED[name] for name in families if name in SHIPPED}
     if GREY not in colours.values():
-        colours.setdefault(family_of(study.plan.baseline), GREY)
+        colours |= {name: GREY for name in families if name == study.plan.baseline and name not in SHIPPED}
     others = [name for name in families if name not in colours]
     free = [colour for colour in PALETTE if colour not in colours.values()]
     if len(others) > len(free):

@@ -13,6 +13,7 @@ from ablations.config.keys import flatten, is_under, plain, with_values
 from ablations.config.schema import find_schema
 from ablations.config.settings import Settings
 from ablations.errors import InputError, ModelError
+from ablations.identity.corrections import model_corrections
 from ablations.identity.own_code import RunCode
 from ablations.identity.run import Identity, Stage, learning_rates
 from ablations.store.study import Check
@@ -34,6 +35,9 @@ class Run:
             self.code = RunCode.of(config)
         self.schema = find_schema(config.task)
         self.task = task_class(config)(config, hardware)
+        for stage in self.task.stages if self.task.has_users_model() else ():
+            with importing():
+                self.task.corrections |= model_corrections(self.task.module(stage).network)
         metric = self.planned_metric(group)
         self.objective = Objective(metric, config.plan.direction or self.measure(metric).direction)
         choosing = {name: self.chosen_by(name) for name in self.task.stages if len(self.lrs(name)) > 1}

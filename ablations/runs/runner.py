@@ -1,5 +1,6 @@
 """One run, from its settings to `result.json`."""
 
+import math
 import os
 import shutil
 from collections.abc import Callable
@@ -102,6 +103,11 @@ def train_and_test(chain: Chain, result: Result) -> Result:
     metrics = module.score("test", chain.evaluator)
     if lacking := [name for name in task.metrics if name not in metrics]:
         raise InputError(f"The task promises {lacking[0]}, but its module scores only {', '.join(metrics)}.")
+    if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+        raise InputError(
+            f"{broken[0]} is not finite, though the validation scores were. Look for a NaN or an infinity "
+            "among the test samples, or for a score that none of them counts towards."
+        )
     with default_style():
         task.draw(module, chain.evaluator, run.folder)
     result = replace(result, series=task.series(module, chain.evaluator, metrics))

@@ -66,7 +66,9 @@ def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
             with autocast:
                 loss = module.train().loss(batch)
             loss.backward()
+            module.on_before_optimizer_step(module.optimizer)
             module.optimizer.step()
+            module.zero_grad()
             loss.item()  # waits for the device
         seconds.append(time.perf_counter() - began)
     step_seconds, wait = (statistics.median(own) * trainer.accumulate for own in (seconds, loading))

@@ -31,7 +31,7 @@ def effect_checks(arms: list[GridRun], starts: list[dict[str, str]], trains_here
             alike and starts[i] == starts[j] and (trains_here or first.run.code.arm or first.run.code.by_key)
         ):
             continue
-        others = [*NOT_OF_THE_MODEL, *first.run.config.task.stages]
+        others = [*NOT_OF_THE_MODEL, *first.run.config.task.stages, *first.run.task.schema.recipe_keys]
         keys = [key for key in differing_keys([first, second]) if not is_under(key, others)]
         if not set(keys) - idle:
             continue
@@ -67,9 +67,7 @@ def losses_and_gradients(arm: GridRun, trains_here: bool) -> tuple[list[float], 
             loss = module.train().loss(module.on_device(module.batches.first()))
         loss.backward()
         losses.append(loss.item())
-        norms += [
-            parameter.grad.norm().item() for parameter in module.parameters() if parameter.grad is not None
-        ]
+        norms += [p.grad.to_dense().norm().item() for p in module.parameters() if p.grad is not None]
     return losses, torch.tensor(norms)
 
 

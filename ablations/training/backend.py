@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from omegaconf import DictConfig
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ablations import kernels
 from ablations.errors import InputError
 from ablations.kernels.backends.triton_support import shape_obstacle
+from ablations.models.counting import Observer
 from ablations.training.hardware import Hardware
 from ablations.training.memory import buffers_restored
 from ablations.training.module import StageModule
@@ -69,11 +69,11 @@ def attention_backends(module: StageModule, samples: int) -> list[str]:
     return sorted({SDPA_BACKENDS[name] for name in called.names & SDPA_BACKENDS.keys()})
 
 
-class CalledOperators(TorchDispatchMode):
+class CalledOperators(Observer):
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(func.overloadpacket.__name__)
+        self.names.add(getattr(func, "overloadpacket", func).__name__)
         return func(*args, **(kwargs or {}))

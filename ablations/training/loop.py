@@ -180,6 +180,9 @@ class Loop(Callback):
 
     def end_step(self, trainer: Trainer) -> None:
         module, settings = self.module, self.settings
+        if module.mean_weight is not None:
+            sums = self.losses[-settings.accumulate :]
+            self.losses[-settings.accumulate :] = [total / module.mean_weight for total in sums]
         module.step += 1
         step, steps = module.step, module.recipe.steps
         points = []
@@ -187,7 +190,7 @@ class Loop(Callback):
             self.collect_losses()
             loss = self.history.loss_sum / (step % settings.log_every or settings.log_every)
             self.history.loss_sum = 0.0
-            lr, norm = module.recipe.lr_at(step - 1), module.gradient_norm.item()
+            lr, norm = module.lr_at(step - 1, module.recipe.lr), module.gradient_norm.item()
             points += self.add_points({"train/loss": loss, "train/lr": lr, GRADIENT_NORM: norm})
         if self.validation_is_due():
             points += self.validate_midway()

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ablations.models.counting import Observer
 from ablations.training.module import StageModule
+from ablations.training.own_start import storage_of
 
 LARGE_BYTES = 20_000_000  # smaller models can pile up, since a collection takes tenths of a second
 
@@ -44,7 +45,7 @@ def buffers_restored(module: StageModule) -> Iterator[None]:
 
 def lasting_bytes(module: StageModule) -> int:
     """The bytes of the weights, and of the two moments that Adam keeps for each trained one."""
-    return sum(p.nbytes * (3 if p.requires_grad else 1) for p in module.parameters())
+    return sum(p.numel() * p.element_size() * (3 if p.requires_grad else 1) for p in module.parameters())
 
 
 def make_room_for(module: StageModule) -> None:
@@ -53,7 +54,7 @@ def make_room_for(module: StageModule) -> None:
         gc.collect()
 
 
-class PeakMemory(TorchDispatchMode):
+class PeakMemory(Observer):
     """The most bytes that tensors made inside the block held at once.
 
     A process's resident size would not do: it remembers the arm that ran before.
@@ -67,7 +68,7 @@ class PeakMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.is_view:
+        if getattr(func, "is_view", False):
             return result
         self.calls += bool(storages(result))
         given = {id(storage) for storage in storages((args, kwargs))}
@@ -84,4 +85,4 @@ class PeakMemory(TorchDispatchMode):
 
 
 def storages(values: Any) -> list[torch.UntypedStorage]:
-    return [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return [storage for leaf in tree_leaves(values) if (storage := storage_of(leaf)) is not None]

@@ -46,6 +46,8 @@ class FusedKernels(TorchFunctionMode):
             return 0
         if self.on_card and func is F.scaled_dot_product_attention:  # dropout unfuses it only on a CPU
             return func(*args[:4], **kwargs | {"dropout_p": 0.0})
+        if self.on_card and func is F.multi_head_attention_forward and not kwargs["need_weights"]:
+            return func(*args, **kwargs | {"training": False})  # likewise; a mode sees no call inside it
         if self.on_card and func is F.dropout and kwargs["training"] and kwargs["p"]:  # a mask of bytes
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if self.on_card and func in (F.layer_norm, F.softmax, Tensor.softmax):  # CUDA's autocast widens these

@@ -14,7 +14,7 @@ from ablations.models.decay import marked_matrices
 from ablations.models.initialisation import derive_seed
 from ablations.training.batches import DIGEST, Batch, Batches, received
 from ablations.training.evaluation import Evaluator
-from ablations.training.optimisers import Recipe
+from ablations.training.optimisers import Combined, Recipe
 from ablations.training.randomness import seed_device, seeded
 
 
@@ -30,6 +30,8 @@ class StageModule(LightningModule, ABC):
         self.notes: dict[str, Any] = {}  # further keys for `stage.json`
         self.step = 0  # finished steps of the stage; Lightning's own count restarts with the process
         self.micro_batch = 0
+        # If `loss` gives weighted sums: the step's total weight over its number of micro-batches.
+        self.mean_weight: Tensor | None = None
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor:
@@ -45,10 +47,19 @@ class StageModule(LightningModule, ABC):
     def prepare(self, recipe: Recipe, *, activation_checkpointing: bool, compile: bool) -> None:
         """Get ready to train, on the device that the network is on."""
         self.recipe = recipe
-        self.trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
-        self.optimizer = recipe.optimizer_for(self.trained, marked_matrices(self.network).values())
+        self.optimizer = self.build_optimizer()
+        self.peak_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
+        stepped = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        self.trained = [parameter for parameter in self.network.parameters() if parameter in stepped]
         self.prepare_network(compile=compile)
         self.set_activation_checkpointing(activation_checkpointing)
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
+        return self.recipe.optimizer_for(trained, marked_matrices(self.network).values())
+
+    def lr_at(self, step: int, peak: float) -> float:
+        return self.recipe.lr_at(step, peak)
 
     def prepare_network(self, *, compile: bool) -> None:
         """Compile the blocks if asked.
@@ -84,12 +95,31 @@ class StageModule(LightningModule, ABC):
         self.micro_batch = batch_idx % self.trainer.accumulate_grad_batches
         seed_device(self.device, self.seed_of("backward"))  # `seeded` puts this back for the backward pass
         with seeded(self.seed_of("forward"), self.device):
-            return self.loss({name: value for name, value in received(batch).items() if name != DIGEST})
+            return self.step_loss({name: value for name, value in received(batch).items() if name != DIGEST})
+
+    def step_loss(self, batch: Batch) -> Tensor:
+        """What a micro-batch adds to its step."""
+        return self.loss(batch)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.gradient_norm = nn.utils.clip_grad_norm_(self.trained, self.recipe.clip, foreach=True)
-        for group in optimizer.param_groups:
-            group["lr"] = self.recipe.lr_at(self.step)
+        holders = [self.with_dense_gradient(p) for p in self.trained if p.grad is not None]
+        if self.mean_weight is not None and holders:
+            torch._foreach_div_([holder.grad for holder in holders], self.mean_weight)
+        self.gradient_norm = nn.utils.clip_grad_norm_(holders, self.recipe.clip, foreach=True)
+        for group, peak in zip(self.optimizer.param_groups, self.peak_lrs, strict=True):
+            group["lr"] = self.lr_at(self.step, peak)
+
+    def with_dense_gradient(self, parameter: Any) -> Any:
+        """The parameter, or a stand-in whose gradient is a view of the values of its sparse one."""
+        if not parameter.grad.is_sparse:
+            return parameter
+        if not isinstance(self.optimizer, Combined):  # only a user's optimiser may take it sparse
+            parameter.grad = parameter.grad.to_dense()
+            return parameter
+        parameter.grad = parameter.grad.coalesce()
+        stand_in = torch.empty_like(parameter.grad.values())
+        stand_in.grad = parameter.grad.values()
+        return stand_in
 
 
 def blocks_of(network: nn.Module) -> dict[str, nn.Module]:

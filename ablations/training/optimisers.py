@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ablations.errors import InputError
+from ablations.models.decay import optim_marks
+
+MARKS = ("lr", "weight_decay", "betas", "eps")
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 ADAM_UPDATE_SIZE = 0.2  # the usual root mean square of Adam's updates
@@ -24,12 +28,12 @@ class Recipe:
     warmup: float  # a share of the steps
     clip: float
 
-    def lr_at(self, step: int) -> float:
-        """A linear warm-up, then a cosine down to 0."""
-        warm = round(self.warmup * self.steps)
+    def lr_at(self, step: int, peak: float | None = None) -> float:
+        """A linear warm-up to `peak`, by default `lr`, and then a cosine down to 0."""
+        warm, peak = round(self.warmup * self.steps), self.lr if peak is None else peak
         if step < warm:
-            return self.lr * (step + 1) / warm
-        return self.lr * (1 + math.cos(math.pi * (step - warm) / (self.steps - warm))) / 2
+            return peak * (step + 1) / warm
+        return peak * (1 + math.cos(math.pi * (step - warm) / (self.steps - warm))) / 2
 
     def optimizer_for(
         self, trained: list[nn.Parameter], marked: Iterable[nn.Parameter] = ()
@@ -37,11 +41,54 @@ class Recipe:
         """Build the optimiser. Matrices decay unless they are `marked`; norms, biases and tokens do not."""
         decaying = {p for p in trained if p.ndim > 1} - set(marked if self.weight_decay else ())
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if p in decaying], "weight_decay": self.weight_decay},
-            {"params": [p for p in trained if p not in decaying], "weight_decay": 0.0},
+            {"params": [], "weight_decay": decay} for decay in (self.weight_decay, 0.0)
         ]
+        further: dict[str, dict[str, Any]] = {}  # by their settings
+        for parameter in trained:
+            group = groups[parameter not in decaying]
+            # Neither the fused kernel nor Muon takes complex or empty tensors, and marks are meant for AdamW.
+            if (marks := checked_marks(parameter)) or parameter.is_complex() or not parameter.numel():
+                settings = {"weight_decay": group["weight_decay"], "fused": False} | marks
+                group = further.setdefault(str(settings), {"params": [], **settings})
+            group["params"].append(parameter)
         kind = Muon if self.optimizer == "muon" else torch.optim.AdamW
-        return kind(groups, lr=self.lr, betas=self.betas, fused=True)
+        return kind([*groups, *further.values()], lr=self.lr, betas=self.betas, fused=True)
+
+
+def checked_marks(parameter: nn.Parameter) -> dict[str, Any]:
+    if unknown := (marks := optim_marks(parameter)).keys() - set(MARKS):
+        raise InputError(f"A parameter's _optim sets {min(unknown)}. It may set {', '.join(MARKS)}.")
+    if parameter.layout != torch.strided:
+        raise InputError("AdamW takes no sparse parameters. Write optimizer(model, lr) (docs/own-model.md).")
+    return marks
+
+
+class Combined(torch.optim.Optimizer):
+    """A user's optimisers as the one that Lightning steps. It calls the closure, which theirs may ignore."""
+
+    def __init__(self, parts: list[torch.optim.Optimizer]) -> None:
+        self.parts, self.defaults, self.state = parts, {}, defaultdict(dict)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [group for part in self.parts for group in part.param_groups]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for part in self.parts:
+            part.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for part in self.parts:
+            part.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part, state in zip(self.parts, state_dict["parts"], strict=True):
+            part.load_state_dict(state)
 
 
 class Muon(torch.optim.AdamW):
@@ -55,7 +102,7 @@ class Muon(torch.optim.AdamW):
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for matrix in group["params"]:
-                if matrix.ndim > 1 and matrix.grad is not None:
+                if group["fused"] and matrix.ndim > 1 and matrix.grad is not None:
                     by_shape[matrix.shape].append(matrix)
             for matrices in by_shape.values():
                 self.update(matrices, group["lr"], group["weight_decay"])

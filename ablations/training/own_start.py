@@ -14,7 +14,7 @@ from torch.nn.modules import module as hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ablations.models.initialisation import derive_seed
+from ablations.models.initialisation import derive_seed, uncompiled
 from ablations.training.randomness import seeded
 
 Build = Callable[[], nn.Module]
@@ -45,7 +45,7 @@ def names_in_order(build: Build) -> list[str]:
         seeded(derive_seed("names")),
         on_registration(lambda owner, name, _: registered.append((owner, name))),
     ):
-        paths = {id(module): path for path, module in build().named_modules()}
+        paths = {id(module): uncompiled(path) for path, module in build().named_modules()}
     return [f"{paths.get(id(owner), type(owner).__name__)}.{name}" for owner, name in registered]
 
 
@@ -67,9 +67,11 @@ class NamedStreams(TorchDispatchMode):
         self.waiting, self.seed = names[::-1], seed
         self.owners = WeakIdKeyDictionary()  # storage -> name
         self.states: dict[str, Tensor] = {}
+        self.lazy: list[tuple[Tensor, str]] = []  # these get their storage in the first pass
 
     def register(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         if self.waiting:
+            self.lazy += [(tensor, self.waiting[-1])] * nn.parameter.is_lazy(tensor)
             self.assign(tensor, self.waiting.pop())
 
     def assign(self, tensor: object, name: str) -> None:
@@ -77,6 +79,8 @@ class NamedStreams(TorchDispatchMode):
             self.owners[storage] = name
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor, name in self.lazy:
+            self.assign(tensor, name)
         storage = storage_of(args[0]) if args else None
         owner = None if storage is None else self.owners.get(storage)
         if torch.Tag.nondeterministic_seeded in func.tags:

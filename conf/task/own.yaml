@@ -12,4 +12,6 @@ task:
 own:
   module: ??? # yours, with the functions model, data and loss (docs/own-model.md)
   options: {} # their arguments; add one as +own.options.NAME=VALUE
+  tests: [] # further splits of data(), each scored as test/NAME/loss
+  allow_lookahead: false # true compares arms that see later positions with arms that do not
   allow_leaks: false # true makes a held-out sample in the training data a caution, not a failure

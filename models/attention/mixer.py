@@ -1,6 +1,5 @@
 """Any module that mixes a sequence, as an arm."""
 
-import pkgutil
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from einops import rearrange
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ablations.models.attention.base import (
     GridAttention,
@@ -23,6 +23,18 @@ from ablations.models.attention.signatures import Call, Constructor, OperatorErr
 # How the grid "b c n d" is laid out as sequences.
 LAYOUTS = {"grid": "b (c n) d", "bands": "(b n) c d", "patches": "(b c) n d"}
 AXES = {**{name: [name] for name in LAYOUTS}, "axial": ["bands", "patches"]}
+
+
+def is_loss(value: object) -> bool:
+    """Whether this is a number with a gradient, or one for each sample. States and attention maps are not."""
+    return isinstance(value, Tensor) and value.grad_fn is not None and (value.ndim < 2 or value.numel() == 1)
+
+
+def auxiliary_loss_error(finding: str) -> OperatorError:
+    return OperatorError(
+        f"{finding} that looks like an auxiliary loss, which this task would not train on. To train on it, "
+        "add it to the loss of a model of your own (docs/own-model.md). To do without, detach it."
+    )
 
 
 class Mixer(GridAttention):
@@ -52,10 +64,10 @@ class Mixer(GridAttention):
             raise ValueError(f"over={over} must be {', '.join(AXES)}.")
         refuse_attn_drop(attn_drop, "a mixer, whose own dropout goes in its options")
         self.module, sizes = module, {"dim": dim, "num_heads": num_heads}
-        constructor = Constructor(module, pkgutil.resolve_name(module), sizes, options or {}, interface > 1)
+        constructor = Constructor(module, sizes, options or {}, interface > 1)
         self.mixers = nn.ModuleDict({axis: self.checked(constructor.build()) for axis in AXES[over]})
         self.call = Call.of(module, self.mixers[AXES[over][0]]) if interface > 1 else Call()
-        self.built_as = str(constructor)
+        self.built_as, self.width_advice = str(constructor), constructor.width_advice()
         # What it is given that would make it another model than under `interface=1`.
         self.newly_given = [
             *constructor.changed_defaults,
@@ -63,6 +75,9 @@ class Mixer(GridAttention):
             *["key", "value"] * (self.call.inputs == 3),
         ]
         self.proj_drop = nn.Dropout(proj_drop)
+        if any(map(nn.parameter.is_lazy, self.parameters())):  # the first pass gives them their shapes
+            self.eval()(torch.zeros(1, 2, 2, dim))
+            self.train()
 
     def checked(self, built: object) -> nn.Module:
         if isinstance(built, GridAttention):
@@ -105,15 +120,17 @@ class Mixer(GridAttention):
             error.add_note(
                 f"{self.module} was given [batch, tokens, dim] = {list(sequences.shape)}, from {rows - 1} "
                 f"bands and {columns - 1} patches, each with a CLS token in front. Where a task draws or "
-                "hides bands or patches, a mixer must take any number of tokens."
+                f"hides bands or patches, a mixer must take any number of tokens.{self.width_advice}"
             )
             raise
-        result = result[0] if isinstance(result, tuple | list) else result
+        result, *others = result if isinstance(result, tuple | list) else [result]
+        if any(map(is_loss, tree_leaves(others))):
+            raise auxiliary_loss_error(f"{self.module} returned a further value")
         if not isinstance(result, Tensor) or result.shape != sequences.shape:
             found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise OperatorError(
                 f"{self.module} returned {found} for an input of shape {list(sequences.shape)}. "
-                "It must map [batch, tokens, dim] to the same shape."
+                f"It must map [batch, tokens, dim] to the same shape.{self.width_advice}"
             )
         return rearrange(result, f"{LAYOUTS[axis]} -> b c n d", c=rows, n=columns)
 

@@ -1,6 +1,7 @@
 """Build and call a user's sequence module by the names that the field gives its arguments."""
 
 import inspect
+import pkgutil
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -42,15 +43,10 @@ class Constructor:
     """
 
     def __init__(
-        self,
-        path: str,
-        function: Callable[..., Any],
-        sizes: Mapping[str, int],
-        options: Mapping[str, Any],
-        field_names: bool,
+        self, path: str, sizes: Mapping[str, int], options: Mapping[str, Any], field_names: bool
     ) -> None:
-        self.path, self.function = path, function
-        self.own, *bases = parameters_through_bases(function)
+        self.path, self.function = path, constructor_at(path)
+        self.own, *bases = parameters_through_bases(self.function)
         options = {name: with_size(value, sizes) for name, value in options.items()}
         self.arguments = {name: size for name, size in sizes.items() if name in self.own} | options
         self.by_field_names: dict[str, Any] = {}
@@ -77,6 +73,15 @@ class Constructor:
             for name, value in self.by_field_names.items()
             if name not in self.own or self.own[name].default != value
         ]
+
+    def width_advice(self) -> str:
+        """For a module that fails on its input: the arguments that may be its width, if it was given none."""
+        unset = [name for name in self.own if name not in self.all_arguments]
+        if self.all_arguments.keys() & NAMES["dim"] or not unset:
+            return ""
+        likely = [name for name in unset if likely_size(name) == "dim"] or ["NAME"]
+        options = " ".join(f"+attn.options.{name}=@dim" for name in likely)
+        return f" It was built as {self}. If that leaves its width at a default, add {options}."
 
     def build(self) -> Any:
         signature, random_state = inspect.signature(self.function), torch.get_rng_state()
@@ -156,6 +161,15 @@ class Call(NamedTuple):
         if self.returns_weights:  # they would take nn.MultiheadAttention off its fused kernel
             keywords["need_weights"] = False
         return module(*[x] * self.inputs, **keywords)
+
+
+def constructor_at(path: str) -> Callable[..., Any]:
+    found, name = pkgutil.resolve_name(path), re.split("[.:]", path)[-1]
+    if inspect.ismodule(found):  # `package.Scan` is the file Scan.py, and may stand for its class Scan
+        found = getattr(found, name, found)
+    if not callable(found):
+        raise OperatorError(f"{path} is a {type(found).__name__}, not a class. Name one, as in {path}.NAME.")
+    return found
 
 
 def parameters_of(function: Callable[..., Any]) -> Parameters:

@@ -322,3 +322,31 @@ class WithinBands(FullAttention):
 class WrongPairs(WithinBands):
     def attended_pairs(self, bands, patches, patch_grid):
         return 100 * bands * patches * patches
+
+
+class Routed(PerToken):
+    """Its balancing loss exists only in training."""
+
+    def __init__(self, dim, how):
+        super().__init__(dim)
+        self.how = how
+
+    def forward(self, x):
+        mixed = self.map(x)
+        balance = mixed.square().mean() if self.training else None
+        self.aux_loss = balance if self.how == "kept" else None
+        return mixed, {"state": mixed[:, -1], "balance": balance if self.how == "returned" else None}
+
+
+class WideByDefault(PerToken):
+    def __init__(self, hidden_size=64):
+        super().__init__(hidden_size)
+
+
+class Positioned(PerToken):
+    def __init__(self, dim, longest):
+        super().__init__(dim)
+        self.positions, self.map = nn.Embedding(longest, dim), nn.LazyLinear(dim)
+
+    def forward(self, x):
+        return self.map(x + self.positions(torch.arange(x.shape[1])))

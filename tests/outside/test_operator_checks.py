@@ -40,12 +40,14 @@ def remarks(*overrides):
         (mixer("Rotary", "+attn.options.head_dim=8"), "Shapes: .*16 or more"),
         (mixer("Recurrent", "+attn.options.batch_first=false", "attn.over=bands"), "Samples"),
         (mixer("ShutGate"), "Samples"),
+        (mixer("Routed", "+attn.options.how=returned"), "Shapes: .*auxiliary loss"),
+        (mixer("Routed", "+attn.options.how=kept"), "Shapes: .*self.aux_loss"),
         (mixer("Narrow"), r"Shapes: .*returned the shape \[3, 75, 31\] for an input of shape \[3, 75, 32\]"),
         (mixer("AlwaysDropping"), "Repeats: evaluation is random"),
         (mixer("Unsaved"), "Repeats: .*register_buffer"),
         (mixer("Overflowing"), "Gradients: .*not finite"),
-        (mixer("Unseeded"), "Seed: its start ignores the seed: one seed gives two map.bias"),
-        (mixer("SelfSeeded"), "Seed: its start ignores the seed: two seeds draw the same"),
+        (mixer("Unseeded"), "Seed: its initialisation ignores the seed: one seed gives two map.bias"),
+        (mixer("SelfSeeded"), "Seed: its initialisation ignores the seed: two seeds draw the same"),
         (subclass("HalfCounted"), r"FLOPs: flops\(\) states 667,200 .* counts 1,334,400"),
         (subclass("DoubleCounted"), "FLOPs"),
         (subclass("WrongPairs"), r"FLOPs: attended_pairs\(\) leads to .* Mend attended_pairs"),
@@ -69,7 +71,7 @@ def test_a_mistake_fails_its_check_and_no_other(arm, message):
             "patches, which less sees. For the shipped arms' rotary",
         ),
         (mixer("Recurrent", "attn.over=bands"), "Positions", "warning", "order of patches, which"),
-        (subclass("Ropeless"), "Positions", "warning", "model.positions=absolute is no neutral remedy"),
+        (subclass("Ropeless"), "Positions", "warning", "Or set model.positions=absolute"),
         (mixer("Fourier"), "FLOPs", "unverified", "To state its FLOPs, give it a method flops(self, tokens)"),
         (mixer("StatedFourier"), "FLOPs", "unverified", "as flops() states them"),
         (mixer("StatedFourier", "+attn.options.share=0.5"), "FLOPs", "warning", "A multiply-add is 2"),
@@ -89,6 +91,7 @@ def test_a_doubt_is_said(arm, name, outcome, words):
         subclass("OnTheGrid", "model.positions=absolute"),
         ("attn=mixer", "attn.module=timm.layers.Attention", "model.positions=absolute", "attn.proj_drop=0.1"),
         mixer("Rotary"),
+        mixer("Routed", "+attn.options.how=neither", "model.positions=absolute"),
         mixer("Rotary", "+attn.options.head_dim=24", "attn.over=axial"),
         mixer("Rotary", "model.positions=absolute"),
         mixer("Cosine", "model.positions=absolute"),
@@ -121,6 +124,31 @@ def test_a_run_a_study_and_arms_check_all_refuse_before_training(tmp_path, capsy
 def test_blindness_is_no_handicap_beside_a_blind_baseline(capsys):
     arms("check", *QUICK, "attn=mean,mixer", mixer("PerToken")[1], "pretrain.steps=0")
     assert "sees every order that mean sees" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_blind_mixer_meets_a_rotary_arm_only_if_the_plan_says_so(capsys):
+    blind = mixer("Multihead")[1]
+    for baseline in "full", "Multihead", "mean":
+        words = "attn=mean,full,mixer", blind, f"plan.baseline={baseline}"
+        assert "Failed: Positions" in refusal(printed_checks, capsys, *words)
+    assert re.search("rotate.*model.positions=absolute", " ".join(capsys.readouterr().out.split()))
+    for remedy in "model.positions=absolute", "plan.varies=[attn,model.positions]", mixer("Rotary")[1]:
+        assert "failed" not in printed_checks(capsys, "attn=full,mixer", blind, remedy)
+    assert "failed" not in printed_checks(capsys, "attn=mean,mixer", blind)
+    assert "failed" not in printed_checks(capsys, "attn=full,mixer", *mixer("Rotary", "attn.over=bands")[1:])
+
+
+def test_a_mixer_is_tried_on_the_longest_input_before_training():
+    short, long = (
+        run_of(*mixer("Positioned", f"+attn.options.longest={n}")).arm_checks() for n in (1004, 1005)
+    )
+    assert short[-1].outcome == "failed" and "200 bands" in short[-1].detail
+    assert all(check.outcome != "failed" for check in long)
+
+
+def test_a_width_that_was_left_at_its_default_is_named():
+    with pytest.raises(RuntimeError, match=r"\+attn.options.hidden_size=@dim"):
+        ablations.check_arm(*mixer("WideByDefault"))
 
 
 @pytest.mark.parametrize(("early", "line"), [(False, "_, _ = x.shape"), (True, "self.second = [dim]")])
@@ -162,7 +190,7 @@ def test_a_head_that_sees_nothing_is_named(arm, patch_sees, whole_sees):
     run = run_of(*arm, "finetune.readout=cls")
     assert run.arm_checks()[-1].name == "Head"
     assert run.arm_checks()[-1].outcome == ("passed" if patch_sees else "warning")
-    whole = head_check(run.task.specimen(run.config, run.hardware), GLOBAL_SUMMARY)
+    whole = head_check(run.task.under_test(run.config, run.hardware), GLOBAL_SUMMARY)
     assert whole.outcome == ("passed" if whole_sees else "warning")
 
 
@@ -200,6 +228,7 @@ def test_a_subclass_that_refuses_a_setting_gets_a_message_with_its_line():
         (["attn=mixer", "attn.module=nowhere.Mine"], "Cannot import attn.module=nowhere.Mine"),
         (mixer("Absent"), "has no attribute 'Absent'"),
         (mixer("OnTheGrid"), "is a GridAttention"),
+        (["attn=mixer", f"attn.module={HOME}"], "is a module, not a class"),
         (mixer("PerToken", "attn.over=rows"), "must be grid or bands or patches or axial"),
         (mixer("PerToken", "+attn.options.kernel=3"), "unexpected keyword argument 'kernel'"),
         (mixer("PerToken", "attn.options.kernel=3"), r"with a plus: \+attn.options.kernel"),

@@ -1,119 +1,221 @@
-"""Does an arm see the future? Change the end of each sequence, and watch what it gives before that."""
+"""The causality check: perturb later tokens, and test whether earlier outputs change.
 
+Gradients could not show this, since a choice of tokens or blocks has none.
+"""
+
+import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ablations.store.study import Check
-from ablations.tasks.own.module import OwnModule
-from ablations.tasks.own.samples import TEXT
-from ablations.tasks.own.specimen import Specimen
+from ablations.tasks.own.samples import tensors_of
+from ablations.tasks.own.under_test import SAMPLES, OwnUnderTest
+from ablations.tasks.own.watching import Watching
 from ablations.training.batches import Batch
 
-SHORTEST = 4  # positions
+MIN_LENGTH = 4  # positions
+TRIALS = 16  # sequences for each cut, since one change need not flip a choice
+CPU_SECONDS, MIN_CUTS = 4.5, 8  # a large model gets as many cuts as fit the time, and at least this many
 
 
-class Foresight(NamedTuple):
+class Lookahead(NamedTuple):
     """What one arm's early positions depend on."""
 
     check: Check  # of this arm alone
-    seen: frozenset[tuple[str, str]] = frozenset()  # what moved, and the field that was changed
+    seen: Mapping[tuple[str, bool], str] = {}  # a field, and whether in training -> the finding in words
 
     @property
     def measured(self) -> bool:
         return self.check.outcome in ("passed", "warning")
 
 
+class Pass(NamedTuple):
+    losses: Tensor | None  # if they are [B,T]
+    outputs: list[Tensor]  # that may be sequences, the likeliest first
+
+
+class Sequence(NamedTuple):
+    """A field of the batch, and its axis of positions."""
+
+    name: str
+    axis: int
+    length: int
+
+    def outputs(self, found: Pass) -> list[Tensor]:
+        """The first output that has these positions, as [B,T,...] in each way that its shape allows."""
+        for output in found.outputs:
+            readings = []
+            for length in (self.length, self.length - 1):  # the last token may be only a target
+                if output.ndim == 2 and len(output) == SAMPLES * length:
+                    readings += [
+                        output.unflatten(0, (SAMPLES, -1)),
+                        output.unflatten(0, (-1, SAMPLES)).swapaxes(0, 1),
+                    ]
+                readings += [
+                    output.movedim(axes, (0, 1))
+                    for axes in [(0, 1), (1, 0), (0, 2)][: output.ndim * 2 - 3]
+                    if (output.shape[axes[0]], output.shape[axes[1]]) == (SAMPLES, length)
+                ]
+            if readings:
+                return readings
+        return []
+
+    def losses(self, found: Pass) -> Tensor | None:
+        fits = found.losses is not None and self.length - found.losses.shape[1] in (0, 1)
+        return found.losses if fits else None
+
+
+@dataclass
+class Trials:
+    subject: OwnUnderTest
+    model: nn.Module
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def run(self, batch: Batch, training: bool) -> Pass:
+        returned: list[Tensor] = []
+
+        def keep(model: object, inputs: object, output: object) -> None:
+            returned.extend(
+                x.clone() for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point()
+            )
+
+        # What BatchNorm's statistics carry is the subject of the Samples check.
+        with self.model.register_forward_hook(keep), Watching(batch_statistics=False) as watching:
+            losses = self.subject.run(self.model, batch, training=training)
+        by_position = losses if losses.ndim == 2 and len(losses) == SAMPLES else None
+        logits = [call.logits for call in watching.calls if call.logits.ndim in (2, 3)]
+        if logits and all(one.shape[:-1] == (SAMPLES,) for one in logits):  # a classifier may read all
+            return Pass(by_position, [])
+        matrices = [one for one in returned if one.ndim == 2 and by_position is None]
+        return Pass(by_position, [*(one for one in returned if one.ndim == 3), *logits, *matrices])
+
+    def changed(self, batch: Batch, sequence: Sequence, cuts: Tensor) -> Batch:
+        """The batch with values from elsewhere in the field, from each sample's cut on."""
+        values = new = batch[sequence.name]
+        for shift in range(1, 5):  # again wherever a value has been replaced by its like
+            order = torch.randperm(sequence.length, generator=self.generator).to(values.device)
+            new = new.where(new != values, values.roll(shift, 0).index_select(sequence.axis, order))
+        return batch | {sequence.name: values.where(before(cuts, values, sequence.axis), new)}
+
+    def moved(self, sequence: Sequence, usual: Pass, changed: Pass, cuts: Tensor) -> str | None:
+        """What differs before the cuts: the losses, only the outputs, or nothing."""
+
+        def differ(old: Tensor, new: Tensor, ends: Tensor) -> bool:
+            if old.shape != new.shape or new.isnan().any():  # a NaN passes through any mask
+                return False
+            early = before(ends, old, axis=1)
+            return not self.subject.agree(new.where(early, 0), old.where(early, 0))
+
+        in_losses, old, new = False, sequence.losses(usual), sequence.losses(changed)
+        if old is not None and new is not None:  # a field with one more position holds their targets too
+            in_losses = differ(old, new, cuts - (sequence.length - old.shape[1]))
+        pairs = zip(sequence.outputs(usual), sequence.outputs(changed), strict=False)
+        if (in_outputs := [differ(*pair, cuts) for pair in pairs]) and not all(in_outputs):
+            return None
+        return "losses" if in_losses else "outputs" if in_outputs else None
+
+    def modes(self, batch: Batch, sequence: Sequence) -> list[tuple[bool, ...]]:
+        """The values of `training` in which the field acts, in one group where they compute the same."""
+        other, end = self.changed(batch, sequence, torch.tensor([0])), torch.tensor([sequence.length])
+        evaluated, trained = ([self.run(one, mode) for one in (batch, other)] for mode in (False, True))
+        if not any(self.moved(sequence, one, two, end) for one, two in (evaluated, trained)):
+            return []
+        differ = any(self.moved(sequence, *pair, end) for pair in zip(evaluated, trained, strict=True))
+        return [(False,), (True,)] if differ else [(False, True)]
+
+    def search(self, batch: Batch, sequence: Sequence, training: bool, seconds: float) -> tuple[str, int]:
+        """What the first leak moves, or "", and how many different cuts were tried."""
+        length, tried, deadline = sequence.length, set[int](), time.thread_time() + seconds
+        sizes = batch[sequence.name].shape[not sequence.axis :][:1]  # of the axis of samples, if there is one
+        # Only in evaluation are samples known to stay apart, so that each can have a cut of its own.
+        together = SAMPLES if not training and sizes == (SAMPLES,) else 1
+        for _ in range(TRIALS * together // SAMPLES):
+            usual = self.run(batch, training)
+            # Neighbours first, since attention within chunks may end at one of them, and then both ends.
+            order = [length // 2, length // 2 + 1, 1, length - 1]
+            order += (1 + torch.randperm(length - 1, generator=self.generator)).tolist()
+            for cuts in torch.tensor(order + order[: -len(order) % together]).view(-1, together):
+                if len(tried) >= min(MIN_CUTS, length - 1) and time.thread_time() > deadline:
+                    return "", len(tried)
+                tried.update(cuts.tolist())
+                changed = self.run(self.changed(batch, sequence, cuts), training)
+                if what := self.moved(sequence, usual, changed, cuts):
+                    return what, len(tried)
+            batch = self.changed(batch, sequence, torch.tensor([0]))
+        return "", len(tried)
+
+
+def before(cuts: Tensor, values: Tensor, axis: int) -> Tensor:
+    """Where `values` lie before the cuts along an axis. `cuts` is [B], or [1] for all samples."""
+    positions = torch.arange(values.shape[axis]).view(-1, *[1] * (values.ndim - axis - 1))
+    if len(cuts) > 1:
+        cuts = cuts.view(-1, *[1] * (values.ndim - 1 - (not axis)))  # samples come first, or after positions
+    return (positions < cuts).to(values.device)
+
+
 @torch.no_grad()
-def foresight(specimen: Specimen) -> Foresight:
-    """Measure which later positions move the early ones, in eval mode, which gives the scores."""
-    module, batch = specimen.scrambled(specimen.module()), specimen.batch()
-    losses, outputs = watched(specimen, module, batch)
-    if losses.ndim == 1 or (length := losses.shape[1]) < SHORTEST:
-        detail = "this takes a loss for each position of a sequence, [B,T]."
-        return Foresight(Check("Causality", "not applicable", detail))
-    seen, measured = set(), False
-    for field, cut, surplus, changed in changed_ends(batch, length):
-        new_losses, new_outputs = watched(specimen, module, changed)
-        early = slice(None), slice(cut - surplus)
-        measured |= bool(losses[early].any()) or outputs is not None
-        if not specimen.agree(new_losses[early], losses[early]):
-            seen.add(("losses", field))
-        # Where one field holds inputs and targets, only the outputs show a look at the very next position.
-        if (
-            outputs is not None
-            and new_outputs is not None
-            and not specimen.agree(new_outputs[:, :cut], outputs[:, :cut])
-        ):
-            seen.add(("outputs", field))
+def measure_lookahead(subject: OwnUnderTest) -> Lookahead:
+    trials, batch = Trials(subject, subject.perturbed()), least_padded(subject)
+    usual = trials.run(batch, training=False)
+    if not (sequences := list(sequences_of(batch, usual))):
+        detail = "neither its output nor its loss has the positions of a field of its samples."
+        has_positions = any(one.ndim == 3 for one in usual.outputs)
+        return Lookahead(Check("Causality", "unverified" if has_positions else "not applicable", detail))
+
+    searches = [(sequence, modes) for sequence in sequences for modes in trials.modes(batch, sequence)]
+    seen, coverage = dict[tuple[str, bool], str](), ""
+    for sequence, modes in searches:
+        what, cuts = trials.search(batch, sequence, modes[0], CPU_SECONDS / len(searches))
+        words = f"{'in training, ' * modes[0]}its early {what} depend on later positions of {sequence.name}"
+        seen |= {(sequence.name, training): words for training in modes if what}
+        if cuts < sequence.length - 1:
+            coverage = f", at the {cuts} of {sequence.length - 1} cuts tried"
     if seen:
         detail = (
-            f"{worded(min(seen))}. That is right for a model that looks both ways, and wrong for one that "
-            "predicts the next token."
+            "That is right for a model that looks both ways, and wrong for one that predicts the next token."
         )
-        return Foresight(Check("Causality", "warning", detail), frozenset(seen))
-    if not measured:
-        detail = (
-            f"no field of its samples has {length} positions that differ, or its early losses are all zero."
-        )
-        return Foresight(Check("Causality", "unverified", detail))
-    return Foresight(Check("Causality", "passed", "early positions do not depend on later ones."))
+        return Lookahead(Check("Causality", "warning", f"{seen[min(seen)]}. {detail}"), seen)
+    if not any((batch[one.name] != batch[one.name].roll(1, one.axis)).any() for one in sequences):
+        return Lookahead(Check("Causality", "unverified", "its samples are the same at all positions."))
+    return Lookahead(Check("Causality", "passed", f"early positions do not depend on later ones{coverage}."))
 
 
-def changed_ends(batch: Batch, length: int) -> Iterator[tuple[str, int, int, Batch]]:
-    """Yield copies of the batch in which one field ends as other samples do.
+def least_padded(subject: OwnUnderTest) -> Batch:
+    """The most varied of some training samples. Under `collate` just one, so that none is padded."""
 
-    Each comes with the field, the position of the cut, and the field's surplus of positions. A field with one
-    position more than the loss holds both the inputs and the targets.
-    """
-    # Neighbouring cuts, since attention within chunks may end at one. An early one, in case of padding.
-    cuts = {max(length // 8, 2), length // 2, length // 2 + 1}
-    for field, values in batch.items():
-        axes = [axis for axis in range(1, values.ndim) if values.shape[axis] in (length, length + 1)]
-        for axis in () if field.endswith(TEXT) else axes[:1]:
-            for cut in cuts:
-                start, _ = values.tensor_split([cut], axis)
-                changed = torch.cat([start, values.roll(1, 0).tensor_split([cut], axis)[1]], axis)
-                if not torch.equal(changed, values):
-                    yield field, cut, values.shape[axis] - length, batch | {field: changed}
+    def variety(index: int) -> tuple[int, int]:
+        fields = [value.real.flatten() for value in tensors_of(subject.samples([index])).values()]
+        return sum(map(len, fields)), sum(int((values[1:] != values[:-1]).sum()) for values in fields)
+
+    ranked = sorted(subject.indices(8 * SAMPLES), key=variety, reverse=True)
+    return subject.samples(ranked[:1] * SAMPLES if subject.functions.has("collate") else ranked[:SAMPLES])
 
 
-def watched(specimen: Specimen, module: OwnModule, batch: Batch) -> tuple[Tensor, Tensor | None]:
-    """The losses, and the model's own output if that is clearly [B,T,features]."""
-    outputs: list[Tensor] = []
-
-    def keep(network: object, inputs: object, output: object) -> None:
-        outputs.extend(
-            leaf.clone() for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.ndim == 3
-        )
-
-    with module.network.register_forward_hook(keep):
-        losses = specimen.losses(module, batch)
-    lengths = (losses.shape[-1], losses.shape[-1] + 1)
-    fitting = (
-        one
-        for one in outputs
-        if len(one) == len(losses) and one.shape[1] in lengths and one.shape[2] not in lengths
-    )
-    return losses, next(fitting, None)
+def sequences_of(batch: Batch, found: Pass) -> Iterator[Sequence]:
+    """The fields that have the positions of the losses or of an output. A padding mask holds no tokens."""
+    for name, values in tensors_of(batch).items():
+        axes = [Sequence(name, axis, size) for axis, size in enumerate(values.shape) if size >= MIN_LENGTH]
+        axes = [one for one in axes if one.axis or one.length != SAMPLES]
+        fitting = [one for one in axes if one.losses(found) is not None]
+        fitting += [one for one in axes[:1] if one.outputs(found)]
+        if fitting and not ("mask" in name and len(values.unique()) <= 2):
+            yield fitting[0]
 
 
-def worded(seen: tuple[str, str]) -> str:
-    return "its early {} depend on later positions of {}".format(*seen)
-
-
-def causality_checks(arms: Mapping[str, Foresight]) -> Iterator[Check]:
+def causality_checks(arms: Mapping[str, Lookahead]) -> Iterator[Check]:
     """The Causality check of each arm. It fails if the arm sees later positions that another does not."""
     measured = {label: arm.seen for label, arm in arms.items() if arm.measured}
     for label, seen in measured.items():
         for other, theirs in measured.items():
-            # Arms may return other things from forward, so outputs count only beside an arm that is causal.
-            if more := {one for one in seen - theirs if one[0] == "losses" or not theirs}:
+            if more := seen.keys() - theirs.keys():
                 detail = (
-                    f"{label} sees the future, and {other} does not: {worded(min(more))}. Is its mask right?"
+                    f"{label} sees the future, and {other} does not: {seen[min(more)]}. Is its mask right? "
+                    "If the task lets a model look both ways, set own.allow_lookahead=true."
                 )
                 yield Check("Causality", "failed", detail)
                 break

@@ -1,13 +1,15 @@
 """Train on a user's loss, and score with it and with their further measures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ablations.tasks.own.functions import Functions
-from ablations.tasks.own.samples import OwnBatches, size_of
+from ablations.tasks.own.samples import OwnBatches
+from ablations.tasks.own.watching import refuse_ignored_targets
+from ablations.tasks.own.weighted import Weighted, divisor
 from ablations.training.batches import Batch
 from ablations.training.evaluation import Evaluator
 from ablations.training.module import StageModule
@@ -20,6 +22,7 @@ class OwnModule(StageModule):
         super().__init__(network, batches)
         self.functions = functions
         self.compiled: Callable | None = None
+        self.step_weights: list[Tensor] = []  # of this rank's micro-batches so far
 
     def prepare_network(self, *, compile: bool) -> None:
         """Compile the loss if asked.
@@ -33,26 +36,60 @@ class OwnModule(StageModule):
     def set_activation_checkpointing(self, enabled: bool) -> None:
         """Do nothing: in a user's model, an attribute of that name is their own."""
 
-    def losses(self, batch: Batch) -> Tensor:
-        """[B] or [B,T]."""
-        given = self.batches.splits.as_given(batch)
-        return self.functions.losses(self.network, given, size_of(batch), self.compiled)
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        if self.functions.has("optimizer"):
+            return self.functions.optimizer(self.network, self.recipe.lr)
+        return super().build_optimizer()
+
+    def lr_at(self, step: int, peak: float) -> float:
+        if self.functions.has("schedule"):
+            return peak * self.functions.number("schedule", step, self.recipe.steps)
+        return super().lr_at(step, peak)
+
+    def losses(self, batch: Batch) -> Weighted:
+        return self.functions.losses(self.network, batch, self.compiled)
 
     def loss(self, batch: Batch) -> Tensor:
-        return self.losses(batch).float().mean()
+        return self.losses(batch).mean()
 
-    def measures(self, batch: Batch) -> dict[str, Tensor]:
-        """Each measure of each sample, [B]."""
-        # Of a copy, since either function may change its batch in place.
-        found = {"loss": self.losses({name: value.clone() for name, value in batch.items()})}
-        found |= self.functions.scores(self.network, self.batches.splits.as_given(batch), size_of(batch))
+    def step_loss(self, batch: Batch) -> Tensor:
+        """Where a step has several micro-batches, a weighted sum: its divisor is known only with the last."""
+        losses, trainer = self.losses(batch), self.trainer
+        if losses.weights is None or trainer.accumulate_grad_batches * trainer.world_size == 1:
+            return losses.mean()
+        total, weight = losses.totals()
+        self.step_weights[self.micro_batch :] = [weight]
+        if len(self.step_weights) == trainer.accumulate_grad_batches:
+            self.mean_weight = divisor(trainer.strategy.reduce(torch.stack(self.step_weights).mean()))
+        return total
+
+    def measures(self, batch: Batch) -> dict[str, tuple[Tensor, ...]]:
+        """The terms of each measure's numerator and denominator."""
+        found = self.functions.measures(self.network, {name: value.clone() for name, value in batch.items()})
+        if found["loss"].weights is None and not found["loss"].values.all():  # too rare for the dry run
+            refuse_ignored_targets(lambda: self.losses(batch).values, self.functions.path)
         return {
-            name: values.cpu().double().reshape(len(values), -1).mean(1) for name, values in found.items()
+            name: tuple(
+                terms.cpu().reshape(len(terms) if terms.ndim else 1, -1).sum(1)
+                for terms in own.terms(torch.float64)
+            )
+            for name, own in found.items()
         }
 
     def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
-        splits = self.batches.splits
-        parts = evaluator.measure(split, len(splits.sets[split]), partial(splits.fixed, split), self.measures)
-        return {
-            f"{split}/{name}": torch.cat([part[name] for part in parts]).mean().item() for name in parts[0]
-        }
+        splits, scores = self.batches.splits, {}
+        for each, prefix in (metric_prefixes(splits.tests) if split == "test" else {split: split}).items():
+            parts = evaluator.measure(
+                each, len(splits.sets[each]), partial(splits.fixed, each), self.measures
+            )
+            for name in parts[0]:
+                total, weight = (
+                    torch.cat(terms).sum() for terms in zip(*(p[name] for p in parts), strict=True)
+                )
+                scores[f"{prefix}/{name}"] = (total / weight).item()
+        return scores
+
+
+def metric_prefixes(tests: Iterable[str]) -> dict[str, str]:
+    """Each test split -> how the names of its metrics begin."""
+    return {"test": "test"} | {name: f"test/{name}" for name in tests}

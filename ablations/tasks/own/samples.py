@@ -1,11 +1,16 @@
 """A user's data sets, read so that a sample depends only on its seed, and cut into the harness's batches."""
 
+import copy
 import json
+import math
+import random
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import yaml
 from torch import Tensor
@@ -17,12 +22,14 @@ from ablations.data.imagery import evenly
 from ablations.errors import InputError
 from ablations.models.initialisation import derive_seed
 from ablations.shortages import shortage
-from ablations.tasks.own.functions import described
+from ablations.tasks.own.weighted import described
 from ablations.training.batches import Batch, Batches
 from ablations.training.randomness import seed_all, seeded
 
 SPLITS = ("train", "val", "test")
-TEXT = " as text"  # ends the name of a field that holds strings, each as the bytes of its JSON
+TEXT = " as text"  # ends the name of a field that holds plain values, as the bytes of their JSON
+SAMPLE_DIGESTS = "samples"  # a field beside those of `collate`, whose padding depends on the whole batch
+MAX_DIVISIONS = 32  # loads of a split under other seeds
 MOST_IDENTIFYING, IDENTIFYING_BYTES, FEWEST_READ = 1024, 2**24, 32  # of each split
 READ_TWICE = 8
 ODD_MULTIPLIER = 0x9E3779B1  # scatters whole numbers, and maps no two to one
@@ -32,14 +39,22 @@ Read = tuple[int, int]  # a sample's index, and the seed of its random draws
 
 
 class Splits:
-    """The three data sets of one `data` function with one choice of options."""
+    """The data sets of one `data` function with one choice of options."""
 
-    def __init__(self, source: tuple[Callable[..., Any], str, str]) -> None:
-        """Load all three splits. `source` is the function, its module's name, and its options as YAML."""
-        self.function, self.path, self.options = source
-        self.sets = {split: self.load(split) for split in SPLITS}
-        self.layouts: dict[tuple[str, ...], TreeSpec] = {}  # by the names of a batch's fields
-        for split in SPLITS:
+    def __init__(self, source: tuple[ModuleType, str, str, tuple[str, ...]]) -> None:
+        """Load all splits. `source` is the module, its name, the options as YAML, and the further tests."""
+        module, self.path, self.options, self.tests = source
+        self.function, collate = module.data, getattr(module, "collate", None)
+        self.collate = collate if callable(collate) else None
+        self.layouts: dict[tuple[str, ...], tuple[TreeSpec, type | None]] = {}  # by a batch's fields
+        self.seeds = {split: derive_seed("data", split) for split in (*SPLITS, *self.tests)}
+        self.drawing: set[str] = set()  # the splits whose loading draws from the global generators
+        self.sets = {split: self.load(split) for split in self.seeds}
+        self.refuse_random_collate()
+        if self.divides_one_pool():  # as in the user's own script, all splits must then see one division
+            self.seeds = dict.fromkeys(self.seeds, self.seeds["train"])
+            self.sets |= {split: self.load(split) for split in self.drawing - {"train"}}
+        for split in self.sets:
             if self.digests(split, READ_TWICE) != self.digests(split, READ_TWICE):
                 raise InputError(
                     f"{self.call(split)} gives two samples for one index and seed, so no run would repeat. "
@@ -49,9 +64,51 @@ class Splits:
     def call(self, split: str) -> str:
         return f'{self.path}.data("{split}")'
 
-    def load(self, split: str) -> Any:
-        with seeded(derive_seed("data", split)):
+    def divides_one_pool(self) -> bool:
+        """Whether `data` splits fixed samples at random, as opposed to generating them."""
+        total = sum(len(self.sets[split]) for split in SPLITS)
+        most = max(MOST_IDENTIFYING, 4 * math.isqrt(total))
+
+        def contents(samples: Any) -> set[str]:
+            """Under one seed for all, so that augmentation changes a sample alike at any index."""
+            with seeded(0):
+                reads = read(samples, ((index, 0) for index in evenly(len(samples), most)))
+                return {digest_of(self.collated("val", [sample]).values()) for sample in reads}
+
+        def repeats(split: str) -> bool:
+            """Whether other seeds hold out some of the same samples, but not just the same."""
+            seen = contents(self.sets[split])
+            # So many that a pool would repeat a dozen samples.
+            for seed in range(min(math.ceil(math.sqrt(24 * total) / len(seen)), MAX_DIVISIONS)):
+                if not seen.isdisjoint(again := contents(self.load(split, seed))):
+                    return again != seen
+                seen |= again
+            return False
+
+        if not any(repeats(split) for split in SPLITS[1:] if split in self.drawing):
+            return False
+        # A generator of few different samples repeats them too, but one seed gives all its splits the same.
+        val, test = (contents(self.load(split, self.seeds["train"])) for split in SPLITS[1:])
+        return 2 * len(val & test) < min(len(val), len(test))
+
+    def refuse_random_collate(self) -> None:
+        found = set()
+        for seed in range(READ_TWICE) if self.collate else ():
+            with seeded(0):
+                samples = list(self.read("val", fixed_reads("val", evenly(len(self.sets["val"]), 4))))
+                seed_all(seed)
+                found.add(digest_of(self.collated("val", samples).values()))
+        if len(found) > 1:
+            raise InputError(
+                f"{self.path}.collate() is random, so a score would depend on the batch size. Draw masks and "
+                "noise in the Dataset's __getitem__, for one sample, and only pad in collate()."
+            )
+
+    def load(self, split: str, seed: int | None = None) -> Any:
+        with seeded(self.seeds[split] if seed is None else seed):
+            before = generator_states()
             found = self.function(split, **yaml.safe_load(self.options))
+            self.drawing |= {split} if generator_states() != before else set()
         if isinstance(found, DataLoader):
             raise InputError(
                 f"{self.call(split)} returned a DataLoader. Return its Dataset: we draw the batches."
@@ -79,10 +136,7 @@ class Splits:
         return found
 
     def read(self, split: str, reads: Iterable[Read]) -> Iterator[Any]:
-        """Yield samples, each under its own seed. Call it inside `seeded`, which restores the generators."""
-        for index, seed in reads:
-            seed_all(seed)
-            yield self.sets[split][index]
+        return read(self.sets[split], reads)
 
     def batch(self, split: str, reads: Iterable[Read]) -> Batch:
         with seeded(0):
@@ -94,45 +148,67 @@ class Splits:
 
     def collated(self, split: str, samples: list[Any]) -> Batch:
         """Stack samples as a DataLoader would, and flatten the result to tensors by name."""
+        if self.collate is None:
+            return self.flattened(split, self.stacked(split, samples))
+        # Copies, since collators take keys out of their samples.
+        batch = self.flattened(split, self.collate([copy.copy(sample) for sample in samples]))
+        if len(samples) == 1:
+            return batch | {SAMPLE_DIGESTS: torch.tensor([int(digest_of(batch.values()), 16) >> 1])}
+        alone = [self.collated(split, [sample])[SAMPLE_DIGESTS] for sample in samples]
+        return batch | {SAMPLE_DIGESTS: torch.cat(alone)}
+
+    def stacked(self, split: str, samples: list[Any]) -> Any:
         try:
-            stacked = default_collate(samples)
+            return default_collate(samples)
         except (TypeError, RuntimeError, KeyError) as error:
             if shortage(error):
                 raise
             raise InputError(
                 f"The samples of {self.call(split)} do not stack: {error}\nEach needs the same fields, as "
-                "tensors, arrays, numbers or strings. Pad or crop each field to one shape."
+                "tensors, arrays, numbers or strings. Pad or crop each field, or write collate(samples)."
             ) from error
-        leaves, layout = tree_flatten_with_path(
-            dict(stacked) if isinstance(stacked, UserDict) else stacked, is_text
-        )
+
+    def flattened(self, split: str, stacked: Any) -> Batch:
+        mapping = type(stacked) if isinstance(stacked, UserDict) else None
+        leaves, layout = tree_flatten_with_path(dict(stacked) if mapping else stacked, is_plain)
         batch = {
-            f"batch{keystr(path)}{TEXT * is_text(leaf)}": as_bytes(leaf) if is_text(leaf) else leaf
+            f"batch{keystr(path)}{TEXT * is_plain(leaf)}": as_bytes(leaf) if is_plain(leaf) else leaf
             for path, leaf in leaves
         }
         if not batch or not all(isinstance(value, Tensor) for value in batch.values()):
             raise InputError(
-                f"The samples of {self.call(split)} must be tensors, arrays, numbers or strings, alone or in "
+                f"A batch of {self.call(split)} must stack to tensors, numbers or strings, alone or in "
                 "tuples and dicts."
             )
-        self.layouts.setdefault(tuple(batch), layout)
+        self.layouts.setdefault(tuple(batch), (layout, mapping))
         return batch
 
     def as_given(self, batch: Batch) -> Any:
         """The batch in the form of the user's samples."""
-        if (layout := self.layouts.get(tuple(batch))) is None:  # a loader's worker has met it first
-            raise InputError(f"Only some samples of {self.path}.data() have the fields {', '.join(batch)}.")
-        return tree_unflatten([as_text(v) if k.endswith(TEXT) else v for k, v in batch.items()], layout)
+        names = tuple(name for name in batch if name != SAMPLE_DIGESTS)
+        if names not in self.layouts:  # a loader's worker has met it first
+            self.fixed("train", [0] * size_of(batch))
+        if names not in self.layouts:
+            raise InputError(f"Only some samples of {self.path}.data() have the fields {', '.join(names)}.")
+        layout, mapping = self.layouts[names]
+        given = tree_unflatten(
+            [from_bytes(batch[k]) if k.endswith(TEXT) else batch[k] for k in names], layout
+        )
+        return mapping(given) if mapping else given
 
     def spread(self, split: str, most: int, most_bytes: int) -> list[int]:
         """Evenly spaced indices, of as many samples as the two limits allow."""
         size = sum(value.nbytes for value in self.fixed(split, [0]).values())
         return evenly(len(self.sets[split]), min(most, max(most_bytes // max(size, 1), FEWEST_READ)))
 
+    def singly(self, split: str, indices: list[int]) -> Iterator[Batch]:
+        """Yield each of these samples as a batch. Call it inside `seeded`."""
+        return (self.collated(split, [sample]) for sample in self.read(split, fixed_reads(split, indices)))
+
     def digests(self, split: str, most: int) -> list[str]:
         with seeded(0):
-            samples = self.read(split, fixed_reads(split, self.spread(split, most, IDENTIFYING_BYTES)))
-            return [digest_of(self.collated(split, [sample]).values()) for sample in samples]
+            samples = self.singly(split, self.spread(split, most, IDENTIFYING_BYTES))
+            return [digest_of(sample.values()) for sample in samples]
 
     @cached_property
     def identity(self) -> dict[str, Sequence[Any]]:
@@ -145,6 +221,46 @@ class Splits:
             for split, samples in self.sets.items()
         }
 
+    @cached_property
+    def extremes(self) -> dict[str, list[int]]:
+        """Of a spread of each split, the samples on which a model is likeliest to fail."""
+        found = {}
+        for split in self.sets:
+            indices = self.spread(split, MOST_IDENTIFYING, IDENTIFYING_BYTES)
+            with seeded(0):
+                traits = np.array([traits_of(sample) for sample in self.singly(split, indices)])
+            found[split] = [indices[row] for row in traits.argmax(0)]
+        return found
+
+
+def traits_of(sample: Batch) -> np.ndarray:
+    """A sample's size, and its counts of values that are not finite, negative integers (as -100) and 0."""
+    traits = np.zeros(4, int)
+    for field in tensors_of(sample).values():
+        values = field.real.float().numpy(force=True)
+        counted = ~np.isfinite(values), (values < 0) & (not field.is_floating_point()), values == 0
+        traits += values.size, *map(np.count_nonzero, counted)
+    return traits
+
+
+def tensors_of(batch: Batch) -> Batch:
+    """The fields that the user's functions get as tensors."""
+    return {
+        name: value for name, value in batch.items() if name != SAMPLE_DIGESTS and not name.endswith(TEXT)
+    }
+
+
+def read(samples: Any, reads: Iterable[Read]) -> Iterator[Any]:
+    """Yield samples, each under its own seed. Call it inside `seeded`, which restores the generators."""
+    for index, seed in reads:
+        seed_all(seed)
+        yield samples[index]
+
+
+def generator_states() -> tuple:
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().tolist()
+
 
 class OwnBatches(Batches):
     def __init__(self, splits: Splits, seed: int, stage: str, batch_size: int) -> None:
@@ -155,6 +271,10 @@ class OwnBatches(Batches):
         seeds = (derive_seed(self.seed, self.stage, "sample", step, position) for position in positions)
         indices = (self.sample_index(step, position) for position in positions)
         return self.splits.batch("train", zip(indices, seeds, strict=True))
+
+    def digest(self, step: int, positions: range, batch: Batch) -> int:
+        fields = {SAMPLE_DIGESTS: batch[SAMPLE_DIGESTS]} if SAMPLE_DIGESTS in batch else batch
+        return super().digest(step, positions, fields)
 
     def sample_index(self, step: int, position: int) -> int:
         if self.epoch_size > MOST_SHUFFLED:
@@ -167,11 +287,12 @@ def fixed_reads(split: str, indices: Iterable[int]) -> Iterator[Read]:
 
     Generators keep 32 bits, so hashed seeds would collide and leak a sample.
     """
-    return ((index, (3 * index + SPLITS.index(split)) * ODD_MULTIPLIER % 2**32) for index in indices)
+    offset = SPLITS.index(split) if split in SPLITS else derive_seed(split)
+    return ((index, (3 * index + offset) * ODD_MULTIPLIER % 2**32) for index in indices)
 
 
 def size_of(batch: Batch) -> int:
-    return len(next(iter(batch.values())))
+    return len(batch.get(SAMPLE_DIGESTS, next(iter(batch.values()))))
 
 
 def digest_of(tensors: Iterable[Tensor]) -> str:
@@ -182,16 +303,22 @@ def digest_of(tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def is_text(field: object) -> bool:
-    return isinstance(field, list | tuple) and bool(field) and all(isinstance(item, str) for item in field)
+def is_plain(field: object) -> bool:
+    """Whether a field is a Python value, or a list of them with one for each sample."""
+    items = field if isinstance(field, list | tuple) and field else [field]
+    return all(isinstance(item, str | int | float | None) for item in items)
 
 
-def as_bytes(texts: Sequence[str]) -> Tensor:
-    """[B,L], padded with the spaces that JSON ignores."""
-    rows = [json.dumps(text).encode() for text in texts]
+def as_bytes(field: Any) -> Tensor:
+    """[B,L] for a list and [L] for one value, padded with the spaces that JSON ignores."""
+    if not isinstance(field, list | tuple):
+        return as_bytes([field])[0]
+    rows = [json.dumps(item).encode() for item in field]
     width = max(map(len, rows))
     return torch.tensor([list(row.ljust(width)) for row in rows], dtype=torch.uint8)
 
 
-def as_text(rows: Tensor) -> list[str]:
-    return [json.loads(bytes(row)) for row in rows.cpu().numpy()]
+def from_bytes(rows: Tensor) -> Any:
+    return (
+        json.loads(bytes(rows.cpu().numpy())) if rows.ndim == 1 else [from_bytes(row) for row in rows.cpu()]
+    )

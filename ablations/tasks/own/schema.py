@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from ablations.config.glossary import Direction, Glossary, Measure
-from ablations.config.rules import SWITCH, TEXT
+from ablations.config.rules import SWITCH, TEXT, Rule, list_of
 from ablations.config.schema import Schema, Values
 from ablations.errors import InputError
 
@@ -13,6 +13,11 @@ BETTER: dict[Direction, set[str]] = {
     "max": {"accuracy", "acc", "top1", "top5", "f1", "iou", "miou", "dice", "psnr", "ssim", "reward"},
     "min": {"loss", "error", "err", "mse", "mae", "nll", "perplexity", "ppl", "bits", "bpc", "bpb"},
 }
+TESTS = list_of(
+    Rule(lambda name: isinstance(name, str) and bool(re.fullmatch(r"[\w-]+", name)), "a name"),
+    "a list of different names besides train, val and test, such as [long]",
+    lambda names: len(set(names) - {"train", "val", "test"}) == len(names),
+)
 
 
 def direction_of(score: str) -> Direction | None:
@@ -42,11 +47,14 @@ def unused(values: Values, interpolated: Collection[str]) -> dict[str, str]:
 SCHEMA = Schema(
     arm_key="own.module",
     glossary=Glossary({"loss": Measure("loss", "min")}, stages={"fit": "Training"}),
-    rules={"own": {"module": TEXT, "allow_leaks": SWITCH}},
+    rules={"own": {"module": TEXT, "tests": TESTS, "allow_leaks": SWITCH, "allow_lookahead": SWITCH}},
     open_sections=("own.options",),
     settle=settle,
     unused=unused,
-    exempt={"own.allow_leaks": "it only decides whether a study may start"},
+    exempt={
+        **dict.fromkeys(["own.allow_leaks", "own.allow_lookahead"], "it decides whether a study may start"),
+        "own.tests": "the data that it gives is hashed for the run, and changes no stage",
+    },
     code_keys=("own.module",),
     weight_keys=("own.options",),
 )

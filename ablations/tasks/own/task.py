@@ -2,30 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
 
 import torch
 import yaml
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from ablations.config.glossary import Glossary, Measure
+from ablations.config.glossary import Glossary, Measure, Subset
 from ablations.config.keys import flatten, plain, with_values
-from ablations.config.schema import Values, imported
+from ablations.config.schema import CONF, Values, imported
+from ablations.data.imagery import evenly
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.models.initialisation import digests
+from ablations.operators.soundness import counted_flops_check, have_failed, soundness_checks
 from ablations.store.study import Check
 from ablations.task import Task, shared
-from ablations.tasks.own.causality import Foresight, causality_checks, foresight
-from ablations.tasks.own.checks import soundness_checks
+from ablations.tasks.own.causality import Lookahead, causality_checks, measure_lookahead
+from ablations.tasks.own.dry_run import dry_run
 from ablations.tasks.own.functions import Functions
 from ablations.tasks.own.leakage import leakage_check
-from ablations.tasks.own.module import OwnModule
-from ablations.tasks.own.samples import OwnBatches, Splits
+from ablations.tasks.own.module import OwnModule, metric_prefixes
+from ablations.tasks.own.samples import SPLITS, OwnBatches
 from ablations.tasks.own.schema import SCHEMA, direction_of
-from ablations.tasks.own.specimen import Specimen
+from ablations.tasks.own.under_test import OwnUnderTest
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
 from ablations.training.signals import process_rank
@@ -43,30 +45,55 @@ class OwnTask(Task):
         if hardware.accelerator == "gpu" and torch.cuda.is_available():
             device = torch.device("cuda", process_rank(config.trainer) % torch.cuda.device_count())
         in_bf16 = device.type == "cuda" and hardware.precision == "bf16"
-        options = yaml.safe_dump(plain(config.own.options))
-        self.specimen: Specimen = shared(
-            specimen_of, (imported("own.module", path), path, options, device, in_bf16)
-        )
-        self.functions, self.splits = self.specimen.functions, self.specimen.splits
+        # A stored config may be older than `own.tests`.
+        options, self.tests = yaml.safe_dump(plain(config.own.options)), tuple(config.own.get("tests", ()))
+        source = imported("own.module", path), path, options, self.tests, device, in_bf16
+        self.subject: OwnUnderTest = shared(under_test, source)
+        self.functions, self.splits = self.subject.functions, self.subject.functions.splits
         self.config = with_values(config, {"own.options": self.functions.options})
-        scores = self.specimen.score_names
-        self.metrics += [f"test/{name}" for name in scores]
+        self.dry_run = found = shared(dry_run, self.subject)  # held, so that all seeds share it
+        self.corrections = found.corrections
+        self.refuse_replaced(found.replaced_settings)
+        names = ["loss", *found.score_names]
+        self.metrics = [
+            f"{prefix}/{name}" for prefix in metric_prefixes(self.tests).values() for name in names
+        ]
+        given = self.functions.given
         self.schema = replace(
             SCHEMA,
-            glossary=SCHEMA.glossary | self.glossary_of(scores),
-            batch_keys=("own.module", *(f"own.options.{key}" for key in self.functions.given["data"])),
+            glossary=SCHEMA.glossary | self.glossary_of(found.score_names),
+            batch_keys=("own.module", *(f"own.options.{key}" for key in given["data"])),
+            recipe_keys=tuple(
+                f"own.options.{key}"
+                for key in self.functions.options
+                if key not in given["model"] | given["data"]
+            ),
         )
+        if self.functions.has("schedule"):
+            steps = self.recipe("fit", 0).steps
+            if not sum(self.functions.number("schedule", step, steps) for step in evenly(steps, 64)):
+                raise InputError(f"{path}.schedule() gives 0 at every step, so nothing would be learned.")
+
+    def refuse_replaced(self, settings: dict[str, str]) -> None:
+        """Refuse a changed setting of the stage if one of the user's functions takes its place."""
+        defaults = stage_defaults()
+        for key, function in settings.items():
+            if plain(self.config.fit[key]) != defaults[key]:
+                raise InputError(
+                    f"fit.{key} is not used, since {self.functions.path}.{function}() sets that itself. "
+                    "Leave it out, or let the function take it."
+                )
 
     def glossary_of(self, scores: list[str]) -> Glossary:
         """A glossary of the scores whose better direction is known."""
         plan, measures = plain(self.config.plan), {}
         for name in scores:
-            planned = f"test/{name}" in flatten({"metric": plan["metric"]}).values()
+            planned = any(str(one).endswith(f"/{name}") for one in flatten({"": plan["metric"]}).values())
             if direction := (planned and plan["direction"]) or direction_of(name):
                 measures[name] = Measure(name, direction)
             elif planned:
                 raise InputError(f"Is more {name} better? Say so with plan.direction=max, or min.")
-        return Glossary(measures)
+        return Glossary(measures, {name: Subset("test set", name) for name in self.tests})
 
     def batches(self, stage: str) -> OwnBatches:
         return OwnBatches(self.splits, self.config.seed, stage, self.config[stage].batch_size)
@@ -79,49 +106,72 @@ class OwnTask(Task):
         module.to(device)
 
     def data_identity(self, stage: str) -> Values:
-        return self.splits.identity
+        return {split: self.splits.identity[split] for split in SPLITS}
+
+    def test_identity(self) -> Values | None:
+        return {split: self.splits.identity[split] for split in self.tests} or None
 
     def data_fingerprint(self) -> str:
         """A digest of the held-out samples alone, so that arms that augment differently still pair."""
-        return fingerprint({split: self.splits.identity[split] for split in ("val", "test")})
+        return fingerprint({split: own for split, own in self.splits.identity.items() if split != "train"})
 
-    @cached_property
-    def foresight(self) -> Foresight:
-        return foresight(self.specimen)
+    def validation_metric(self, stage: str, test_metric: str) -> str:
+        return f"val/{test_metric.rpartition('/')[2]}"
 
     def model_checks(self) -> list[Check]:
-        checks = soundness_checks(self.specimen)
-        return (
-            checks if any(check.outcome == "failed" for check in checks) else [*checks, self.foresight.check]
+        checks = soundness_checks(self.subject)
+        if have_failed(checks):
+            return checks
+        stated_by = "flops" if self.functions.has("flops") else None
+        flops = counted_flops_check(
+            self.subject.count.unseen, stated_by, "write flops(model), for one sample"
         )
+        return [*checks, flops, self.lookahead.check]
+
+    @cached_property
+    def lookahead(self) -> Lookahead:
+        return measure_lookahead(self.subject)
 
     def checks(self, module: StageModule) -> list[Check]:
-        check = shared(leakage_check, self.splits)
-        if check.outcome == "failed" and self.config.own.allow_leaks:
-            return [Check("Leakage", "warning", check.detail.partition(" If ")[0])]
-        return [check]
+        return [allowed_if(self.config.own.allow_leaks, shared(leakage_check, self.splits))]
 
     def group_checks(self, arms: Mapping[str, Task]) -> list[Check]:
-        own = {label: task.foresight for label, task in arms.items() if isinstance(task, OwnTask)}
-        checks, first = list(causality_checks(own)), next(iter(arms))
+        own = {label: task.lookahead for label, task in arms.items() if isinstance(task, OwnTask)}
+        checks = [allowed_if(self.config.own.allow_lookahead, check) for check in causality_checks(own)]
         if others := [label for label in arms if arms[label].data_fingerprint() != self.data_fingerprint()]:
             detail = (
-                f"{others[0]} is scored on other samples than {first}, so their scores do not compare. Let "
-                "options change only the split train, or keep them apart with plan.by=[own.options.NAME]."
+                f"{others[0]} is scored on other samples than {next(iter(arms))}, so their scores do not "
+                "compare. Let options change only the split train, or keep them apart with "
+                "plan.by=[own.options.NAME]."
             )
             checks.append(Check("Data", "failed", detail))
         return checks
 
     def costs(self, module: StageModule) -> dict[str, float]:
-        return {"flops": flops} if (flops := self.specimen.count.flops) else {}
+        stated = self.functions.has("flops")
+        flops = self.functions.number("flops", module.network) if stated else self.subject.count.flops
+        return {"flops": flops} if flops else {}
 
     def unverified_costs(self, module: StageModule) -> list[str]:
-        return ["flops"] if self.specimen.count.unseen else []
+        return ["flops"] if self.functions.has("flops") or self.subject.count.unseen else []
+
+    def stated_costs(self, module: StageModule) -> list[str]:
+        return ["flops"] if self.functions.has("flops") else []
 
 
-def specimen_of(source: tuple[ModuleType, str, str, torch.device, bool]) -> Specimen:
+def allowed_if(allowed: bool, check: Check) -> Check:
+    """A failure as a warning without its remedies, if the user has allowed it."""
+    if allowed and check.outcome == "failed":
+        return Check(check.name, "warning", check.detail.partition(" If ")[0])
+    return check
+
+
+@cache
+def stage_defaults() -> Values:
+    return plain(OmegaConf.load(CONF / "stage/default.yaml"))
+
+
+def under_test(source: tuple[ModuleType, str, str, tuple[str, ...], torch.device, bool]) -> OwnUnderTest:
     """The module itself is part of `source`, so that edited code is never taken for the old."""
-    module, path, options, device, in_bf16 = source
-    functions = Functions(path, yaml.safe_load(options))
-    splits = shared(Splits, (module.data, path, yaml.safe_dump(functions.given["data"])))
-    return Specimen(functions, splits, device, in_bf16)
+    _, path, options, tests, device, in_bf16 = source
+    return OwnUnderTest(Functions(path, yaml.safe_load(options), tests), device, in_bf16)

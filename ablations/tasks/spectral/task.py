@@ -23,6 +23,7 @@ from ablations.models.spectral.encoder import SpectralEncoder
 from ablations.models.spectral.heads import READOUTS, Classifier, Segmenter
 from ablations.models.spectral.transformer import GLOBAL_SUMMARY, REAL_TOKENS, Architecture, GridTransformer
 from ablations.models.spectral.upsampling import UpsamplingHead
+from ablations.operators.checks import size_checks
 from ablations.operators.grid_task import GridTask
 from ablations.operators.reach import head_check
 from ablations.operators.shipped_checks import scale_checks, structure_checks
@@ -232,9 +233,15 @@ class SpectralTask(GridTask):
 
     def head_checks(self) -> list[Check]:
         read = GLOBAL_SUMMARY if self.multi_label else READOUTS[self.config.finetune.readout]
-        if "finetune" not in self.stages or read == REAL_TOKENS or self.selects_tiles:
+        if self.selects_tiles:
             return []
-        return [head_check(self.specimen(self.config, self.hardware), read)]
+        subject = self.under_test(self.config, self.hardware)
+        counts = {len(bands) for bands in self.imagery.band_sets.values()}  # the test shows each set whole
+        if failures := [
+            check for count in sorted(counts, reverse=True) for check in size_checks(subject, count)
+        ]:
+            return failures[:1]
+        return [] if "finetune" not in self.stages or read == REAL_TOKENS else [head_check(subject, read)]
 
     def overlap(self) -> list[str]:
         """What fixed masks let training see of the test pixels."""
