@@ -16,6 +16,7 @@ NAMES = (
     "steps",
     "memory",
     "harness",
+    "own",
     "scaling",
     "data",
     "report",
