@@ -28,6 +28,8 @@ def corrections(networks: Iterable[nn.Module], config: DictConfig) -> dict[str, 
     """The corrections of a run whose networks hold a user's operator."""
     model = nn.ModuleList(networks)
     found = model_corrections(model)
+    if any(isinstance(part, Mixer) for part in model.modules()):  # its initialisation never followed names
+        found.pop("compiled", None)
     if given := [name for part in model.modules() if isinstance(part, Mixer) for name in part.newly_given]:
         found["arguments"] = f"the mixer was not given {', '.join(dict.fromkeys(given))}"
     decays = any(config[stage].weight_decay for stage in config.task.stages)

@@ -10,7 +10,7 @@ from ablations.models.attention import FORMULAS, flops_source, is_shipped, own_f
 from ablations.models.attention.mixer import Mixer, auxiliary_loss_error, is_loss
 from ablations.models.attention.signatures import OperatorError
 from ablations.models.counting import FLOPS_TOLERANCE
-from ablations.operators.soundness import counted_flops_check, have_failed, soundness_checks
+from ablations.operators.soundness import counted_flops_check, soundness_checks
 from ablations.operators.under_test import OperatorUnderTest
 from ablations.store.study import Check
 
@@ -31,7 +31,7 @@ def check_operator(subject: OperatorUnderTest, baseline: str, baseline_blind: li
         raise
     name = operator.built_as if isinstance(operator, Mixer) else "it"
     checks = [Check("Shapes", "passed", f"{name} keeps the grid's shape."), *soundness_checks(subject)]
-    if have_failed(checks):
+    if any(check.outcome == "failed" for check in checks):
         return checks
     return [*checks, flops_check(subject), position_check(subject, baseline, baseline_blind)]
 

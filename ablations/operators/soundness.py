@@ -97,10 +97,6 @@ def soundness_checks(subject: ModelUnderTest) -> list[Check]:
         return [gradients, sample_check(subject, model), repeats, seed]
 
 
-def have_failed(checks: list[Check]) -> bool:
-    return any(check.outcome == "failed" for check in checks)
-
-
 def gradient_check(subject: ModelUnderTest) -> Check:
     model, batch = subject.build(0), subject.batch()
     wanted = {

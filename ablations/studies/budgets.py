@@ -32,7 +32,7 @@ def stage_flops(run: Run) -> dict[str, tuple[int, float]]:
         if not (flops := task.costs(module).get("flops")) or "flops" in unknown:
             raise InputError(
                 f"plan.match=flops cannot be met: the FLOPs of {run.config.arm} are unverified.\n"
-                "An operator may state them in a method flops() (docs/adding-an-arm.md#flops)."
+                "State them in a method flops(), or a function flops(model) (docs/adding-an-arm.md#flops)."
             )
         found[stage] = task.recipe(stage, run.lrs(stage)[0]).steps, flops * run.config[stage].batch_size
     return found

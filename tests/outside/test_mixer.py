@@ -93,6 +93,13 @@ def test_a_mark_takes_away_the_decay_and_nothing_else(optimizer):
     assert_close(other.map.weight - one.map.weight, 0.05 * start)
 
 
+def test_a_file_stands_for_its_class_of_the_same_name(tmp_path, monkeypatch):
+    (tmp_path / "scans").mkdir()
+    (tmp_path / "scans/PerToken.py").write_text(f"from {HOME} import PerToken")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert Mixer(32, 4, module="scans.PerToken").built_as == "PerToken(dim=32)"
+
+
 def test_timms_names_are_followed():
     model = VisionTransformer(img_size=8, patch_size=4, embed_dim=8, depth=1, num_heads=1)
     assert marked_matrices(model).keys() == {"cls_token", "pos_embed"}

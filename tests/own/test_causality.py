@@ -95,6 +95,12 @@ def loss(model, batch):
     assert task_of(mixer="all").lookahead.check.outcome == "not applicable"
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_scripted_model_is_measured():
+    write("def model(): return torch.jit.script(nn.Embedding(SYMBOLS, SYMBOLS))")
+    assert task_of().lookahead.check.outcome == "passed"
+
+
 def test_looking_ahead_can_be_the_comparison(capsys):
     check("own.allow_lookahead=true", mixer="mean,all")
     assert "Causality warning" in said(capsys)

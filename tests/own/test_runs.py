@@ -3,6 +3,7 @@
 import re
 import shlex
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import ablations
+from ablations.reports.colours import PALETTE, assign_colours
 from ablations.store.result import read_result
 from ablations.store.study import find_study
 from tests.commands import QUICK, ROOT, call, evaluate, finish, only_run, spawn, train_command
@@ -142,6 +144,9 @@ def test_arms_that_differ_in_augmentation_or_start_are_still_paired(capsys):
     arms = "plan.arms={plain:[],augmented:['+own.options.augment=true'],wide:['+own.options.std=0.1']}"
     found = study(arms)
     assert [row["n"] for row in found.comparisons] == [1, 1]
+    stored = find_study(Path("runs"))
+    labelled = replace(stored, runs=[replace(run, label=f"toy kind={run.label}") for run in stored.runs])
+    assert set(assign_colours(labelled).values()) < set(PALETTE)  # and no shades of one
     shown = said(capsys)
     assert "Batches varies by plan" in shown and "Start warning 3 of 4 shared parameters" in shown
     assert "Caution: The Start check before the study gave a warning" in shown and "failed" not in shown

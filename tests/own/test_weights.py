@@ -42,6 +42,11 @@ MEAN_AND_COUNT = """
 def loss(model, batch):
     return F.cross_entropy(logits(model, batch), batch["y"]), sum(batch["lengths"])
 """
+MASKED_BY_HAND = """
+def loss(model, batch):
+    losses = F.cross_entropy(logits(model, batch), batch["y"].clamp(min=0), reduction="none")
+    return losses.masked_fill_(batch["y"] < 0, 0).mean(1)
+"""
 WORDS = "fit.lr=1", "evaluation.test_samples=null", "+own.options.std=0.3"
 
 
@@ -79,6 +84,8 @@ def test_a_weighted_run_ignores_how_batches_are_cut():
     ("added", "message"),
     [
         ("loss = each", "(losses, weights)"),
+        (MASKED_BY_HAND, "(losses, weights)"),
+        ("usual = model\ndef model(std): return usual('next', std=std)", "Causality: its early"),
         ("def loss(model, batch): return each(model, batch).mean(1)", "(losses, weights)"),
         ("def loss(model, b): return logits(model, b)[:, 0].square() * (b['y'] >= 0)", "(losses, weights)"),
         ("def scores(model, b): return {'acc': logits(model, b).argmax(1) == b['y']}", "as a pair too"),

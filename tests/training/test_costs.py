@@ -157,6 +157,16 @@ def test_a_worker_of_the_pool_loads_with_its_own_cores(monkeypatch):
     assert count_workers(OmegaConf.create({"workers": "auto", "devices": 1}), True, 99) == 7
 
 
+def test_on_a_gpu_torchs_attention_keeps_no_weights_under_dropout():
+    def most_kept(on_gpu):
+        layer, x, saved = torch.nn.MultiheadAttention(4, 1, 0.1), torch.ones(64, 1, 4), []
+        with FusedKernels(on_gpu), saved_tensors_hooks(saved.append, lambda _: None):
+            layer(x, x, x, need_weights=False)
+        return max(tensor.numel() for tensor in saved)
+
+    assert most_kept(on_gpu=True) < 64 * 64 <= most_kept(on_gpu=False)
+
+
 def test_on_a_card_addcmul_keeps_wide_copies():
     def kept(on_card):
         narrow, saved = torch.ones(3, dtype=torch.bfloat16, requires_grad=True), []

@@ -84,11 +84,12 @@ class Trials:
                 x.clone() for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point()
             )
 
+        hook = nn.Module.register_forward_hook(self.model, keep)  # a scripted module hides this method
         # What BatchNorm's statistics carry is the subject of the Samples check.
-        with self.model.register_forward_hook(keep), Watching(batch_statistics=False) as watching:
+        with hook, Watching(batch_statistics=False) as watching:
             losses = self.subject.run(self.model, batch, training=training)
         by_position = losses if losses.ndim == 2 and len(losses) == SAMPLES else None
-        logits = [call.logits for call in watching.calls if call.logits.ndim in (2, 3)]
+        logits = [one for one in watching.logits if one.ndim in (2, 3)]
         if logits and all(one.shape[:-1] == (SAMPLES,) for one in logits):  # a classifier may read all
             return Pass(by_position, [])
         matrices = [one for one in returned if one.ndim == 2 and by_position is None]

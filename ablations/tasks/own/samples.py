@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import random
 from collections import UserDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +21,7 @@ from ablations.data.imagery import evenly
 from ablations.errors import InputError
 from ablations.models.initialisation import derive_seed
 from ablations.shortages import shortage
+from ablations.tasks.own.pools import divides_one_pool
 from ablations.tasks.own.weighted import described
 from ablations.training.batches import Batch, Batches
 from ablations.training.randomness import seed_all, seeded
@@ -29,7 +29,6 @@ from ablations.training.randomness import seed_all, seeded
 SPLITS = ("train", "val", "test")
 TEXT = " as text"  # ends the name of a field that holds plain values, as the bytes of their JSON
 SAMPLE_DIGESTS = "samples"  # a field beside those of `collate`, whose padding depends on the whole batch
-MAX_DIVISIONS = 32  # loads of a split under other seeds
 MOST_IDENTIFYING, IDENTIFYING_BYTES, FEWEST_READ = 1024, 2**24, 32  # of each split
 READ_TWICE = 8
 ODD_MULTIPLIER = 0x9E3779B1  # scatters whole numbers, and maps no two to one
@@ -51,7 +50,9 @@ class Splits:
         self.drawing: set[str] = set()  # the splits whose loading draws from the global generators
         self.sets = {split: self.load(split) for split in self.seeds}
         self.refuse_random_collate()
-        if self.divides_one_pool():  # as in the user's own script, all splits must then see one division
+        total = sum(len(self.sets[split]) for split in SPLITS)
+        if divides_one_pool(self.contents, self.drawing, total, self.seeds["train"]):
+            # As in the user's own script, all splits must then see one division.
             self.seeds = dict.fromkeys(self.seeds, self.seeds["train"])
             self.sets |= {split: self.load(split) for split in self.drawing - {"train"}}
         for split in self.sets:
@@ -64,32 +65,12 @@ class Splits:
     def call(self, split: str) -> str:
         return f'{self.path}.data("{split}")'
 
-    def divides_one_pool(self) -> bool:
-        """Whether `data` splits fixed samples at random, as opposed to generating them."""
-        total = sum(len(self.sets[split]) for split in SPLITS)
-        most = max(MOST_IDENTIFYING, 4 * math.isqrt(total))
-
-        def contents(samples: Any) -> set[str]:
-            """Under one seed for all, so that augmentation changes a sample alike at any index."""
-            with seeded(0):
-                reads = read(samples, ((index, 0) for index in evenly(len(samples), most)))
-                return {digest_of(self.collated("val", [sample]).values()) for sample in reads}
-
-        def repeats(split: str) -> bool:
-            """Whether other seeds hold out some of the same samples, but not just the same."""
-            seen = contents(self.sets[split])
-            # So many that a pool would repeat a dozen samples.
-            for seed in range(min(math.ceil(math.sqrt(24 * total) / len(seen)), MAX_DIVISIONS)):
-                if not seen.isdisjoint(again := contents(self.load(split, seed))):
-                    return again != seen
-                seen |= again
-            return False
-
-        if not any(repeats(split) for split in SPLITS[1:] if split in self.drawing):
-            return False
-        # A generator of few different samples repeats them too, but one seed gives all its splits the same.
-        val, test = (contents(self.load(split, self.seeds["train"])) for split in SPLITS[1:])
-        return 2 * len(val & test) < min(len(val), len(test))
+    def contents(self, split: str, seed: int | None, most: int) -> set[str]:
+        """Digests of a spread of the split, as it is or as `data` gives it under another seed."""
+        samples = self.sets[split] if seed is None else self.load(split, seed)
+        with seeded(0):  # one seed for all, so that augmentation changes a sample alike at any index
+            reads = read(samples, ((index, 0) for index in evenly(len(samples), most)))
+            return {digest_of(self.collated(split, [sample]).values()) for sample in reads}
 
     def refuse_random_collate(self) -> None:
         found = set()

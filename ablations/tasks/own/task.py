@@ -17,7 +17,7 @@ from ablations.data.imagery import evenly
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.models.initialisation import digests
-from ablations.operators.soundness import counted_flops_check, have_failed, soundness_checks
+from ablations.operators.soundness import counted_flops_check, soundness_checks
 from ablations.store.study import Check
 from ablations.task import Task, shared
 from ablations.tasks.own.causality import Lookahead, causality_checks, measure_lookahead
@@ -120,7 +120,10 @@ class OwnTask(Task):
 
     def model_checks(self) -> list[Check]:
         checks = soundness_checks(self.subject)
-        if have_failed(checks):
+        if failed := [check.name for check in checks if check.outcome == "failed"]:
+            # An arm that sees the future also sees its padding, and that is not the cause to name.
+            if failed == ["Samples"] and self.functions.has("collate") and (seen := self.lookahead.seen):
+                checks.append(Check("Causality", "failed", f"{seen[min(seen)]}, and so on its padding."))
             return checks
         stated_by = "flops" if self.functions.has("flops") else None
         flops = counted_flops_check(
