@@ -130,7 +130,7 @@ class Task(ABC):
         module.to(device)
 
     def most_pieces(self, stage: str) -> int:
-        """How finely a batch may be cut: ranks times accumulated pieces must divide this."""
+        """How finely a batch may be cut: ranks times accumulated micro-batches must divide this."""
         return self.config[stage].batch_size
 
     def validation_metric(self, stage: str, test_metric: str) -> str:

@@ -100,10 +100,10 @@ class GridTask(Task):
         architecture, arm = cls.architecture_and_arm(config)
         with building("model", "attn"):  # a stack refuses heads that are too narrow to rotate
             GridTransformer(replace(architecture, depth=1), arm)
-        on_card = hardware.accelerator == "gpu" and torch.cuda.is_available()
-        device = torch.device("cuda:0" if on_card else "cpu")
+        on_gpu = hardware.accelerator == "gpu" and torch.cuda.is_available()
+        device = torch.device("cuda:0" if on_gpu else "cpu")
         return OperatorUnderTest(
-            architecture, arm, cls.patch_grid(config), device, on_card, cls.bands_to_check(config)
+            architecture, arm, cls.patch_grid(config), device, on_gpu, cls.bands_to_check(config)
         )
 
     @classmethod

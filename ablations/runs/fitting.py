@@ -1,4 +1,4 @@
-"""Will a step fit on the card, and in how many pieces?"""
+"""Will a step fit on the GPU, and in how many micro-batches?"""
 
 import math
 from collections.abc import Collection, Iterator
@@ -11,7 +11,7 @@ from ablations.runs.run import Run
 from ablations.training.memory_estimate import MemoryEstimate, estimate_memory
 
 H100_GB = 80
-USABLE = 0.85  # of a card: the rest is for its context, its allocator's gaps and the estimate's error
+USABLE = 0.85  # of a GPU: the rest is for its context, its allocator's gaps and the estimate's error
 
 ESTIMATES: dict[tuple, MemoryEstimate | None] = {}  # runs share stages
 
@@ -24,7 +24,7 @@ def estimate_of(run: Run, stage: str) -> MemoryEstimate | None:
     return ESTIMATES[key]
 
 
-def card_bytes(run: Run, trains_here: bool) -> float:
+def gpu_bytes(run: Run, trains_here: bool) -> float:
     if stated := run.config.trainer.gpu_memory_gb:
         return stated * 1e9
     return torch.cuda.get_device_properties(0).total_memory if trains_here else H100_GB * 1e9
@@ -35,7 +35,7 @@ def possible_pieces(runs: Collection[Run]) -> Iterator[int]:
     share = math.gcd(
         *(run.task.most_pieces(s) // run.hardware.ranks for run in runs for s in run.task.stages)
     )
-    return (pieces for pieces in range(1, share + 1) if share % pieces == 0)
+    return (accumulate for accumulate in range(1, share + 1) if share % accumulate == 0)
 
 
 def fewest_pieces(runs: Collection[Run], trains_here: bool) -> int:
@@ -48,15 +48,18 @@ def fewest_pieces(runs: Collection[Run], trains_here: bool) -> int:
                     f"The memory of {run.config.arm} cannot be estimated, since its shapes depend on its "
                     "values. Give trainer.accumulate a number."
                 )
-            needs.append((estimate, card_bytes(run, trains_here), f"{stage} of {run.config.arm}"))
-    for pieces in possible_pieces(runs):
+            needs.append((estimate, gpu_bytes(run, trains_here), f"{stage} of {run.config.arm}"))
+    for accumulate in possible_pieces(runs):
         too_large = [
-            (own.total(pieces), card, name) for own, card, name in needs if own.total(pieces) > USABLE * card
+            (own.total(accumulate), capacity, name)
+            for own, capacity, name in needs
+            if own.total(accumulate) > USABLE * capacity
         ]
         if not too_large:
-            return pieces
-    size, card, name = max(too_large)
+            return accumulate
+    size, capacity, name = max(too_large)
     raise InputError(
-        f"Even in {pieces} pieces, {name} needs about {filesize.decimal(size)} of {card / 1e9:.0f} GB.\n"
+        f"Even in {accumulate} micro-batches, {name} needs about {filesize.decimal(size)} of "
+        f"{capacity / 1e9:.0f} GB.\n"
         "Set trainer.activation_checkpointing=true, or use smaller inputs."
     )

@@ -35,7 +35,7 @@ from ablations.task import Task
 
 LOGIN_NODE_SAMPLES = 4
 TROUBLES = {
-    "Memory": "A step would not fit on the card",
+    "Memory": "A step would not fit on the GPU",
     "Cost": "The study may cost more than plan.max_gpu_hours",
     **dict.fromkeys(["Jobs", "Locks"], "The pilot's jobs did not work"),
 }

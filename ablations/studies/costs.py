@@ -11,7 +11,7 @@ import torch
 from rich import filesize
 
 from ablations.console import console, plain_table, say
-from ablations.runs.fitting import USABLE, card_bytes, estimate_of, fewest_pieces
+from ablations.runs.fitting import USABLE, estimate_of, fewest_pieces, gpu_bytes
 from ablations.runs.run import Run
 from ablations.store.study import Check, Outcome, Plan
 from ablations.studies.planning import GridRun, beside_baselines
@@ -61,7 +61,7 @@ def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
         asked = time.perf_counter()
         batch = module.on_device(module.batches.training(step, range(samples)))
         loading.append(time.perf_counter() - asked)
-        for _ in range(2):  # the first warms up: a card's libraries plan anew for each shape
+        for _ in range(2):  # the first warms up: a GPU's libraries plan anew for each shape
             began = time.perf_counter()
             with autocast:
                 loss = module.train().loss(batch)
@@ -84,9 +84,9 @@ def with_accumulation(plan: Plan, runs: list[GridRun], trains_here: bool) -> lis
     arms = [each for each, _ in beside_baselines(plan, runs) if is_automatic(each)]
     if not arms:
         return runs
-    pieces = fewest_pieces([each.run for each in arms], trains_here)
-    say(f"trainer.accumulate=auto comes to {pieces}, for every arm.")
-    changes = {} if pieces == 1 else {"trainer.accumulate": pieces}
+    accumulate = fewest_pieces([each.run for each in arms], trains_here)
+    say(f"trainer.accumulate=auto comes to {accumulate}, for every arm.")
+    changes = {} if accumulate == 1 else {"trainer.accumulate": accumulate}
     return [each.with_values(changes) if is_automatic(each) else each for each in runs]
 
 
@@ -95,10 +95,10 @@ def is_automatic(each: GridRun) -> bool:
 
 
 def memory_checks(runs: list[GridRun], costs: Costs) -> Iterator[Check]:
-    """The Memory check of jobs on cards, from the estimates."""
+    """The Memory check of jobs on GPUs, from the estimates."""
     if (run := runs[0].run).hardware.accelerator != "gpu":
         return
-    card, needs = card_bytes(run, trains_here=False), {}
+    capacity, needs = gpu_bytes(run, trains_here=False), {}
     for (group, label), stages in costs.items():
         for stage, cost in stages.items():
             name = f"{stage} of {label}{group and f' on {group}'}"
@@ -110,21 +110,21 @@ def memory_checks(runs: list[GridRun], costs: Costs) -> Iterator[Check]:
         name = max(needs, key=needs.__getitem__)
         outcome: Outcome = (
             "passed"
-            if needs[name] <= USABLE * card
+            if needs[name] <= USABLE * capacity
             else "warning"
-            if USABLE * needs[name] <= card
+            if USABLE * needs[name] <= capacity
             else "failed"
         )
         fix = (
             ""
             if outcome == "passed"
-            else " Set trainer.accumulate=auto, or for another card trainer.gpu_memory_gb."
+            else " Set trainer.accumulate=auto, or for another GPU trainer.gpu_memory_gb."
         )
         size = filesize.decimal(needs[name])
         yield Check(
             "Memory",
             outcome,
-            f"The largest step, {name}, needs an estimated {size} of {card / 1e9:g} GB.{fix}",
+            f"The largest step, {name}, needs an estimated {size} of {capacity / 1e9:g} GB.{fix}",
         )
 
 

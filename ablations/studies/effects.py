@@ -15,7 +15,7 @@ from ablations.training.randomness import seeded
 
 SAMPLES = 4
 NOT_OF_THE_MODEL = ("data", "trainer", "evaluation")  # nor are the stages' own sections
-GRADIENT_TOLERANCE = 1e-4  # a card adds up gradients in any order
+GRADIENT_TOLERANCE = 1e-4  # a GPU adds up gradients in any order
 
 
 def effect_checks(arms: list[GridRun], starts: list[dict[str, str]], trains_here: bool) -> Iterator[Check]:

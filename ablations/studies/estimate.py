@@ -127,17 +127,17 @@ def cost_check(plan: Plan, runs: list[GridRun], costs: Costs, launcher: Launcher
     if math.isnan(high):
         sentences.append("The task counts no FLOPs, so only `arms check --pilot` can tell the time")
     else:
-        on_cards = first.hardware.accelerator == "gpu"
+        on_gpus = first.hardware.accelerator == "gpu"
         if launcher.trains_here:
             at_once = len(make_slots(first.config.parallel, [each.run for each in runs]))
             sentences.append(f"About {duration(low / at_once, high / at_once)}, {at_once} at a time")
-        if on_cards:
+        if on_gpus:
             sentences.append(f"About {span(low, high, rounded)} GPU-hours")
         elif not launcher.trains_here or first.config.plan.max_gpu_hours:
             sentences.append(f"About {duration(low, high)} on CPUs, summed over all runs and ranks")
         if assumed := next((one.pace for one in most if one.cost.step_seconds is None), None):
             sentences.append(describe_pace(assumed))
-        if on_cards:
+        if on_gpus:
             rate = max(one.cost.sample_bytes * one.samples / one.step_seconds(False) for one in most)
             sentences.append(f"A run's loaders must deliver up to {filesize.decimal(int(rate))} a second")
         sentences.append("Starting, validation and testing come on top")

@@ -48,7 +48,7 @@ def verified_backend(
 
 
 def expected_backend(arm: DictConfig, hardware: Hardware, head_dim: int) -> str:
-    """The back end that will train. A login node has no card to ask, and so assumes a sound one."""
+    """The back end that will train. A login node has no GPU to ask, and so assumes a sound one."""
     if arm.backend != "auto":
         return arm.backend
     slots = math.prod(arm.tile)

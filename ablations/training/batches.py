@@ -112,11 +112,11 @@ def loader(
     make: Callable[[Any], Batch], requests: Sequence[Any], trainer: DictConfig, device: torch.device
 ) -> DataLoader:
     """Yields `make(request)` for each request in order; pass each item through `received`."""
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     return DataLoader(
         Requests(make, requests),
         batch_size=None,
-        num_workers=count_workers(trainer, on_card, len(requests)),
-        pin_memory=on_card,
+        num_workers=count_workers(trainer, on_gpu, len(requests)),
+        pin_memory=on_gpu,
         worker_init_fn=prepare_worker,
     )

@@ -42,7 +42,7 @@ class History:
     callbacks: list[str] = field(default_factory=list)  # likewise, the class of each callback
     step_seconds: list[float] = field(default_factory=list)  # the mean of each logging interval
     wait_seconds: list[float] = field(default_factory=list)  # likewise: for data, and no part of a step
-    busy_seconds: list[float] = field(default_factory=list)  # likewise: while a card ran a kernel
+    busy_seconds: list[float] = field(default_factory=list)  # likewise: while a GPU ran a kernel
     seconds: float = 0.0
     loss_sum: float = 0.0  # over the steps since the last point
     consumed: int | None = None  # a digest of all batches so far; None if the first ones were not recorded
@@ -115,9 +115,9 @@ class Loop(Callback):
         return scores
 
     def fit(self, loggers: list[Any]) -> None:
-        module, settings, pieces = self.module, self.settings, self.settings.accumulate
-        make = partial(micro_batch, module.batches, pieces, self.ranks.rank, self.ranks.size)
-        requests = range(module.step * pieces, module.recipe.steps * pieces)
+        module, settings, accumulate = self.module, self.settings, self.settings.accumulate
+        make = partial(micro_batch, module.batches, accumulate, self.ranks.rank, self.ranks.size)
+        requests = range(module.step * accumulate, module.recipe.steps * accumulate)
         features: dict[str, Any] = {"barebones": True}
         if self.callbacks or loggers:
             features = {
@@ -132,11 +132,11 @@ class Loop(Callback):
             **features,
             default_root_dir=self.folder,
             max_epochs=1,
-            accumulate_grad_batches=pieces,
+            accumulate_grad_batches=accumulate,
             callbacks=[self, *self.callbacks],
             use_distributed_sampler=False,
         )
-        # It would drain the card before each micro-batch. The ranks agree on stopping in `end_step`.
+        # It would drain the GPU before each micro-batch. The ranks agree on stopping in `end_step`.
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         trainer.fit(module.train(), loader(make, requests, settings, self.ranks.device))
         if self.callbacks and not self.stopped_by and self.final_weights != digests(module.network):
@@ -256,10 +256,10 @@ class Loop(Callback):
         return points
 
 
-def micro_batch(batches: Batches, pieces: int, rank: int, ranks: int, index: int) -> dict[str, Any]:
-    step, piece = divmod(index, pieces)
-    size = batches.batch_size // (pieces * ranks)
-    first = (rank * pieces + piece) * size
+def micro_batch(batches: Batches, accumulate: int, rank: int, ranks: int, index: int) -> dict[str, Any]:
+    step, part = divmod(index, accumulate)
+    size = batches.batch_size // (accumulate * ranks)
+    first = (rank * accumulate + part) * size
     positions = range(first, first + size)
     batch = batches.training(step, positions)
     return {**batch, DIGEST: batches.digest(step, positions, batch)}

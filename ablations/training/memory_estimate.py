@@ -1,4 +1,4 @@
-"""A training step's peak memory, from tensors that hold no data. It needs neither the card nor the memory."""
+"""A training step's peak memory, from tensors that hold no data. It needs neither the GPU nor the memory."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -26,17 +26,17 @@ class MemoryEstimate(NamedTuple):
     step: int  # the peak on top of them, for a device's whole share of a batch
     calls: int  # the kernels that the host must launch for it
 
-    def total(self, pieces: int) -> int:
-        # While pieces add up, the gradients last too. They take a third of what Adam's weights do.
-        return self.lasting + self.step // pieces + (self.lasting // 3 if pieces > 1 else 0)
+    def total(self, accumulate: int) -> int:
+        # While micro-batches add up, the gradients last too. They take a third of what Adam's weights do.
+        return self.lasting + self.step // accumulate + (self.lasting // 3 if accumulate > 1 else 0)
 
 
 class FusedKernels(TorchFunctionMode):
-    """Makes the CPU's operators keep for the backward pass what a card's would."""
+    """Makes the CPU's operators keep for the backward pass what a GPU's would."""
 
-    def __init__(self, on_card: bool) -> None:
+    def __init__(self, on_gpu: bool) -> None:
         super().__init__()
-        self.on_card = on_card
+        self.on_gpu = on_gpu
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -44,15 +44,15 @@ class FusedKernels(TorchFunctionMode):
             return F.scaled_dot_product_attention(*(x.contiguous() for x in args[:3]))
         if func is Tensor.__int__:  # a seed
             return 0
-        if self.on_card and func is F.scaled_dot_product_attention:  # dropout unfuses it only on a CPU
+        if self.on_gpu and func is F.scaled_dot_product_attention:  # dropout unfuses it only on a CPU
             return func(*args[:4], **kwargs | {"dropout_p": 0.0})
-        if self.on_card and func is F.multi_head_attention_forward and not kwargs["need_weights"]:
+        if self.on_gpu and func is F.multi_head_attention_forward and not kwargs["need_weights"]:
             return func(*args, **kwargs | {"training": False})  # likewise; a mode sees no call inside it
-        if self.on_card and func is F.dropout and kwargs["training"] and kwargs["p"]:  # a mask of bytes
+        if self.on_gpu and func is F.dropout and kwargs["training"] and kwargs["p"]:  # a mask of bytes
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
-        if self.on_card and func in (F.layer_norm, F.softmax, Tensor.softmax):  # CUDA's autocast widens these
+        if self.on_gpu and func in (F.layer_norm, F.softmax, Tensor.softmax):  # CUDA's autocast widens these
             return func(args[0].float(), *args[1:], **kwargs)
-        if self.on_card and func is torch.addcmul:  # and gives all of these the widest type
+        if self.on_gpu and func is torch.addcmul:  # and gives all of these the widest type
             widest = reduce(torch.promote_types, (x.dtype for x in args))
             return func(*(x.to(widest) for x in args), **kwargs)
         return func(*args, **kwargs)

@@ -35,7 +35,7 @@ class StageModule(LightningModule, ABC):
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor:
-        """The loss, as a mean over samples, so that ranks and pieces of a batch change nothing."""
+        """The loss, as a mean over samples, so that ranks and micro-batches of a batch change nothing."""
 
     @abstractmethod
     def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
@@ -84,7 +84,7 @@ class StageModule(LightningModule, ABC):
             seed_device(self.device, self.seed_of("dropout", name))
 
     def seed_of(self, purpose: str, *name: str) -> int:
-        """A seed for this rank's present piece of this step's batch."""
+        """A seed for this rank's present micro-batch of this step's batch."""
         place = self.step, self.global_rank, self.micro_batch
         return derive_seed(self.batches.seed, self.batches.stage, purpose, *place, *name)
 

@@ -13,11 +13,11 @@ from ablations.training.signals import STOP_SIGNALS
 MOST_WORKERS = 16  # each holds two batches in shared memory
 
 
-def count_workers(trainer: DictConfig, on_card: bool, requests: int) -> int:
-    """The loader's workers. `auto` takes all of a rank's cores but one for a card, and none on a CPU."""
+def count_workers(trainer: DictConfig, on_gpu: bool, requests: int) -> int:
+    """The loader's workers. `auto` takes all of a rank's cores but one for a GPU, and none on a CPU."""
     if trainer.workers != "auto":
         return trainer.workers
-    if not on_card:
+    if not on_gpu:
         return 0
     allowed = len(os.sched_getaffinity(0))  # a worker of the pool has only a part of its job's
     cores = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed // trainer.devices), allowed)

@@ -33,6 +33,21 @@ def check(*overrides):
     arms("check", "-cd", "mine", *TASK, "pooling=max,mean", *overrides)
 
 
+def test_a_run_whose_marks_were_ignored_is_not_reused(monkeypatch):
+    marked = """
+usual = Pooling.__init__
+def init(self, *arguments):
+    usual(self, *arguments)
+    next(self.parameters())._optim = {"lr": 0.0}
+Pooling.__init__ = init
+"""
+    Path("largest.py").write_text(Path("largest.py").read_text() + marked)
+    with monkeypatch.context() as patch:
+        patch.setattr("ablations.runs.run.model_corrections", lambda model: {})
+        before = train()
+    assert (after := train()).folder != before.folder and after.fingerprints.corrections == ["optim"]
+
+
 def test_the_manual_shows_this_task():
     page = (ROOT / "docs/adding-a-task.md").read_text()
     assert all((HERE / name).read_text() in page for name in ("largest.py", "mine/task/largest.yaml"))

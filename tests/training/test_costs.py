@@ -101,13 +101,13 @@ def test_auto_takes_the_fewest_pieces_in_which_every_arm_fits():
     card = small.total(1) + 1
     assert large.total(1) > card and pieces(card, "none") == 1
     assert pieces(card, "none", "axial") == min(n for n in (2, 4, 8) if large.total(n) <= card)
-    with pytest.raises(ablations.InputError, match="Even in 16 pieces, finetune of axial"):
+    with pytest.raises(ablations.InputError, match="Even in 16 micro-batches, finetune of axial"):
         pieces(small.lasting, "none", "axial")
 
 
 def test_a_study_that_cannot_fit_is_refused_before_submission_and_auto_mends_it(capsys):
     study = ("attn=less,full", *ON_CARD, "hydra/launcher=slurm_h100", "trainer.gpu_memory_gb=0.005")
-    assert "would not fit on the card" in refusal(arms, "check", *study)
+    assert "would not fit on the GPU" in refusal(arms, "check", *study)
     capsys.readouterr()
     arms("check", *study, "trainer.accumulate=auto")
     output = capsys.readouterr().out
@@ -115,7 +115,7 @@ def test_a_study_that_cannot_fit_is_refused_before_submission_and_auto_mends_it(
 
 
 @pytest.mark.parametrize(
-    ("workers", "on_card", "cores", "requests", "expected"),
+    ("workers", "on_gpu", "cores", "requests", "expected"),
     [
         ("auto", True, 8, 99, 7),
         ("auto", True, 64, 99, 16),
@@ -124,10 +124,10 @@ def test_a_study_that_cannot_fit_is_refused_before_submission_and_auto_mends_it(
         (3, False, 1, 99, 3),
     ],
 )
-def test_workers_follow_the_jobs_cores(monkeypatch, workers, on_card, cores, requests, expected):
+def test_workers_follow_the_jobs_cores(monkeypatch, workers, on_gpu, cores, requests, expected):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", str(cores))
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64))
-    assert count_workers(OmegaConf.create({"workers": workers, "devices": 4}), on_card, requests) == expected
+    assert count_workers(OmegaConf.create({"workers": workers, "devices": 4}), on_gpu, requests) == expected
 
 
 @pytest.mark.parametrize(
@@ -168,13 +168,13 @@ def test_on_a_gpu_torchs_attention_keeps_no_weights_under_dropout():
 
 
 def test_on_a_card_addcmul_keeps_wide_copies():
-    def kept(on_card):
+    def kept(on_gpu):
         narrow, saved = torch.ones(3, dtype=torch.bfloat16, requires_grad=True), []
-        with FusedKernels(on_card), saved_tensors_hooks(saved.append, lambda _: None):
+        with FusedKernels(on_gpu), saved_tensors_hooks(saved.append, lambda _: None):
             torch.addcmul(torch.ones(3), narrow, torch.ones(3, requires_grad=True))
         return {tensor.dtype for tensor in saved}
 
-    assert kept(on_card=True) == {torch.float32} < kept(on_card=False)
+    assert kept(on_gpu=True) == {torch.float32} < kept(on_gpu=False)
 
 
 def test_a_step_is_timed_only_once_its_shape_has_been_seen(monkeypatch):
