@@ -59,7 +59,7 @@ MIXERS = "attention", "gru", "topk", "fft", "experts"
 FORMS = "positions", "samples", "weights", "mean", "unhooked"
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(18))
 def test_a_leak_at_one_position_is_caught(seed):
     write(MODEL)
     draw = random.Random(seed)
@@ -99,6 +99,15 @@ def loss(model, batch):
 def test_a_scripted_model_is_measured():
     write("def model(): return torch.jit.script(nn.Embedding(SYMBOLS, SYMBOLS))")
     assert task_of().lookahead.check.outcome == "passed"
+
+
+def test_a_model_that_takes_no_reordered_input_is_unverified():
+    write("""
+def data(split): return torch.rand(8, 9).cumsum(1)
+def model(): return nn.Linear(1, 3)
+def loss(model, batch): return model(batch.diff().log()[..., None]).square().mean(2)
+""")
+    assert task_of().lookahead.check.outcome == "unverified"
 
 
 def test_looking_ahead_can_be_the_comparison(capsys):

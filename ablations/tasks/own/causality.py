@@ -4,6 +4,7 @@ Gradients could not show this, since a choice of tokens or blocks has none.
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,8 +20,9 @@ from ablations.tasks.own.watching import Watching
 from ablations.training.batches import Batch
 
 MIN_LENGTH = 4  # positions
+LAYOUTS = {2: [(0, 1)], 3: [(0, 1), (1, 0), (0, 2)]}  # where an output may have its samples and positions
 TRIALS = 16  # sequences for each cut, since one change need not flip a choice
-CPU_SECONDS, MIN_CUTS = 4.5, 8  # a large model gets as many cuts as fit the time, and at least this many
+CPU_SECONDS, MIN_CUTS = 4.0, 8  # a large model gets as many cuts as fit the time, and at least this many
 
 
 class Lookahead(NamedTuple):
@@ -58,7 +60,7 @@ class Sequence(NamedTuple):
                     ]
                 readings += [
                     output.movedim(axes, (0, 1))
-                    for axes in [(0, 1), (1, 0), (0, 2)][: output.ndim * 2 - 3]
+                    for axes in LAYOUTS[output.ndim]
                     if (output.shape[axes[0]], output.shape[axes[1]]) == (SAMPLES, length)
                 ]
             if readings:
@@ -75,6 +77,7 @@ class Trials:
     subject: OwnUnderTest
     model: nn.Module
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+    comparisons: Counter[bool] = field(default_factory=Counter)  # by whether they were valid
 
     def run(self, batch: Batch, training: bool) -> Pass:
         returned: list[Tensor] = []
@@ -107,7 +110,9 @@ class Trials:
         """What differs before the cuts: the losses, only the outputs, or nothing."""
 
         def differ(old: Tensor, new: Tensor, ends: Tensor) -> bool:
-            if old.shape != new.shape or new.isnan().any():  # a NaN passes through any mask
+            valid = old.shape == new.shape and torch.equal(new.isnan(), old.isnan())  # a NaN passes any mask
+            self.comparisons[valid] += 1
+            if not valid:
                 return False
             early = before(ends, old, axis=1)
             return not self.subject.agree(new.where(early, 0), old.where(early, 0))
@@ -132,9 +137,9 @@ class Trials:
     def search(self, batch: Batch, sequence: Sequence, training: bool, seconds: float) -> tuple[str, int]:
         """What the first leak moves, or "", and how many different cuts were tried."""
         length, tried, deadline = sequence.length, set[int](), time.thread_time() + seconds
-        sizes = batch[sequence.name].shape[not sequence.axis :][:1]  # of the axis of samples, if there is one
+        has_samples = SAMPLES in batch[sequence.name].shape[: 1 if sequence.axis else 2]
         # Only in evaluation are samples known to stay apart, so that each can have a cut of its own.
-        together = SAMPLES if not training and sizes == (SAMPLES,) else 1
+        together = SAMPLES if not training and has_samples else 1
         for _ in range(TRIALS * together // SAMPLES):
             usual = self.run(batch, training)
             # Neighbours first, since attention within chunks may end at one of them, and then both ends.
@@ -181,6 +186,8 @@ def measure_lookahead(subject: OwnUnderTest) -> Lookahead:
             "That is right for a model that looks both ways, and wrong for one that predicts the next token."
         )
         return Lookahead(Check("Causality", "warning", f"{seen[min(seen)]}. {detail}"), seen)
+    if trials.comparisons[False] >= trials.comparisons[True]:
+        return Lookahead(Check("Causality", "unverified", "it gives NaN once its tokens are reordered."))
     if not any((batch[one.name] != batch[one.name].roll(1, one.axis)).any() for one in sequences):
         return Lookahead(Check("Causality", "unverified", "its samples are the same at all positions."))
     return Lookahead(Check("Causality", "passed", f"early positions do not depend on later ones{coverage}."))
