@@ -1,19 +1,19 @@
 """Attention from each query tile to a list of key tiles, and the choice of the back end that computes it."""
 
-from importlib import import_module
+from collections.abc import Callable
+from operator import index
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ablations.kernels.backends import Workload, triton_support, vsa_adapter
+from ablations.kernels.backends import Workload, gathered, reference, triton_support, vsa_adapter
+from ablations.kernels.compiling import refuse
 from ablations.kernels.settings import check_backend_name
 
-_MODULES = {"reference": "reference", "torch": "gathered", "triton": "triton_launch", "vsa": "vsa_adapter"}
 _OBSTACLES = {"triton": triton_support.obstacle, "vsa": vsa_adapter.obstacle}
 
 
-@torch.compiler.disable
 def block_sparse_attention(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor, *, backend: str = "auto"
 ) -> Tensor:
@@ -26,14 +26,16 @@ def block_sparse_attention(
     check_alike(q=q)
     check_alike(k=k, v=v)
     _check_layout(q, k, indices, kv_sizes)
-    _check_lists(indices, kv_sizes, slots=k.shape[2] // len(kv_sizes))
-    if backend == "vsa" and (indices[..., 0] < 0).any():
-        raise ValueError(
+    _check_lists(indices, kv_sizes, slots=index(k.shape[2] // len(kv_sizes)))
+    if backend == "vsa":
+        empty = (
             "ltm.backend=vsa cannot take a query tile with no key tile.\nList one, or use ltm.backend=auto."
         )
+        refuse({empty: indices[..., 0] < 0})
     return attend(q, k, v, indices, kv_sizes, backend)
 
 
+@torch.compiler.assume_constant_result
 def resolve_backend(
     name: str,
     *,
@@ -67,14 +69,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor, b
         backend,
         device=q.device,
         dtype=dtype,
-        head_dim=q.shape[3],
-        tile_slots=k.shape[2] // len(kv_sizes),
-        batch=q.shape[0],
-        same_length=q.shape[2] == k.shape[2],
+        head_dim=index(q.shape[3]),  # a number, even where the compiler holds a symbol
+        tile_slots=index(k.shape[2] // len(kv_sizes)),
+        same_length=backend != "vsa" or index(q.shape[2]) == index(k.shape[2]),
     )
-    attention = import_module(f"ablations.kernels.backends.{_MODULES[backend]}").attention
     with torch.autocast(q.device.type, enabled=False):
-        return attention(*(x.to(dtype).contiguous() for x in (q, k, v)), indices, kv_sizes)
+        return _kernel(backend)(*(x.to(dtype).contiguous() for x in (q, k, v)), indices, kv_sizes)
+
+
+def _kernel(backend: str) -> Callable[..., Tensor]:
+    if backend == "triton":
+        from ablations.kernels.backends.triton_launch import attention
+
+        return attention
+    return {"reference": reference, "torch": gathered, "vsa": vsa_adapter}[backend].attention
 
 
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
@@ -123,13 +131,13 @@ def _check_layout(q: Tensor, k: Tensor, indices: Tensor, kv_sizes: Tensor) -> No
 
 
 def _check_lists(indices: Tensor, kv_sizes: Tensor, slots: int) -> None:
-    ordered = indices.sort().values
+    ordered, tiles = indices.sort().values, index(len(kv_sizes))
     faults = {
         f"kv_sizes has a count outside 1 to {slots}.\nCount the real tokens of each key tile.": (
             (kv_sizes < 1) | (kv_sizes > slots)
         ),
-        f"indices names a tile that does not exist.\nUse 0 to {len(kv_sizes) - 1}, or -1 for none.": (
-            (indices < -1) | (indices >= len(kv_sizes))
+        f"indices names a tile that does not exist.\nUse 0 to {tiles - 1}, or -1 for none.": (
+            (indices < -1) | (indices >= tiles)
         ),
         "indices has a tile after a -1.\nPut every -1 at the end of its list.": (
             (indices[..., :-1] < 0) & (indices[..., 1:] >= 0)
@@ -138,6 +146,4 @@ def _check_lists(indices: Tensor, kv_sizes: Tensor, slots: int) -> None:
             (ordered[..., :-1] == ordered[..., 1:]) & (ordered[..., 1:] >= 0)
         ),
     }
-    found = torch.stack([places.any() for places in faults.values()]).tolist()
-    if any(found):
-        raise ValueError(list(faults)[found.index(True)])
+    refuse(faults)

@@ -13,7 +13,6 @@ from ablations.kernels.settings import check_settings, check_shape, check_tokens
 from ablations.kernels.tiling import cached_tiling
 
 
-@torch.compiler.disable
 def ltm_attention(
     q: Tensor,
     k: Tensor,
@@ -49,10 +48,12 @@ def ltm_attention(
     check_alike(q=q, k=k, v=v)
     check_tokens(q.shape[2], grid, teacher_forcing)
 
-    tiling = cached_tiling(tuple(grid), tuple(tile), 2 if teacher_forcing else 1, q.device)
+    tiling = cached_tiling(grid, tile, 2 if teacher_forcing else 1, q.device)
     q, k, v = tiling.tile(q), tiling.tile(k), tiling.tile(v)
     queries, keys = tiling.summarise(q), tiling.summarise(k)
-    causality = None if chunk is None else Causality(keys, chunk, teacher_forcing, tiling.first_frames)
+    causality = (
+        None if chunk is None else Causality(keys, chunk, teacher_forcing, tiling.tiles_in_chunk(chunk))
+    )
     indices = select_tiles(queries, keys, topk, find_selector(select), causality, generator)
     if on_select is not None:
         on_select(indices)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from math import prod
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ class Causality:
     tiles: Tiles
     chunk: int
     teacher_forcing: bool
-    first_frames: list[int]  # of one copy's tiles. On the host, so that nothing waits for a GPU
+    tiles_in_chunk: int
 
     def allowed(self, rows: slice) -> Tensor:
         """[rows,T]."""
@@ -35,17 +35,15 @@ class Causality:
 
     def chunks(self) -> Iterator[tuple[slice, int]]:
         """The tiles of each chunk of each copy, and how many clean tiles precede that chunk."""
-        for copy in range(2 if self.teacher_forcing else 1):
-            offset, past = copy * len(self.first_frames), 0
-            for _, members in groupby(self.first_frames, lambda frame: frame // self.chunk):
-                count = len(list(members))
-                yield slice(offset + past, offset + past + count), past
-                past += count
+        count = len(self.tiles) // (2 if self.teacher_forcing else 1)
+        for offset in range(0, len(self.tiles), count):
+            for past in range(0, count, self.tiles_in_chunk):
+                yield slice(offset + past, offset + min(past + self.tiles_in_chunk, count)), past
 
 
 def views(queries: Tiles, keys: Tiles, causality: Causality | None) -> Iterator[tuple[slice, Tensor, Tiles]]:
     """A few query tiles at a time, with the key tiles that they may use and no others, and their numbers."""
-    numbers, lists = torch.arange(len(keys), device=keys.sizes.device), queries.tokens.shape[:2].numel()
+    numbers, lists = torch.arange(len(keys), device=keys.sizes.device), prod(queries.tokens.shape[:2])
     for chunk, past in causality.chunks() if causality else [(slice(0, len(queries)), 0)]:
         allowed = torch.cat([numbers[:past], numbers[chunk]]) if causality else numbers
         for rows in blocks(chunk, lists * len(allowed), allowed.device):
@@ -81,13 +79,17 @@ def best_tiles(
 def random_tiles(
     shape: Shape,
     topk: int,
-    generator: torch.Generator,
+    generator: torch.Generator | None,
     device: torch.device,
     causality: Causality | None = None,
 ) -> Tensor:
+    """List allowed key tiles by chance. Only the device's own generator, for None, can be compiled."""
+
     def draw(rows: slice) -> Tensor:
         size = *shape[:2], rows.stop - rows.start, shape[3]
-        return torch.rand(size, generator=generator, device=generator.device).to(device)
+        return torch.rand(size, generator=generator, device=generator.device if generator else device).to(
+            device
+        )
 
     return best_tiles(draw, shape, topk, causality, device)
 

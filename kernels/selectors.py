@@ -1,11 +1,13 @@
 """Ways to rank key tiles. A selector scores each pair, (queries, keys) -> [B,H,Tq,Tk]. The highest win."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from ablations.kernels.compiling import refuse
 from ablations.kernels.settings import SELECTORS, check_selector
 from ablations.kernels.summaries import Tiles
 
@@ -20,10 +22,12 @@ class SelectorError(ValueError):
     """A user's selector returned something that cannot be ranked."""
 
 
-def blocks(rows: slice, scores_in_row: int, device: torch.device) -> Iterator[slice]:
+def blocks(rows: slice, scores_in_row: int, device: torch.device) -> list[slice]:
     """These query tiles, as many at a time as may hold their scores."""
     length = max((CPU_SCORES if device.type == "cpu" else GPU_SCORES) // max(scores_in_row, 1), 1)
-    return (slice(start, min(start + length, rows.stop)) for start in range(rows.start, rows.stop, length))
+    if rows.stop - rows.start <= length:  # a compiled graph then serves all such lengths
+        return [rows]
+    return [slice(start, min(start + length, rows.stop)) for start in range(rows.start, rows.stop, length)]
 
 
 def mean(queries: Tiles, keys: Tiles) -> Tensor:
@@ -59,36 +63,47 @@ def oracle(queries: Tiles, keys: Tiles) -> Tensor:
 
 SHIPPED: dict[str, Selector] = dict(zip(SELECTORS, (mean, minmax, recent, oracle), strict=True))
 PAIRWISE = (mean, minmax, recent)  # a pair's score depends on no other tile
+_imported = SimpleNamespace()
 
 
 def find_selector(select: str | Selector) -> Selector:
     check_selector(select)
     if callable(select):
         return select
+    return SHIPPED.get(select) or getattr(_imported, _import(select))
+
+
+@torch.compiler.assume_constant_result
+def _import(select: str) -> str:
+    """Put the function into `_imported`, and return its name there. The compiler cannot trace an import."""
     try:
-        selector = SHIPPED.get(select) or resolve_name(select)
+        selector = resolve_name(select)
     except (ImportError, AttributeError) as error:
         raise ValueError(
             f"Cannot import ltm.select={select}: {error}.\nIt must be installed, or in the current folder."
         ) from error
     if isinstance(selector, type) or not callable(selector):
         raise ValueError(f"ltm.select={select} is no function.\nName one that takes (queries, keys).")
-    return selector
+    setattr(_imported, name := select.replace(".", "/"), selector)
+    return name
 
 
 def checked_scores(selector: Selector, queries: Tiles, keys: Tiles, shape: tuple[int, ...]) -> Tensor:
     """A user's scores, made finite: a selector ranks tiles, and cannot change how many are kept."""
-    scores, name = selector(queries, keys), getattr(selector, "__name__", repr(selector))
+    scores, name = selector(queries, keys), getattr(selector, "__name__", type(selector).__name__)
     if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[2:], shape[3:]):
         found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
         raise SelectorError(
             f"The selector {name} returned {found}.\n"
             f"Return a score for each pair of tiles: [B,H,Tq,Tk], here {list(shape)}, or [Tq,Tk] or [Tk]."
         )
-    # Where the inputs are not finite either, training has diverged, and the loss will say so.
-    if scores.isnan().any() and queries.means.isfinite().all() and keys.means.isfinite().all():
-        raise SelectorError(
+    scores = scores.to(keys.sizes.device, torch.promote_types(scores.dtype, torch.float32))
+    if torch.compiler.is_compiling() or scores.isnan().any():
+        # Where the inputs are not finite either, training has diverged, and the loss will say so.
+        unranked = scores.isnan() & queries.means.isfinite().all() & keys.means.isfinite().all()
+        message = (
             f"The selector {name} returned NaN, which has no rank.\n"
             "Look for a division by zero: the padding of a tile holds zeros."
         )
-    return scores.to(keys.sizes.device, torch.promote_types(scores.dtype, torch.float32)).nan_to_num()
+        refuse({message: unranked}, SelectorError)
+    return scores.nan_to_num()

@@ -1,9 +1,26 @@
 """What a selector may know of some tiles. Nothing here carries a gradient."""
 
-from functools import cached_property
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+class _Lazy:
+    """`functools.cached_property` without its lock, which `torch.compile` cannot trace."""
+
+    def __init__(self, make: Callable[[Any], Tensor]) -> None:
+        self.make, self.__doc__ = make, make.__doc__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, tiles: Any, owner: type | None = None) -> Tensor:
+        if tiles is None:
+            return self  # type: ignore[return-value]
+        setattr(tiles, self.name, summary := self.make(tiles))
+        return summary
 
 
 class Tiles:
@@ -18,22 +35,22 @@ class Tiles:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    @cached_property
+    @_Lazy
     def real(self) -> Tensor:
         """[T,S]: which slots hold a token."""
         return torch.arange(self.tokens.shape[3], device=self.sizes.device) < self.sizes[:, None]
 
-    @cached_property
+    @_Lazy
     def means(self) -> Tensor:
         """[B,H,T,D]."""
         return self.tokens.sum(3, dtype=torch.float32) / self.sizes[:, None]
 
-    @cached_property
+    @_Lazy
     def minima(self) -> Tensor:
         """[B,H,T,D]."""
         return self.tokens.where(self.real[..., None], torch.inf).amin(3).float()
 
-    @cached_property
+    @_Lazy
     def maxima(self) -> Tensor:
         """[B,H,T,D]."""
         return self.tokens.where(self.real[..., None], -torch.inf).amax(3).float()
@@ -51,11 +68,11 @@ class SomeTiles(Tiles):
     def _take(self, name: str, axis: int) -> Tensor:
         return getattr(self._whole, name).index_select(axis, self._numbers)
 
-    sizes = cached_property(lambda self: self._take("sizes", 0))
-    frames = cached_property(lambda self: self._take("frames", 0))
-    places = cached_property(lambda self: self._take("places", 0))
-    real = cached_property(lambda self: self._take("real", 0))
-    tokens = cached_property(lambda self: self._take("tokens", 2))
-    means = cached_property(lambda self: self._take("means", 2))
-    minima = cached_property(lambda self: self._take("minima", 2))
-    maxima = cached_property(lambda self: self._take("maxima", 2))
+    sizes = _Lazy(lambda self: self._take("sizes", 0))
+    frames = _Lazy(lambda self: self._take("frames", 0))
+    places = _Lazy(lambda self: self._take("places", 0))
+    real = _Lazy(lambda self: self._take("real", 0))
+    tokens = _Lazy(lambda self: self._take("tokens", 2))
+    means = _Lazy(lambda self: self._take("means", 2))
+    minima = _Lazy(lambda self: self._take("minima", 2))
+    maxima = _Lazy(lambda self: self._take("maxima", 2))

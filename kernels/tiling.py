@@ -5,66 +5,78 @@ from functools import lru_cache
 from math import prod
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
-from ablations.kernels.settings import tile_boxes
 from ablations.kernels.summaries import Tiles
-
-_TOKEN_ORDER = "b h (frames depth rows height columns width) d"
-_TILE_ORDER = "b h (frames rows columns depth height width) d"
 
 
 def tile_numbers(grid: Sequence[int], tile: Sequence[int]) -> Tensor:
     """The number of the tile that holds each token: [frames, rows, columns]."""
-    frame, row, column = (torch.arange(length) // step for length, step in zip(grid, tile, strict=True))
-    return (frame[:, None, None] * (row[-1] + 1) + row[:, None]) * (column[-1] + 1) + column
+    return (Tiling(grid, tile, 1, torch.get_default_device()).slot_of_token // prod(tile)).view(*grid)
 
 
 class Tiling:
-    """`copies` grids in a row, each tiled on its own. A tile's real tokens come first, then zeros."""
+    """`copies` grids in a row, each tiled on its own. A tile's real tokens come first, then zeros.
+
+    The tables are arithmetic on the device, so a compiled graph builds them with no copy from the host.
+    """
 
     def __init__(self, grid: Sequence[int], tile: Sequence[int], copies: int, device: torch.device) -> None:
-        boxes = tile_boxes(grid, tile) * copies
-        self.slots = prod(tile)
-        sizes = torch.tensor([prod(map(len, box)) for box in boxes], dtype=torch.int32)
-        self.sizes = sizes.to(device)  # [T]
-        self.first_frames = [box[0].start for box in boxes[: len(boxes) // copies]]  # of one copy's tiles
-        self.tiles_in_frame = self.first_frames.count(0)
-        self._frames = torch.tensor(self.first_frames * copies, device=device)
-        self._places = torch.arange(len(boxes), device=device) % self.tiles_in_frame
-        self.padded = len(boxes) * self.slots != copies * prod(grid)
+        counts = [(length + step - 1) // step for length, step in zip(grid, tile, strict=True)]
+        self.slots, self.tiles_in_frame, self._depth = prod(tile), counts[1] * counts[2], tile[0]
+        self.padded = prod(counts) * self.slots != prod(grid)
+        self._counts, self._tile = (copies * counts[0], *counts[1:]), tuple(tile)
 
-        numbers = tile_numbers(grid, tile).flatten()
-        numbers = torch.cat([numbers + copy * len(boxes) // copies for copy in range(copies)])
-        # A token's place in the order of tiles, moved on by the padding of all tiles before its own.
-        padding = self.slots - sizes
-        padding_before = padding.cumsum(0) - padding
-        self._slot_of_token = (numbers.argsort(stable=True).argsort() + padding_before[numbers]).to(device)
-        self._axes = dict(zip(("depth", "height", "width"), tile, strict=True))
-        self._axes.update(rows=grid[1] // tile[1], columns=grid[2] // tile[2])
+        # Axis by axis: each tile's size, each token's tile, and the token's place in that tile.
+        sizes = torch.ones(copies, dtype=torch.int64, device=device)
+        numbers, places = torch.arange(copies, device=device), torch.zeros_like(sizes)
+        for length, step, count in zip(grid, tile, counts, strict=True):
+            extents = (length - step * torch.arange(count, device=device)).clamp(max=step)
+            along = torch.arange(length, device=device)
+            sizes = sizes[..., None] * extents
+            numbers = numbers[..., None] * count + along // step
+            places = places[..., None] * extents[along // step] + along % step
+        self.sizes = sizes.flatten().int()  # [T]
+        self.slot_of_token = (numbers * self.slots + places).flatten()  # [L]
+        tiles = torch.arange(len(self.sizes), device=device)
+        self._frames = tiles // self.tiles_in_frame % counts[0] * tile[0]
+        self._places = tiles % self.tiles_in_frame
+
+    def tiles_in_chunk(self, chunk: int) -> int:
+        return chunk // self._depth * self.tiles_in_frame
 
     def tile(self, tokens: Tensor) -> Tensor:
         """[B,H,L,D] -> [B,H,T*S,D]."""
         if not self.padded:
-            return rearrange(tokens, f"{_TOKEN_ORDER} -> {_TILE_ORDER}", **self._axes)
+            axes = [length for pair in zip(self._counts, self._tile, strict=True) for length in pair]
+            return tokens.unflatten(2, axes).permute(0, 1, 2, 4, 6, 3, 5, 7, 8).flatten(2, 7)
         batch, heads, _, width = tokens.shape
         tiled = tokens.new_zeros(batch, heads, len(self.sizes) * self.slots, width)
-        return tiled.index_copy_(2, self._slot_of_token, tokens)
+        return tiled.index_copy_(2, self.slot_of_token, tokens)
 
     def untile(self, tiled: Tensor) -> Tensor:
         """[B,H,T*S,D] -> [B,H,L,D]."""
         if not self.padded:
-            return rearrange(tiled, f"{_TILE_ORDER} -> {_TOKEN_ORDER}", **self._axes)
-        return tiled.index_select(2, self._slot_of_token)
+            boxes = tiled.unflatten(2, (*self._counts, *self._tile))
+            return boxes.permute(0, 1, 2, 5, 3, 6, 4, 7, 8).flatten(2, 7)
+        return tiled.index_select(2, self.slot_of_token)
 
     def summarise(self, tiled: Tensor) -> Tiles:
         """What a selector sees of [B,H,T*S,D]."""
         return Tiles(tiled.unflatten(2, (-1, self.slots)), self.sizes, self._frames, self._places)
 
 
-@lru_cache(maxsize=256)
-def cached_tiling(grid: tuple[int, ...], tile: tuple[int, ...], copies: int, device: torch.device) -> Tiling:
-    # Autograd could not save a table that was first built during an evaluation under inference_mode.
-    with torch.inference_mode(False):
-        return Tiling(grid, tile, copies, device)
+class _TilingCache:
+    """Builds each `Tiling` once, except in a compiled graph, which holds its arithmetic."""
+
+    def __init__(self) -> None:
+        # Autograd could not save a table that was first built during an evaluation under inference_mode.
+        self._cached = lru_cache(maxsize=256)(torch.inference_mode(False)(lambda *layout: Tiling(*layout)))
+        self.cache_clear = self._cached.cache_clear
+
+    def __call__(self, grid: Sequence[int], tile: Sequence[int], copies: int, device: torch.device) -> Tiling:
+        build = Tiling if torch.compiler.is_compiling() else self._cached
+        return build(tuple(grid), tuple(tile), copies, device)
+
+
+cached_tiling = _TilingCache()

@@ -4,13 +4,12 @@ The backward pass computes the weights again, so only the inputs and the output 
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ablations.kernels.backends import listed_sizes
+from ablations.kernels.compiling import attention_operator
 
 # Elements in a piece's largest temporary. A CPU wants it in cache; a GPU wants few launches.
 CPU_PIECE = 2**19
@@ -79,43 +78,51 @@ class _Pieces:
         return torch.softmax(scores, 2, out=scores)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor) -> Tensor:
-        pieces = _Pieces(q, indices, kv_sizes)
-        output = torch.empty_like(q, dtype=pieces.dtype)
-        queries, outputs = pieces.by_tile(q), pieces.by_tile(output)
-        for piece in pieces:
-            weights = pieces.weights(queries[piece] * pieces.scale, pieces.gather("listed", k, piece), piece)
-            torch.bmm(weights, pieces.gather("listed", v, piece), out=outputs[piece])
-        if not pieces.all_real:
-            outputs *= pieces.nonempty
-        ctx.save_for_backward(q, k, v, indices, kv_sizes, output)
-        return output.to(q.dtype)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, indices, kv_sizes, output = ctx.saved_tensors
-        pieces = _Pieces(q, indices, kv_sizes)
-        queries, outputs, d_outputs = map(pieces.by_tile, (q, output, d_output.contiguous()))
-        if not pieces.all_real:
-            d_outputs = d_outputs * pieces.nonempty
-        dq = torch.empty_like(queries)
-        dk, dv = torch.zeros_like(k, dtype=pieces.dtype), torch.zeros_like(v, dtype=pieces.dtype)
-        for piece in pieces:
-            scaled_queries, d_rows = queries[piece] * pieces.scale, d_outputs[piece]
-            values = pieces.gather("listed", v, piece)
-            d_weights = pieces.product("d_weights", d_rows, values.mT)
-            keys = pieces.gather("listed", k, piece)
-            weights = pieces.weights(scaled_queries, keys, piece)
-            # The softmax's Jacobian takes each row's weighted mean of d_weights off it.
-            d_scores = d_weights.sub_((d_rows * outputs[piece]).sum(2, keepdim=True)).mul_(weights)
-            torch.bmm(d_scores, keys, out=dq[piece])
-            # The keys have served, and their room is still in cache.
-            pieces.scatter_add(dk, piece, torch.bmm(d_scores.mT, scaled_queries, out=keys))
-            pieces.scatter_add(dv, piece, torch.bmm(weights.mT, d_rows, out=keys))
-        return dq.mul_(pieces.scale).view_as(q).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None
+def _results(q: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for the output, in the type of the arithmetic. A piece holds whole rows, so no sums are kept."""
+    return q.new_empty(q.shape, dtype=torch.promote_types(q.dtype, torch.float32)), q.new_empty(0)
 
 
-attention = _Attention.apply
+def _forward(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor) -> tuple[Tensor, Tensor]:
+    pieces, results = _Pieces(q, indices, kv_sizes), _results(q)
+    queries, outputs = pieces.by_tile(q), pieces.by_tile(results[0])
+    for piece in pieces:
+        weights = pieces.weights(queries[piece] * pieces.scale, pieces.gather("listed", k, piece), piece)
+        torch.bmm(weights, pieces.gather("listed", v, piece), out=outputs[piece])
+    if not pieces.all_real:
+        outputs *= pieces.nonempty
+    return results
+
+
+def _backward(
+    d_output: Tensor,
+    output: Tensor,
+    _: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    sizes: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    pieces = _Pieces(q, indices, sizes)
+    queries, outputs, d_outputs = map(pieces.by_tile, (q, output, d_output))
+    if not pieces.all_real:
+        d_outputs = d_outputs * pieces.nonempty
+    dq = torch.empty_like(queries)
+    dk, dv = torch.zeros_like(k, dtype=pieces.dtype), torch.zeros_like(v, dtype=pieces.dtype)
+    for piece in pieces:
+        scaled_queries, d_rows = queries[piece] * pieces.scale, d_outputs[piece]
+        values = pieces.gather("listed", v, piece)
+        d_weights = pieces.product("d_weights", d_rows, values.mT)
+        keys = pieces.gather("listed", k, piece)
+        weights = pieces.weights(scaled_queries, keys, piece)
+        # The softmax's Jacobian takes each row's weighted mean of d_weights off it.
+        d_scores = d_weights.sub_((d_rows * outputs[piece]).sum(2, keepdim=True)).mul_(weights)
+        torch.bmm(d_scores, keys, out=dq[piece])
+        # The keys have served, and their room is still in cache.
+        pieces.scatter_add(dk, piece, torch.bmm(d_scores.mT, scaled_queries, out=keys))
+        pieces.scatter_add(dv, piece, torch.bmm(weights.mT, d_rows, out=keys))
+    return dq.mul_(pieces.scale).view_as(q).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)
+
+
+attention = attention_operator("gathered", _forward, _backward, fake=_results)

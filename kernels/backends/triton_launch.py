@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ablations.kernels.backends import listed_sizes
 from ablations.kernels.backends import triton_kernels as kernels
+from ablations.kernels.compiling import attention_operator
 from ablations.kernels.settings import TRITON_STEP
 
 
@@ -49,33 +49,47 @@ def _invert(indices: Tensor, key_tiles: int) -> tuple[Tensor, Tensor]:
     return (places // indices.shape[3]).int(), torch.searchsorted(tiles, numbers, out_int32=True)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor) -> Tensor:
-        if max(q.shape[2], k.shape[2]) * q.shape[3] >= 2**31:  # offsets within a head are int32
-            raise ValueError("ltm.backend=triton takes under 2^31 numbers in a head.\nUse ltm.backend=torch.")
-        indices, kv_sizes = indices.int().contiguous(), kv_sizes.int().contiguous()
-        # With sizes beside the indices, no table load waits for another, so tiles can be fetched ahead.
-        lists = indices, listed_sizes(indices, kv_sizes), (indices >= 0).sum(3, dtype=torch.int32)
-        ctx.slots = k.shape[2] // len(kv_sizes)
-        ctx.lengths = indices.shape[2], len(kv_sizes), indices.shape[3]
-        output, log_sums = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-        _launch(kernels.forward, q, ctx.slots, q, k, v, output, log_sums, *lists, *ctx.lengths)
-        ctx.save_for_backward(q, k, v, output, log_sums, kv_sizes, *lists)
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, output, log_sums, kv_sizes, *lists = ctx.saved_tensors
-        d_output = d_output.contiguous()
-        dq, dk, dv, row_means = map(torch.empty_like, (q, k, v, log_sums))
-        tensors = q, k, v, output, d_output, dq, log_sums, row_means
-        _launch(kernels.backward_queries, q, ctx.slots, *tensors, *lists, *ctx.lengths)
-        tensors = q, k, v, d_output, dk, dv, log_sums, row_means
-        readers = _invert(lists[0], len(kv_sizes))
-        _launch(kernels.backward_keys, k, ctx.slots, *tensors, *readers, kv_sizes, *ctx.lengths)
-        return dq, dk, dv, None, None
+def _results(q: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-attention = _Attention.apply
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, kv_sizes: Tensor, indices: Tensor, sizes: Tensor, counts: Tensor
+) -> tuple[Tensor, Tensor]:
+    slots, lengths = k.shape[2] // len(kv_sizes), (indices.shape[2], len(kv_sizes), indices.shape[3])
+    results = _results(q)
+    _launch(kernels.forward, q, slots, q, k, v, *results, indices, sizes, counts, *lengths)
+    return results
+
+
+def _backward(
+    d_output: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_sizes: Tensor,
+    indices: Tensor,
+    sizes: Tensor,
+    counts: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    slots, lengths = k.shape[2] // len(kv_sizes), (indices.shape[2], len(kv_sizes), indices.shape[3])
+    dq, dk, dv, row_means = map(torch.empty_like, (q, k, v, log_sums))
+    tensors = q, k, v, output, d_output, dq, log_sums, row_means
+    _launch(kernels.backward_queries, q, slots, *tensors, indices, sizes, counts, *lengths)
+    tensors = q, k, v, d_output, dk, dv, log_sums, row_means
+    _launch(kernels.backward_keys, k, slots, *tensors, *_invert(indices, len(kv_sizes)), kv_sizes, *lengths)
+    return dq, dk, dv
+
+
+_attention = attention_operator("triton", _forward, _backward, fake=_results)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor) -> Tensor:
+    if max(q.shape[2], k.shape[2]) * q.shape[3] >= 2**31:  # offsets within a head are int32
+        raise ValueError("ltm.backend=triton takes under 2^31 numbers in a head.\nUse ltm.backend=torch.")
+    indices, kv_sizes = indices.int().contiguous(), kv_sizes.int().contiguous()
+    # With sizes beside the indices, no table load waits for another, so tiles can be fetched ahead.
+    lists = indices, listed_sizes(indices, kv_sizes), (indices >= 0).sum(3, dtype=torch.int32)
+    return _attention(q, k, v, kv_sizes, *lists)

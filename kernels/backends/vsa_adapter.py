@@ -1,6 +1,5 @@
 """The `vsa` back end: the H100 kernels of `fastvideo-kernel` or, if that is not installed, of `vsa`."""
 
-from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -8,16 +7,11 @@ from torch import Tensor
 
 from ablations.kernels.backends import Workload, tile_map
 
-# Package -> the module and the function to call, in order of preference.
-_KERNELS = {
-    "fastvideo_kernel": ("fastvideo_kernel.block_sparse_attn", "block_sparse_attn"),
-    "vsa": ("vsa.block_sparse_wrapper", "block_sparse_attn_SM90"),
-}
 
-
-def _installed() -> list[str]:
-    # Importing vsa fails without an H100, so only look for it.
-    return [package for package in _KERNELS if find_spec(package)]
+@torch.compiler.assume_constant_result
+def _installed() -> tuple[str, ...]:
+    """In order of preference. Importing vsa fails without an H100, so only look for it."""
+    return tuple(package for package in ("fastvideo_kernel", "vsa") if find_spec(package))
 
 
 def obstacle(work: Workload) -> str | None:
@@ -40,8 +34,10 @@ def obstacle(work: Workload) -> str | None:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor) -> Tensor:
     """No list may be empty."""
-    module, function = _KERNELS[_installed()[0]]
-    kernel = getattr(import_module(module), function)
+    if _installed()[0] == "vsa":
+        from vsa.block_sparse_wrapper import block_sparse_attn_SM90 as kernel
+    else:
+        from fastvideo_kernel.block_sparse_attn import block_sparse_attn as kernel
     # The CUDA kernels take one sample, so the samples go as further heads: [B,H,...] -> [1,B*H,...].
     as_one_sample = (x.flatten(0, 1)[None] for x in (q, k, v, tile_map(indices, len(kv_sizes))))
     output, _ = kernel(*as_one_sample, kv_sizes.int().contiguous())

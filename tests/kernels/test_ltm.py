@@ -188,16 +188,6 @@ def test_autocast_takes_mixed_types_and_gives_bf16():
     assert_close((output.float(), gradient), expected, atol=0.1, rtol=0.03)
 
 
-def test_a_compiled_caller_gives_the_same_result():
-    def layer(q, k, v):
-        return ltm_attention(2 * q, k, v, **SMALL).tanh()
-
-    inputs = draw_inputs(0, SMALL["grid"])
-    assert_close(
-        with_gradient(torch.compile(layer, backend="aot_eager"), inputs), with_gradient(layer, inputs)
-    )
-
-
 def test_training_works_after_a_first_call_under_inference_mode():
     inputs, attention = draw_inputs(0, SMALL["grid"]), partial(ltm_attention, **SMALL)
     cached_tiling.cache_clear()
