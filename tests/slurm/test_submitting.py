@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from ablations.import_paths import LINKED
+from ablations.launchers.queue import read_submissions
 from ablations.runs.provenance import code_fingerprint, digest_files
 from ablations.store.study import find_study
 from ablations.task import Task
@@ -45,7 +46,7 @@ def test_a_job_array_runs_the_code_and_config_of_its_submission(tmp_path, capsys
     submitter = subprocess.Popen(
         command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
-    wait_for(lambda: list(out.glob("studies/*/slurm/jobs.json")), submitter)
+    wait_for(lambda: any(read_submissions(one).jobs for one in out.glob("studies/*")), submitter)
 
     arms("status", out)
     status = capsys.readouterr().out
