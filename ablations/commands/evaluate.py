@@ -166,7 +166,8 @@ def with_variant(config: Values, schema: Schema, variant: Variant) -> Values:
 def refuse_absent_code(result: Result) -> None:
     """A run's copy of the user's code may be a stranger's, so it runs only when asked for."""
     kept = result.folder / OWN_CODE
-    names = {path.name.partition(".")[0] for path in kept.glob("[!._]*")} - {"ablations"}
+    named = {path.partition(".")[0].partition(":")[0] for path in result.fingerprints.own_code}
+    names = {path.name.partition(".")[0] for path in kept.glob("[!._]*")} & named - {"ablations"}
     if absent := sorted(name for name in names if not find(name, {})):
         raise InputError(
             f"The run needs the module {absent[0]}, which is not here. {kept}/ has a copy. If you trust it:\n"

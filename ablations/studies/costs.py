@@ -66,7 +66,7 @@ def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
             with autocast:
                 loss = module.train().loss(batch)
             loss.backward()
-            module.on_before_optimizer_step(module.optimizer)
+            StageModule.on_before_optimizer_step(module, module.optimizer)  # a task's may need a Trainer
             module.optimizer.step()
             module.zero_grad()
             loss.item()  # waits for the device
