@@ -145,6 +145,10 @@ class Task(ABC):
         """The checks of a model that is wholly a user's. They precede all others, and a single run too."""
         return []
 
+    def split_checks(self) -> list[Check]:
+        """The checks of splits that a user's code makes. A single run must pass them too."""
+        return []
+
     def group_checks(self, arms: Mapping[str, "Task"]) -> list[Check]:
         """Checks across the arms that a study compares, given by label. It is called on the first of them."""
         return []

@@ -96,7 +96,7 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
         )
         for notice in run.task.notices:
             say(notice)
-        require_sound(config.arm, run.arm_checks())
+        require_sound(config.arm, run.arm_checks() + run.task.split_checks())
     if config.trainer.accumulate == "auto":
         run = run.with_values({"trainer.accumulate": fewest_pieces([run], trains_here=True)})
     result = execute(run, tags={})

@@ -104,6 +104,8 @@ def loss(model, batch): return usual(model, batch[0])
 """)
     assert "Failed: Leakage" in refusal(lambda: check(mixer="mean,gated"))
     assert "has 1 of the held-out samples, such as test[2], which is train[5]" in said(capsys)
+    with pytest.raises(ablations.InputError, match="Leakage: Training has 1"):
+        train()
     check("own.allow_leaks=true", mixer="mean,gated")
     assert "Leakage warning" in said(capsys)
 

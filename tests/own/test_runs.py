@@ -163,7 +163,7 @@ def loss(model, batch):
     assert list(batch["pair"].text) == ["é " * i for i in batch["id"].tolist()]
     return usual(model, batch["pair"].rows[0]).mean(1)
 """)
-    assert train("trainer.accumulate=2").status == "finished"
+    assert train("trainer.accumulate=2", "own.allow_leaks=true").status == "finished"
 
 
 def test_a_data_set_too_long_to_shuffle_is_drawn_from():

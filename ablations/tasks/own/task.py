@@ -136,6 +136,9 @@ class OwnTask(Task):
         return measure_lookahead(self.subject)
 
     def checks(self, module: StageModule) -> list[Check]:
+        return self.split_checks()
+
+    def split_checks(self) -> list[Check]:
         return [allowed_if(self.config.own.allow_leaks, shared(leakage_check, self.splits))]
 
     def group_checks(self, arms: Mapping[str, Task]) -> list[Check]:
