@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import scipy.sparse
+import tifffile
 from rasterio import CRS
 
 from ablations.data.files import open_image, open_labels
@@ -103,6 +104,13 @@ def test_the_middle_axis_loses_a_tie(tmp_path):
     assert open_image(path, wavelengths=WAVELENGTHS).read(Window(0, 0, 1, 2), np.array([0])).tolist() == [
         [np.load(path)[0, :2, 0].tolist()]
     ]
+
+
+@pytest.mark.parametrize("imagej", [False, True])
+def test_a_stack_with_tags_for_its_first_page_alone_is_a_cube(tmp_path, imagej):
+    """ImageJ writes every stack over 4 GB like that."""
+    tifffile.imwrite(path := tmp_path / "a.tif", CUBE, imagej=imagej, truncate=True, photometric="minisblack")
+    assert_holds(open_image(path, wavelengths=WAVELENGTHS), CUBE)
 
 
 @pytest.mark.parametrize("array", [CUBE, LAST])

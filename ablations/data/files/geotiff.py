@@ -77,7 +77,7 @@ def open_geotiff(path: Path, wanted: Wanted) -> Contents:
         source = _source(
             dataset, page, TiffSource(path, dtype, alpha or masked, bands + 1 if alpha else None)
         )
-        if not (contents := _stacked_pages(path, dataset, wanted)):
+        if not (contents := _stacked_pages(path, dataset, page, wanted)):
             contents = Contents(source, bands, dataset.height, dataset.width, dtype, wavelengths=wavelengths)
             contents.chunk = dataset.block_shapes[0] if isinstance(source, TiffSource) else None
             contents.scale, contents.offset = dataset.scales[:bands], dataset.offsets[:bands]
@@ -105,16 +105,19 @@ def _describe_from_tags(
         contents.scale, contents.offset = map(np.hstack, zip(*map(Attributes.scaling, stated), strict=True))
 
 
-def _stacked_pages(path: Path, dataset: Any, wanted: Wanted) -> Contents | None:
+def _stacked_pages(path: Path, dataset: Any, first: Any, wanted: Wanted) -> Contents | None:
     """ImageJ, MATLAB and tifffile write a cube as pages of one size, of which GDAL opens the first."""
     described = [text for key, text in dataset.tags(ns="SUBDATASETS").items() if key.endswith("_DESC")]
-    if len(described) < 2 or len({text.partition("(")[2] for text in described}) > 1:
+    count = len(described) if len({text.partition("(")[2] for text in described}) == 1 else 1
+    if not described and (first.is_imagej or first.is_shaped):  # it may have tags for its first page alone
+        count = first.parent.series[0].size // first.size
+    if count < 2:
         return None
-    shape, dtype = (len(described), dataset.height, dataset.width), np.dtype(dataset.dtypes[0])
+    shape, dtype = (count, dataset.height, dataset.width), np.dtype(dataset.dtypes[0])
     if dataset.count > 1 or not wanted.cube:
-        raise InputError(f"{path} holds {len(described)} images as pages. Save the one that you mean alone.")
+        raise InputError(f"{path} holds {count} images as pages. Save the one that you mean alone.")
     check_whole(f"The stack of pages in {path}", math.prod(shape) * dtype.itemsize, "Save them as bands.")
-    pages = partial(read_whole, _decode_pages, path, (len(described),))
+    pages = partial(read_whole, _decode_pages if described else _read_untagged_pages, path, (count,))
     return arrange(path, Variable(array=pages, shape=shape, dtype=dtype), wanted)[0]
 
 
@@ -124,6 +127,12 @@ def _decode_pages(path: Path, count: int) -> np.ndarray:
             return dataset.read(1)
 
     return np.stack([page(number) for number in range(1, count + 1)])
+
+
+def _read_untagged_pages(path: Path, count: int) -> np.ndarray:
+    from tifffile import imread
+
+    return (stack := imread(path)).reshape(count, *stack.shape[-2:])
 
 
 @contextmanager
