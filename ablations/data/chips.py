@@ -2,16 +2,18 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from ablations.data import caching
 from ablations.data.files import RASTER_SUFFIXES, check_aligned, open_image, open_labels, read_wavelengths
 from ablations.data.files.access import files_under, some
-from ablations.data.files.alignment import on_shared_ground
+from ablations.data.files.alignment import overlapping
 from ablations.data.imagery import SPLITS, TRANSFER, Origin, Region, corner, digest
 from ablations.data.raster import Image
 from ablations.data.scan import Digests, ScannedImagery, ScannedRegion
@@ -25,6 +27,8 @@ LIST_NAME = re.compile(r"(train|val|test)(ing|id|idation)?\.(txt|csv|tsv)", re.I
 
 
 class Chips(ScannedImagery):
+    is_grouped = False  # whether overlapping chips had to be kept together
+
     def __init__(
         self,
         *,
@@ -38,13 +42,14 @@ class Chips(ScannedImagery):
         resolution_m: float | None = None,
         window: int,
         split_seed: int = 0,
+        allow_leaks: bool = False,
         self_supervised: bool = False,
     ) -> None:
         """Read and split the chips.
 
         `self_supervised` leaves out the labels, and the chips that hold no whole window.
         """
-        self.root = Path(root)
+        self.root, self.allow_leaks = Path(root), allow_leaks
         files, notices = pair_files(self.root, with_masks=not self_supervised)
         self.lists, listed = listed_splits(self.root, splits, files)
         if listed and (unlisted := files.keys() - {name for names in listed.values() for name in names}):
@@ -86,6 +91,7 @@ class Chips(ScannedImagery):
 
         parts = self.scan_all(chips)
         self.drop_dead_bands(str(self.root / "images"))
+        self.mask_outliers([part.region for part in parts.values()])
         labelled = next(iter(chips.values())).labels is not None
         self.name_classes(str(self.root / "labels") if labelled else None, {})
         self.assign(
@@ -127,18 +133,38 @@ class Chips(ScannedImagery):
         return splits | {TRANSFER: splits["test"]}
 
     def at_random(self, parts: list[ScannedRegion], seed: int) -> dict[str, list[ScannedRegion]]:
-        """Split the chips at random, balanced by class. Copies of one image stay together."""
-        distinct = {self.digests[part][0]: part for part in parts}
-        split_of = dict(
-            zip(distinct, split_blocks(self.class_counts(list(distinct.values())), seed), strict=True)
+        """Split the chips at random, balanced by class. Copies, and chips that overlap, stay together."""
+        pixels = [self.digests[part][0] for part in parts]
+        places = DisjointSet(pixels)
+
+        def divide() -> list[str]:
+            members: dict[str, dict[str, ScannedRegion]] = defaultdict(dict)
+            for own, part in zip(pixels, parts, strict=True):
+                members[places[own]][own] = part
+            counts = [self.class_counts(list(place.values())).sum(0) for place in members.values()]
+            split_of = dict(zip(members, split_blocks(np.array(counts), seed), strict=True))
+            return [split_of[places[own]] for own in pixels]
+
+        chosen, pairs = (
+            divide(),
+            [] if self.allow_leaks else overlapping([part.region.image for part in parts]),
         )
+        if any((chosen[first] == "train") != (chosen[second] == "train") for first, second in pairs):
+            for first, second in pairs:
+                places.merge(pixels[first], pixels[second])
+            chosen, self.is_grouped = divide(), True
         return {TRANSFER: parts} | {
-            split: [part for part in parts if split_of[self.digests[part][0]] == split] for split in SPLITS
+            split: [part for part, own in zip(parts, chosen, strict=True) if own == split] for split in SPLITS
         }
 
     def check_trainable(self) -> None:
         if empty := self.empty_splits():
             kind = "labelled chip" if self.classes else "chip"
+            if self.is_grouped:
+                raise InputError(
+                    f"The chips in {self.root} overlap so much that no split keeps them apart.\n"
+                    "Cut them without overlap, or use the whole image with data=scene."
+                )
             if self.lists:
                 raise InputError(
                     f"The lists in {self.lists} leave {empty[0]} without a {kind}. "
@@ -152,19 +178,24 @@ class Chips(ScannedImagery):
             raise InputError(
                 f"A chip is in two splits: {leaks[0]}. Remove one of them from the lists in {self.lists}."
             )
+        if (shared := self.shared_ground()) and not self.allow_leaks:
+            raise InputError(
+                f"Leakage: {shared[0]}\nKeep places apart in the lists in {self.lists}, or set "
+                "data.allow_leaks=true."
+            )
         super().check_trainable()
-        self.notices += self.shared_ground()
+        self.notices += shared
 
     def shared_ground(self) -> list[str]:
         """A warning, if held-out chips show places that training chips do."""
         held_out = [region.image for split in SPLITS[1:] for region in self.regions("pretrain", split)]
         trained = [region.image for region in self.regions("pretrain", "train")]
-        if not (shared := on_shared_ground(held_out, trained)):
+        count = len(held_out)
+        crossing = (min(pair) for pair in overlapping(held_out + trained) if min(pair) < count <= max(pair))
+        if not (shared := {held_out[index].name for index in crossing}):
             return []
         return [
-            "By their georeferencing, val or test chips overlap training chips, which flatters the "
-            f"scores: {some([image.name for image in shared])}. "
-            "Give lists that keep places apart: data.splits=DIR."
+            f"Held-out chips overlap training chips on the map, which flatters the scores: {some(shared)}."
         ]
 
     def leaks(self, stages: Sequence[str]) -> list[str]:

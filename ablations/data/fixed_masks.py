@@ -58,6 +58,7 @@ class MaskedScene(ScannedImagery):
             part = self.scan(Region(self.image, labels, image.extent), digests)
             parts[split] = [replace(part, useful=dict.fromkeys(part.useful, part.useful["finetune"]))]
         self.drop_dead_bands(image.name)
+        self.mask_outliers([part.region])
         self.name_classes(train_labels.name, class_names or {})
         self.assign(parts | {TRANSFER: parts["test"]})
         self.origin: Origin = Origin(digests.pixels.hexdigest(), digest([digests.labels.hexdigest()]))

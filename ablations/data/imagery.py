@@ -89,6 +89,8 @@ class Imagery(ABC):
     classes: Classes | None
     notices: list[str]  # what users should know about how their data was read
     origin: Origin | None = None
+    outliers = 0  # pixels with a value beyond its band's `limits`, which is read as no-data
+    limits: np.ndarray  # [2, stored bands]
 
     @abstractmethod
     def regions(self, stage: str, split: str) -> Sequence[Region]: ...
@@ -118,7 +120,15 @@ class Imagery(ABC):
 
     def read(self, region: Region, window: Window, bands: np.ndarray) -> np.ndarray:
         """[len(bands), height, width], NaN where there is no data. `bands` index `wavelengths_nm`."""
-        return region.image.read(window, self.bands[bands])
+        return self.read_stored(region, window, self.bands[bands])
+
+    def read_stored(self, region: Region, window: Window, bands: np.ndarray) -> np.ndarray:
+        """The same past any cache, where `bands` index those of the files."""
+        pixels = region.image.read(window, bands)
+        if not self.outliers:
+            return pixels
+        low, high = self.limits[:, bands, None, None]
+        return np.where((pixels < low) | (pixels > high), np.float32(np.nan), pixels)
 
     @cached_property
     def band_sets(self) -> dict[str, np.ndarray]:
@@ -149,7 +159,7 @@ class Imagery(ABC):
         count, total, squares = np.zeros((3, len(self.bands)))
         typical = max(tiles[0][1].height * tiles[0][1].width, self.window**2)
         for region, window in tiles.sample(STATISTICS_PIXELS // typical + 1):
-            pixels = region.image.read(window, self.bands).astype(np.float64)
+            pixels = self.read_stored(region, window, self.bands).astype(np.float64)
             count += np.isfinite(pixels).sum((1, 2))
             total += np.nansum(pixels, (1, 2))
             squares += np.nansum(pixels**2, (1, 2))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ablations.data.imagery import MEASURED_SIDE, SPLITS, Classes, Imagery, Region, Tiling, occupied
+from ablations.data.outliers import DEVIATIONS, outlier_limits
 from ablations.data.raster import NO_CODE, Image
 from ablations.errors import InputError
 
@@ -166,6 +167,18 @@ class ScannedImagery(Imagery):
             for split, parts in splits.items()
         }
 
+    def mask_outliers(self, regions: Sequence[Region]) -> None:
+        """Take a few wild values for no-data, so that they stay out of the normalisation and the scores."""
+        self.limits = np.zeros_like(self.ranges)
+        self.limits[:, self.bands], self.outliers = outlier_limits(
+            regions, self.bands, self.ranges[:, self.bands]
+        )
+        if self.outliers:
+            self.notices.append(
+                f"Pixels with values over {DEVIATIONS} standard deviations out: {self.outliers:,}. "
+                "Those values count as no-data."
+            )
+
     def empty_splits(self) -> list[str]:
         return [
             split for split in SPLITS if not self.parts["finetune" if self.classes else "pretrain", split]
@@ -195,6 +208,7 @@ class ScannedImagery(Imagery):
         return {
             "wavelengths_nm": hashlib.sha256(self.wavelengths_nm.astype("<f8").tobytes()).hexdigest(),
             "window": self.window,
+            **({"outliers": self.outliers} if self.outliers else {}),
             "resolution_m": self.resolution_m,
         }
 

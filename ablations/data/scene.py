@@ -61,6 +61,7 @@ class Scene(ScannedImagery):
         scanned = (self.scan(Region(self.image, self.labels, block), digests) for block in blocks)
         parts = [part for part in scanned if part.codes]
         self.drop_dead_bands(image.name)
+        self.mask_outliers([part.region for part in parts])
         self.name_classes(labels.name if labels else None, class_names or {})
         chosen = split_blocks(self.class_counts(parts), split_seed)
         splits = {

@@ -1,6 +1,6 @@
 """The settings that scenes and folders of chips share. Nothing here imports a reader."""
 
-from ablations.config.rules import COUNT, NULL, PATH, POSITIVE, Rule, list_of, one_of, whole
+from ablations.config.rules import COUNT, NULL, PATH, POSITIVE, SWITCH, Rule, list_of, one_of, whole
 
 # conf/eval.yaml has these for any data.
 FILES = ("image", "labels", "train_labels", "test_labels", "wavelengths", "root", "splits")
@@ -8,6 +8,7 @@ IMAGERY_RULES = {
     **dict.fromkeys(FILES, PATH | NULL),
     **dict.fromkeys(["gap", "split_seed"], whole(0)),
     "window": COUNT,
+    "allow_leaks": SWITCH,
     "block": COUNT | NULL,
     "train_bands": one_of("id", "all") | NULL,
     "resolution_m": POSITIVE | NULL,
@@ -18,5 +19,5 @@ IMAGERY_RULES = {
 IMAGERY_KEYS = (
     *("image", "root", "splits", "wavelengths", "variable", "band_axis", "resolution_m", "cache", "cache_gb"),
     *(f"{part}labels{end}" for part in ("", "train_", "test_") for end in ("", "_variable")),
-    *("window", "block", "gap", "split_seed", "unlabelled", "task", "quadrants", "statistics"),
+    *("window", "block", "gap", "split_seed", "unlabelled", "task", "quadrants", "statistics", "allow_leaks"),
 )

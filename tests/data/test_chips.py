@@ -74,11 +74,35 @@ def test_without_a_val_list_training_chips_validate(root):
     assert splits["test"] == [7, 8, 9] and sorted(splits["train"] + splits["val"]) == list(range(7))
 
 
-def test_chips_on_the_same_ground_are_pointed_out(root):
+def test_listed_chips_on_the_same_ground_are_refused_unless_allowed(root):
     write_lists(root)
     assert not any("overlap" in notice for notice in opened(root).notices)
     writers.write_geotiff(root / "images/é 7.TIF", CUBE, WAVELENGTHS, **writers.UTM)
-    assert any("overlap" in notice and "é 7.TIF" in notice for notice in opened(root).notices)
+    with pytest.raises(InputError, match=r"Leakage: .* overlap .*é 7.TIF"):
+        opened(root)
+    assert any("é 7.TIF" in notice for notice in opened(root, allow_leaks=True).notices)
+
+
+def test_our_split_keeps_overlapping_chips_together_or_refuses(tmp_path):
+    def cut(folder, lefts):
+        (folder / "images").mkdir(parents=True)
+        for index, left in enumerate(lefts):
+            place = writers.UTM | {
+                "transform": writers.UTM["transform"] * rasterio.Affine.translation(left, 0)
+            }
+            cube = make_fields(8, 16, seed=index)[0]
+            writers.write_geotiff(folder / f"images/é {index}.tif", cube, WAVELENGTHS, **place)
+        return folder
+
+    pairs = cut(tmp_path / "pairs", [100 * (index // 2) + 12 * (index % 2) for index in range(12)])
+    for seed in range(3):
+        splits = [
+            [int(r.image.name[-6:-4]) // 2 for r in opened(pairs, split_seed=seed).regions("pretrain", split)]
+            for split in SPLITS
+        ]
+        assert all(splits) and sum(len(set(places)) for places in splits) == 6
+    with pytest.raises(InputError, match="overlap so much"):
+        opened(cut(tmp_path / "strip", range(0, 48, 4)))
 
 
 def test_chips_train_and_are_scored_again(tmp_path):

@@ -1,7 +1,6 @@
 """How rasters lie to each other on the map: labels on their image's grid, and chips on the same ground."""
 
 from collections import defaultdict
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -83,24 +82,20 @@ def _name(crs: Any) -> str:
     return ":".join(crs.to_authority() or ()) or crs.to_proj4()
 
 
-def on_shared_ground(images: list[Image], others: list[Image]) -> list[Image]:
-    """The images whose centre is less than a side away from that of another in the same CRS."""
+def overlapping(images: list[Image]) -> list[tuple[int, int]]:
+    """The indices of each two images whose footprints overlap in one CRS."""
     from scipy.spatial import KDTree
 
-    shared: list[Image] = []
-    ours, theirs = _footprints(images), _footprints(others)
-    for crs in ours.keys() & theirs.keys():
-        here, there = (np.array(list(group[crs].values())) for group in (ours, theirs))
-        distances, nearest = KDTree(there[:, :2]).query(here[:, :2], p=np.inf)
-        shared += compress(ours[crs], distances < 0.999 * (here[:, 2] + there[nearest, 2]) / 2)
-    return shared
-
-
-def _footprints(images: list[Image]) -> dict[str, dict[Image, tuple[float, float, float]]]:
-    """By CRS, each image's centre and shorter side, in the units of that CRS."""
-    found: dict[str, dict] = defaultdict(dict)
-    for image in images:
+    boxes: dict[str, dict[int, np.ndarray]] = defaultdict(dict)  # by CRS: centre and size, [2,2]
+    for index, image in enumerate(images):
         if (stated := image.georeferencing) and "crs" in stated and (grid := stated.get("transform")):
-            x, y = np.reshape(tuple(grid)[:6], (2, 3)) @ (image.columns / 2, image.rows / 2, 1)
-            found[stated["crs"]][image] = x, y, min(image.columns * abs(grid.a), image.rows * abs(grid.e))
+            centre = np.reshape(tuple(grid)[:6], (2, 3)) @ (image.columns / 2, image.rows / 2, 1)
+            boxes[stated["crs"]][index] = np.array([centre, (image.columns * grid.a, image.rows * grid.e)])
+    found: list[tuple[int, int]] = []
+    for own in boxes.values():
+        indices, (centres, sizes) = np.array(list(own)), np.stack(list(own.values()), 1)
+        first, second = KDTree(centres).query_pairs(abs(sizes).max(), p=np.inf, output_type="ndarray").T
+        reach = 0.999 * (abs(sizes[first]) + abs(sizes[second])) / 2
+        meet = (abs(centres[first] - centres[second]) < reach).all(1)
+        found += zip(indices[first[meet]].tolist(), indices[second[meet]].tolist(), strict=True)
     return found

@@ -57,7 +57,8 @@ def labelled_pixels(
     imagery: Imagery, classes: Classes, region: Region, window: Window
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     assert region.labels is not None
-    pixels, labels = region.image.read(window, imagery.bands), classes.indices(region.labels.read(window))
+    pixels = imagery.read_stored(region, window, imagery.bands)
+    labels = classes.indices(region.labels.read(window))
     usable = (labels != UNLABELLED) & np.isfinite(pixels).any(0)
     mean, std = imagery.normalisation(["finetune"])
     spectra = np.nan_to_num((pixels[:, usable].T - mean) / std)
