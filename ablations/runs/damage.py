@@ -23,10 +23,13 @@ def surviving_curves(folder: Path) -> list[Point]:
 def mend(result: Result, out: Path) -> None:
     """Restore a finished run's files from its stages, or say how to make them again. Its scores stand."""
     run, stages = result.folder, [out / stage.folder for stage in result.stages]
+    parts = [stage / "curves.csv" for stage in stages]
     try:
-        read_curves(run)
+        whole = sum(path.read_bytes().count(b"\n") - 1 for path in parts if path.exists())
+        if len(read_curves(run)) < whole:
+            raise InputError(f"{run / 'curves.csv'} is cut short.")
     except InputError as error:
-        if all((stage / "curves.csv").exists() for stage in stages):
+        if all(map(Path.exists, parts)):
             write_curves(run, [point for stage in stages for point in surviving_curves(stage)])
             say(f"{error} Restored it from the run's stages.", "yellow")
     # Weights that are absent were deleted to save space.

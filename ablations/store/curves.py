@@ -1,6 +1,7 @@
 """`curves.csv`."""
 
 import csv
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,11 +31,13 @@ def rows_of(folder: Path) -> Iterator[Iterator[list[str]]]:
     path = folder / "curves.csv"
     try:
         with path.open(newline="", encoding="utf-8") as file:
-            rows = csv.reader(file)
+            if not (text := file.read()).endswith("\n"):
+                raise ValueError("it is cut short" if text else "it is empty")
+            rows = csv.reader(io.StringIO(text, newline=""))
             next(rows)
             yield rows
-    except (OSError, ValueError, StopIteration, csv.Error) as error:
-        cause = getattr(error, "strerror", str(error) or "it is empty")
+    except (OSError, ValueError, csv.Error) as error:
+        cause = getattr(error, "strerror", str(error))
         raise InputError(f"{path} is missing or damaged ({cause}).") from error
 
 

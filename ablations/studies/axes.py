@@ -1,6 +1,7 @@
 """A study's overrides as axes, each a key with one or more values."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -24,10 +25,11 @@ class Axis(NamedTuple):
         return [f"{self.key}={value}" for value in self.values]
 
     @property
-    def settings(self) -> set[str]:
+    @lru_cache(maxsize=MOST_POINTS)  # noqa: B019 - parsing a dict is slow, and each bundle asks
+    def settings(self) -> frozenset[str]:
         """The keys that it sets. A dict sets those inside it."""
         keys = by_key(self.words if self.values[0].startswith("{") else self.words[:1]).keys()
-        return keys - {key_of(self.key)} or set(keys)
+        return frozenset(keys - {key_of(self.key)} or keys)
 
     def overwrites(self, earlier: "Axis") -> bool:
         lists = self.settings if self.values[0].startswith("[") else ()

@@ -20,11 +20,11 @@ def parse_ladder(values: Values, others: dict[str, list[Axis]], loader: ConfigLo
     `others` has the overrides that no rung may touch, by their owner.
     """
     stated = values["plan"].get("ladder")
+    if isinstance(stated, dict) and not FEWEST_RUNGS <= len(stated) <= MOST_RUNGS:
+        raise InputError(f"plan.ladder takes {FEWEST_RUNGS} to {MOST_RUNGS} rungs, but has {len(stated)}.")
     rungs = parse_bundles("plan.ladder", stated, others, loader)
     if not isinstance(stated, dict):
         return rungs
-    if not FEWEST_RUNGS <= len(stated) <= MOST_RUNGS:
-        raise InputError(f"plan.ladder takes {FEWEST_RUNGS} to {MOST_RUNGS} rungs, but has {len(stated)}.")
     if values["plan"].get("looks"):
         raise InputError(
             "plan.ladder cannot be combined with plan.looks: a trend needs the same seeds on every rung. "
