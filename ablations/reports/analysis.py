@@ -64,6 +64,7 @@ class Analysis:
                 {
                     **describe(comparison, finding.question.metric, comparison.difference),
                     "verdict": comparison.verdict,
+                    **({"cause": comparison.withheld.cause} if comparison.withheld else {}),
                     "no_worse": comparison.no_worse,
                     "planned": comparison.planned,
                     "confidence": comparison.confidence,

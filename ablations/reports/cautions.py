@@ -19,6 +19,11 @@ LONGEST_WAIT = 0.1  # for data, as a share of the time from one step to the next
 
 def verdict_cautions(findings: list[Finding]) -> Iterator[str]:
     comparisons = {arm_name(one.arm, f.heading): one for f in findings for one in f.comparisons.values()}
+    causes: dict[str, list[str]] = defaultdict(list)
+    for name, one in comparisons.items():
+        if one.withheld:
+            causes[one.withheld.cause].append(name)
+    yield from (printable(f"No verdict on {listing(names)}. {cause}") for cause, names in causes.items())
     if late := [name for name, one in comparisons.items() if one.prespecified is False]:
         yield (
             f"Not prespecified: {listing(late)}. The arms, metric, margin, direction, looks, seeds, rungs or "

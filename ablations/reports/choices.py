@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
-from ablations.reports.audit import times_compare
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.tables import cost_text
 from ablations.reports.wording import Mark, cost_of, listing
 from ablations.store.study import Study
-from ablations.studies.statistics import FEWEST_SEEDS, MOST_SEEDS, UNFINISHED, seeds_needed
+from ablations.studies.statistics import FEWEST_SEEDS, MOST_SEEDS, NO_VERDICT, seeds_needed
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,14 @@ class Choice:
         if arm is None:
             return self.reason
         if (comparison := finding.comparisons.get(arm.label)) and not comparison.no_worse:
-            if comparison.verdict in UNFINISHED:
+            if comparison.verdict in NO_VERDICT:
                 return f"its verdict is '{comparison.verdict}'"
             return f"its interval against {finding.baseline} reaches past the margin"
+        for rival in (one for one in finding.arms if one is not arm):
+            if gate := finding.compare(rival, arm).withheld:
+                return f"its comparison with {rival.label} is {gate.verdict}"
+            if not rival.is_complete(finding.question.metric):
+                return f"{rival.label} is incomplete"
         if self.rule == "best":
             verdicts = {
                 one.label: finding.compare(one, arm).verdict for one in finding.arms if one is not arm
@@ -88,6 +92,8 @@ def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
     if rule == "best":
         best, *close = (tested[arm.label] for arm in validated.leaders)
         return replace(choice, arm=best, close=close)
+    if cause := finding.why_withheld(cost):
+        return replace(choice, reason=cause)
     if complete[0].label != finding.baseline:
         return replace(choice, reason=f"not all runs of {finding.baseline} have finished")
     if finding.baseline not in costs:
@@ -132,8 +138,9 @@ def costs_beside(arm: Arm, finding: Finding, cost: str) -> str:
     baseline, parts = finding.arms[0], []
     for name in distinct([cost, "step_seconds"]):
         if (ours := cost_text(arm, name)) and (theirs := cost_text(baseline, name)):
-            unsteady = name.endswith("_seconds") and not times_compare([arm, baseline])
-            parts.append(f"{cost_of(name).title}: {ours} against {theirs}{' (unsteady)' * unsteady}.")
+            parts += (
+                [] if finding.why_withheld(name) else [f"{cost_of(name).title}: {ours} against {theirs}."]
+            )
     return " ".join(parts)
 
 
@@ -142,8 +149,6 @@ def merit(choice: Choice, arm: Arm, mark: Mark) -> str:
     if choice.rule == "best":
         return f"it has the best {title}"
     cost = re.sub("^[A-Z][a-z]", lambda start: start[0].lower(), cost_of(choice.cost).title)
-    if choice.cost.endswith("_seconds") and not times_compare(finding.arms):
-        cost += " (unsteady)"
     if arm.label == finding.baseline:
         return f"no arm that is cheaper in {cost} is shown to be no worse on {title}"
     return f"it is the cheapest arm, in {cost}, that is no worse than {mark(finding.baseline)} on {title}"

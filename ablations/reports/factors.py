@@ -8,7 +8,6 @@ from statistics import fmean
 from matplotlib.axes import Axes
 
 from ablations.reports import charts
-from ablations.reports.audit import times_compare
 from ablations.reports.colours import SHIPPED, family_of
 from ablations.reports.figures import (
     Entries,
@@ -145,7 +144,8 @@ def draw_grid(axes: Axes, finding: Finding, name: str) -> None:
 
 
 def costed_arms(finding: Finding, cost: str) -> list[Arm]:
-    return [arm for arm in finding.arms if arm.cost(cost) is not None and arm.scores(finding.question.metric)]
+    arms = [] if finding.why_withheld(cost) else finding.arms
+    return [arm for arm in arms if arm.cost(cost) is not None and arm.scores(finding.question.metric)]
 
 
 def draw_front(axes: Axes, finding: Finding, cost: str) -> None:
@@ -171,7 +171,7 @@ def draw_front(axes: Axes, finding: Finding, cost: str) -> None:
     charts.draw_pareto(
         axes,
         dots,
-        cost_title=title + (" (unsteady)" if cost.endswith("_seconds") and not times_compare(arms) else ""),
+        cost_title=title,
         score_title=finding.axis_title,
         direction=finding.question.direction,
         show_cost=cost_of(cost).show,

@@ -12,8 +12,10 @@ from ablations.console import printable
 from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
 from ablations.reports.reading import ReportedRun, Tuning, finite, load_runs, load_tunings
-from ablations.store.result import Fingerprints
+from ablations.reports.times import why_untimed, with_step_times
+from ablations.store.result import Result
 from ablations.store.study import Question, Study
+from ablations.studies.gate import Withheld, withheld
 from ablations.studies.looks import as_far_as_needed
 from ablations.studies.pairing import is_pair
 from ablations.studies.prespecification import prespecified_pairs
@@ -23,7 +25,8 @@ from ablations.studies.statistics import DECIDED, Estimate, Looks, confidence, d
 @dataclass(frozen=True)
 class Arm:
     label: str  # as the report shows it
-    name: str  # as the study planned it
+    name: str  # as the study planned it, made printable
+    key: str  # as the study stores it
     colour: str
     runs: dict[int, ReportedRun]  # by seed
     overrides: dict[str, str]  # that make it, each key with any plus
@@ -33,6 +36,10 @@ class Arm:
     @cached_property
     def finished(self) -> dict[int, ReportedRun]:
         return {seed: run for seed, run in self.runs.items() if run.finished}
+
+    @cached_property
+    def results(self) -> dict[int, Result]:
+        return {seed: run.result for seed, run in self.finished.items()}
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -82,6 +89,8 @@ class Comparison:
     question: Question
     family: int  # how many comparisons the whole study makes
     looks: Looks
+    study: Study
+    as_planned: Question  # with the study's own names and margin
 
     @property
     def prespecified(self) -> bool | None:
@@ -106,13 +115,6 @@ class Comparison:
         return {seed: (run, theirs[seed]) for seed, run in self.arm.finished.items() if seed in theirs}
 
     @cached_property
-    def fingerprints(self) -> dict[int, tuple[Fingerprints, Fingerprints]]:
-        pairs = self.finished_pairs.items()
-        return {
-            seed: (ours.result.fingerprints, theirs.result.fingerprints) for seed, (ours, theirs) in pairs
-        }
-
-    @cached_property
     def pairs(self) -> dict[int, tuple[ReportedRun, ReportedRun]]:
         """The pairs that count."""
         pairs = self.finished_pairs.items()
@@ -132,13 +134,21 @@ class Comparison:
     def difference(self) -> Estimate:
         return estimate(self.differences(self.question.metric), self.family, self.looks)
 
+    @cached_property
+    def withheld(self) -> Withheld | None:
+        arms = self.arm, self.baseline
+        has_strays = any(run.status == "excluded" for arm in arms for run in arm.runs.values())
+        return withheld(self.study, self.as_planned, {arm.key: arm.results for arm in arms}, has_strays)
+
     @property
     def verdict(self) -> str:
-        return decide(self.difference, self.planned, self.question)
+        return (
+            self.withheld.verdict if self.withheld else decide(self.difference, self.planned, self.question)
+        )
 
     @property
     def no_worse(self) -> bool:
-        return no_worse(self.difference, self.planned, self.question)
+        return not self.withheld and no_worse(self.difference, self.planned, self.question)
 
     def explore(self, metric: str) -> Estimate:
         """A plain 95% interval, for a metric that the plan did not name."""
@@ -157,15 +167,26 @@ class Finding:
     glossary: Glossary
     family: int  # how many comparisons the whole study makes
     looks: Looks
+    study: Study
+    as_planned: Question  # with the study's own names and margin
+    untimed: str  # why the arms' times do not compare, if they do not
 
     def compare(self, arm: Arm, other: Arm) -> Comparison:
-        return Comparison(arm, other, self.question, self.family, self.looks)
+        return Comparison(arm, other, self.question, self.family, self.looks, self.study, self.as_planned)
+
+    def why_withheld(self, cost: str) -> str:
+        """Why this cost may enter no front, multiplier or choice."""
+        return self.untimed if cost.endswith("_seconds") else ""
 
     @cached_property
     def comparisons(self) -> dict[str, Comparison]:
         """Each arm's comparison with the baseline, by label."""
         others = self.arms[1:] if self.arms and self.arms[0].label == self.baseline else []
         return {arm.label: self.compare(arm, self.arms[0]) for arm in others}
+
+    @property
+    def withheld(self) -> list[str]:
+        return distinct(one.verdict for one in self.comparisons.values() if one.withheld)
 
     @cached_property
     def leaders(self) -> list[Arm]:
@@ -315,7 +336,9 @@ def analyse(
         if one.rung
     }
     headings = told_apart(stated.values())
-    runs, tunings, groups = load_runs(study), load_tunings(study), as_far_as_needed(study).arms()
+    runs, tunings = with_step_times(study, load_runs(study)), load_tunings(study)
+    groups = as_far_as_needed(study).arms()
+    untimed = why_untimed(study, groups, runs)
     in_time = {pair.run: known for pair, known in prespecified_pairs(study).items()}
 
     findings = []
@@ -326,6 +349,7 @@ def analyse(
             Arm(
                 shown[label],
                 labels[label],
+                label,
                 colours[label],
                 {place.seed: runs[place] for place in sorted(places, key=lambda place: place.seed)},
                 overrides_of(study, label),
@@ -339,5 +363,6 @@ def analyse(
         question = replace(asked, group=group, metric=printable(asked.metric), rung=rung or None)
         heading = " ".join(filter(None, [by_heading, rung and f"rung={rung}"]))
         base = shown.get(baseline, printable(baseline))
-        findings.append(Finding(question, heading, by_heading, base, arms, glossary, family, looks))
+        rest = glossary, family, looks, study, planned, untimed[planned.by]
+        findings.append(Finding(question, heading, by_heading, base, arms, *rest))
     return findings

@@ -237,8 +237,12 @@ def illustrate_study(analysis: Analysis) -> Illustrations:
     return found
 
 
-def write_figures(folder: Path, pictures: Illustrations) -> None:
+def write_figures(folder: Path, pictures: Illustrations, earlier: list[str]) -> None:
+    """Write each plot, and remove the `earlier` report's others. A user's own files stay."""
     folder.mkdir(exist_ok=True)
+    gone = set(earlier) - pictures.by_file_name().keys()
+    for path in [path for path in folder.iterdir() if path.stem in gone and path.suffix in (".pdf", ".png")]:
+        path.unlink()
     for name, picture in pictures.by_file_name().items():
         for kind in ("pdf", "png"):
             with atomically(folder / f"{name}.{kind}") as draft:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ablations.reports.audit import times_compare
 from ablations.reports.charts import cost_axis
 from ablations.reports.figures import (
     MOST_BANDS,
@@ -21,7 +20,7 @@ from ablations.reports.findings import Comparison, Finding, distinct
 from ablations.reports.tables import Table, cost_text, tabulate
 from ablations.reports.wording import Mark, cost_of, digits_for, headline, listing, method, percent
 from ablations.studies.multipliers import Multiplier, compute_multiplier
-from ablations.studies.statistics import DECIDED, FEWEST_SEEDS, confidence
+from ablations.studies.statistics import DECIDED, FEWEST_SEEDS, NO_VERDICT, confidence
 from ablations.studies.trends import Trend, judge_trend
 
 UNITS = {"train_flops": "FLOPs", "train_seconds": "seconds"}
@@ -30,8 +29,7 @@ RELATIONS = {
     "worse": "is worse than",
     "equivalent": "is equivalent to",
     "inconclusive": "cannot be told from",
-    "incomplete": "has no verdict against",
-    "too few seeds": "has no verdict against",
+    **dict.fromkeys(NO_VERDICT, "has no verdict against"),
 }
 TRENDS = {
     "flips": ", so the verdict flips",
@@ -78,14 +76,10 @@ class Ladder:
     def multipliers(self) -> dict[tuple[str, str], list[Multiplier]]:
         """The compute multiplier on each rung, by label and cost."""
         return {
-            (label, cost): [multiplier_of(one, climb, cost) for one in climb]
+            (label, cost): [multiplier_of(one, climb, cost, self.top.why_withheld(cost)) for one in climb]
             for label, climb in self.climbs.items()
             for cost in UNITS
         }
-
-    def is_unsteady(self, label: str, rung: int, cost: str) -> bool:
-        climb = self.climbs[label]
-        return cost == "train_seconds" and not times_compare([climb[rung].arm, *(c.baseline for c in climb)])
 
 
 def ladders_of(findings: list[Finding]) -> list[Ladder]:
@@ -96,9 +90,13 @@ def ladders_of(findings: list[Finding]) -> list[Ladder]:
     return [Ladder(rungs, family) for rungs in ladders]
 
 
-def multiplier_of(comparison: Comparison, climb: list[Comparison], cost: str) -> Multiplier:
+def multiplier_of(comparison: Comparison, climb: list[Comparison], cost: str, untimed: str) -> Multiplier:
     question, arms = comparison.question, [*(one.baseline for one in climb), comparison.arm]
     seeds = list(comparison.by_seed(question.metric))
+    if untimed:
+        return Multiplier(reason=untimed)
+    if gate := next((one.withheld for one in climb if one.withheld), None):
+        return Multiplier(reason=f"a rung is {gate.verdict}")
     if not all(arm.is_complete(question.metric) and list(arm.runs) == seeds for arm in arms):
         return Multiplier(reason="some runs are unfinished or do not count")
     if len(seeds) < FEWEST_SEEDS:
@@ -108,7 +106,8 @@ def multiplier_of(comparison: Comparison, climb: list[Comparison], cost: str) ->
     costs = np.array([[run.costs.get(cost, 0) for run in arm.runs.values()] for arm in arms])
     if not (costs > 0).all():
         return Multiplier(reason=f"some runs did not record their training {UNITS[cost]}")
-    return compute_multiplier(costs, question.sign * np.array([arm.scores(question.metric) for arm in arms]))
+    scores = question.sign * np.array([arm.scores(question.metric) for arm in arms])
+    return compute_multiplier(costs, scores, comparison.family)
 
 
 def times(value: float) -> str:
@@ -183,9 +182,7 @@ def tabulate_rungs(ladder: Ladder) -> Table:
                 cells[0] = cost_text(finding.arms[index], "train_flops")
             for place, cost in enumerate(UNITS if name in ladder.climbs and not is_reference else (), 1):
                 found = ladder.multipliers[name, cost][rung]
-                unsteady = found.value and ladder.is_unsteady(name, rung, cost)
-                cells[place] = multiplier_text(found) + ("*" if unsteady else "")
-                notes += ["* Unsteady: the times behind it do not compare."] if unsteady else []
+                cells[place] = multiplier_text(found)
                 if found.reason:
                     lacks = "has no interval" if found.value else "is lacking"
                     notes.append(f"A multiplier {lacks} where {found.reason}.")
@@ -250,7 +247,7 @@ def multiplier_entries(ladder: Ladder) -> list[dict[str, Any]]:
             "arm": ladder.climbs[label][rung].arm.name,
             "cost": "flops" if cost == "train_flops" else cost,
             **asdict(found),
-            "unsteady": ladder.is_unsteady(label, rung, cost),
+            "unsteady": bool(ladder.top.why_withheld(cost)),
         }
         for (label, cost), own in ladder.multipliers.items()
         for rung, found in enumerate(own)
@@ -260,7 +257,7 @@ def multiplier_entries(ladder: Ladder) -> list[dict[str, Any]]:
 def scores_by_cost(ladder: Ladder, cost: str) -> dict[str, dict[float, list[float]]]:
     """For each arm, its scores at the cost of each rung."""
     found: dict[str, dict[float, list[float]]] = {}
-    for finding in ladder.rungs:
+    for finding in [] if ladder.top.why_withheld(cost) else ladder.rungs:
         for arm in finding.arms:
             if (own := arm.cost(cost)) and (scores := arm.scores(finding.question.metric)):
                 found.setdefault(arm.label, {})[own] = scores
@@ -278,7 +275,6 @@ def draw_ladder(axes: Axes, ladder: Ladder, cost: str) -> None:
         entries.append((line, f"{label} (unverified)" if unverified else label))
     entries += draw_levels(axes, reference_levels(ladder.reached), top.question.sign)
     cost_axis(axes, [place for scores in lines.values() for place in scores], cost_of(cost).show, log=True)
-    doubt = " (unsteady)" if cost == "train_seconds" and not times_compare(arms) else ""
-    axes.set(title=top.ladder_heading, xlabel=cost_of(cost).title + doubt, ylabel=top.axis_title)
+    axes.set(title=top.ladder_heading, xlabel=cost_of(cost).title, ylabel=top.axis_title)
     axes.grid(axis="y")
     add_legend(axes, entries + [band_entry()] * (len(lines) <= MOST_BANDS))

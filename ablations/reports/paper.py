@@ -41,7 +41,7 @@ def score_column(finding: Finding, title: str) -> Column:
             texts[arm.label, False] += f" ({len(arm.scores(metric))}/{len(arm.runs)})"
     for name, own in finding.references(metric).items():
         scores[name, True], texts[name, True] = estimate(own), tables.reference_text(own, digits)
-    bold = {(arm.label, False) for arm in finding.leaders}
+    bold = {(arm.label, False) for arm in finding.leaders if not finding.withheld}
     numbers: dict[str, dict[Row, object]] = {
         "mean": {row: score.mean for row, score in scores.items()},
         "sd": {row: score.deviation for row, score in scores.items()},
@@ -136,6 +136,8 @@ def caption_of(findings: list[Finding], columns: list[Column]) -> str:
         text += f" For each arm, {listing(chosen)} was chosen on validation."
     if not all(arm.is_complete(f.question.metric) for f in findings for arm in f.arms):
         text += " Where runs are lacking, brackets count those that finished."
+    if withheld := distinct(verdict for finding in findings for verdict in finding.withheld):
+        text += f" No arm is bold where a comparison is {' or '.join(withheld)}."
     return text + (" Not prespecified." if any(f.prespecified is False for f in findings) else "")
 
 

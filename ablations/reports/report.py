@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,19 @@ class Style:
 
     names: dict[str, str] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Of `report.json`, the names of its plots in `figures/`."""
+
+    figures: list[str] = field(default_factory=list)
+
+
+def drawn_before(study: Study) -> list[str]:
+    with suppress(InputError):
+        return read_record(study.folder / "report.json", Drawn).figures
+    return []
 
 
 def kept_style(study: Study) -> Style:
@@ -98,12 +111,12 @@ def write_report(
         "table.tex": to_latex(tables, cautions),
     }
     try:
-        write_record(study.folder / "report.json", record)
+        write_figures(study.folder / "figures", pictures, drawn_before(study))
+        write_record(study.folder / "report.json", record | {"figures": list(pictures.by_file_name())})
         if style != Style() or (study.folder / "paper.json").exists():
             write_record(study.folder / "paper.json", style)
         for name, text in texts.items():
             write_text(study.folder / name, text)
-        write_figures(study.folder / "figures", pictures)
     except OSError as error:
         raise InputError(f"Cannot write the report into {study.folder}: {error.strerror}.") from error
     console.print(f"\nReport: {printable(str(study.folder / 'report.html'))}")

@@ -88,8 +88,6 @@ def search_troubles(finding: Finding, tuning: Tuning) -> Iterator[str]:
         else:
             yield "The search of {key} is still open for {arms}. The same command goes on with it."
         return
-    if search.at_edge:
-        yield "The search of {key} ended at an edge for {arms}: a better value may lie beyond it."
     references = tuning.references.values()
     if scores and references and max(sign * one for one in scores) <= max(sign * one for one in references):
         yield "On validation, for {arms}, no trial of {key} beat the best simple reference."

@@ -26,6 +26,8 @@ CLAIMS = {
     "worse": "{arms} {be} worse than {baseline}",
     "equivalent": "{arms} {be} equivalent to {baseline}",
     "inconclusive": "the study cannot tell {arms} from {baseline}",
+    "confounded": "the comparison of {arms} with {baseline} is confounded",
+    "untuned": "there is no verdict on {arms} against {baseline}, since an arm is untuned",
     "incomplete": "the comparison of {arms} with {baseline} is incomplete",
     "too few seeds": "there are too few seeds to compare {arms} with {baseline}",
 }
@@ -170,6 +172,8 @@ def explain(comparison: Comparison, digits: Digits) -> str:
     pairs = f"{difference.n:,} of {counted(comparison.planned, 'planned pair')} can be compared"
     if apart := len(comparison.finished_pairs) - len(comparison.pairs):
         pairs += f" ({apart:,} {'is' if apart == 1 else 'are'} on different data)"
+    if comparison.withheld:
+        return printable(comparison.withheld.cause)
     if comparison.verdict == "too few seeds":
         return f"{pairs}, and a verdict needs {FEWEST_SEEDS}."
     if comparison.verdict == "incomplete":

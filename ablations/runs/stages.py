@@ -8,6 +8,7 @@ from ablations.identity.run import Stage
 from ablations.models.weights import save_weights
 from ablations.runs.damage import surviving_curves
 from ablations.runs.display import StageProgress
+from ablations.runs.divergence import noticing_divergence
 from ablations.runs.locking import holding
 from ablations.runs.provenance import code_fingerprint
 from ablations.runs.run import Run
@@ -117,7 +118,7 @@ class Chain:
         lr, steps = stage.recipe.lr, stage.recipe.steps
         result = StageResult(name=stage.name, lr=lr, steps=steps, identity=stage.identity, code=history.code)
         try:
-            with progress.shown_if(ranks.leads):
+            with progress.shown_if(ranks.leads), noticing_divergence(task, module):
                 scores = loop.run(listen, build_callbacks(self.run.config), self.trackers.loggers)
         except Diverged as error:
             result = replace(result, status="diverged", cause=str(error))

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from ablations.console import say
 from ablations.errors import InputError
 
-SHARED_FOLDERS = ("", "stages", "studies", "pilots", "timings", "code")  # under `out`
+SHARED_FOLDERS = ("", "stages", "studies", "pilots", "timings", "code", "plans", "manifests")  # under `out`
 
 
 def check_writable(out: Path) -> None:

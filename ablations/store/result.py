@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ablations.config.keys import assign, flatten, is_under
+from ablations.store.manifest import Manifest
 from ablations.store.migrations import unused_settings
 from ablations.store.records import OTHER_KEYS, read_record, write_record
 
@@ -29,6 +30,8 @@ class StageResult:
     lr: float
     steps: int = 0
     identity: str = ""  # the hash in its folder's name
+    manifest: Manifest | None = None  # a run's result has it among the fingerprints
+    platforms: list[str] = field(default_factory=list)  # each that worked on it (runs/provenance.py)
     code: list[str] = field(default_factory=list)  # each version that worked on it
     callbacks: list[str] = field(default_factory=list)  # likewise, the class of each callback
     status: Literal["finished", "diverged"] = "finished"
@@ -64,6 +67,7 @@ class Fingerprints:
     consumed: dict[str, str] = field(default_factory=dict)  # "<stage> <steps>" -> a digest of all its batches
     operator: str = ""  # of the code of a user's own arm
     own_code: dict[str, str] = field(default_factory=dict)  # a user's import path -> its code's digest
+    manifests: dict[str, Manifest] = field(default_factory=dict)  # of each stage, and of the test
     corrections: list[str] | None = None  # see identity/corrections.py; None if none were looked for
 
 

@@ -94,6 +94,21 @@ class Search:
     chosen: float | None = None  # None until it ends, and if every trial diverged
     at_edge: bool = False
 
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether it ran out of trials while still improving, as opposed to meeting an invalid value."""
+        values = [trial.value for trial in self.trials]
+        return self.at_edge and self.chosen in (min(values), max(values))
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """The seconds of an arm's steps, measured in turn with all other arms."""
+
+    group: str
+    label: str
+    stages: dict[str, list[float]]  # one for each round
+
 
 @dataclass(frozen=True)
 class Check:
@@ -123,6 +138,8 @@ class Study:
     heeds_rules: bool = False  # whether those two cover all of the plan's rules, and not just its metric
     factors: dict[str, dict[str, str]] = field(default_factory=dict)  # label -> the overrides that make it
     searches: list[Search] = field(default_factory=list)
+    batch_keys: list[str] | None = None  # the settings that may change the batches
+    step_times: list[StepTimes] = field(default_factory=list)
 
     @property
     def out(self) -> Path:

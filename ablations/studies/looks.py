@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ablations.store.result import Result
 from ablations.store.study import PlannedRun, Study
+from ablations.studies.gate import withheld
 from ablations.studies.pairing import finished, is_pair, read_runs
 
 
@@ -22,13 +23,21 @@ def as_far_as_needed(study: Study) -> Study:
     needed: set[PlannedRun] = set()
     for question in study.plan.questions:
         arms = groups[question.group]
-        baseline, reached = arms.pop(study.plan.baseline, []), [looks[0]]
+        baseline, reached = arms.pop(base := study.plan.baseline, []), [looks[0]]
         theirs = {run.seed: results.get(run) for run in baseline}
-        for runs in arms.values():
+        for label, runs in arms.items():
             differences = [
                 difference(results.get(run), theirs.get(run.seed), question.metric) for run in runs
             ]
-            reached.append(last_look(differences, comparisons, looks, question))
+            last, both = last_look(differences, comparisons, looks, question), {label: runs, base: baseline}
+            for look in looks:  # more seeds would not mend what the gate withholds
+                so_far = {
+                    name: {run.seed: results[run] for run in own[:look] if run in results}
+                    for name, own in both.items()
+                }
+                if look == last or withheld(study, question, so_far):
+                    break
+            reached.append(look)
             needed.update(runs[: reached[-1]])
         needed.update(baseline[: max(reached)])
     return replace(study, runs=[run for run in study.runs if run in needed])

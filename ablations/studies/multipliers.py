@@ -8,7 +8,7 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.optimize import brentq
 
-from ablations.studies.statistics import critical_value
+from ablations.studies.statistics import critical_value, estimate
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,23 @@ def log_multiplier(points: np.ndarray) -> float:
     return costs[end] + (score - scores[end]) * slope - cost
 
 
-def compute_multiplier(costs: np.ndarray, scores: np.ndarray) -> Multiplier:
+def bound_of(points: np.ndarray, scores: np.ndarray, comparisons: int) -> Multiplier:
+    """The bound for a score beyond the baseline's range, from the near end of its interval.
+
+    That is the interval of a verdict, so an arm that cannot be told from the baseline gets no bound past 1.
+    """
+    means = points[1]
+    is_over = means[-1] > means[-2]
+    gap = estimate((scores[-1] - scores[-2 if is_over else 0]).tolist(), comparisons)
+    assert gap.low is not None and gap.high is not None
+    score = means[-2] + min(gap.low, 0) if is_over else means[0] + max(gap.high, 0)
+    if not means[0] <= score <= means[-2]:
+        return Multiplier(reason="the score's interval spans all of the baseline's rungs")
+    bounding = np.stack([points[0], [*means[:-1], score]])
+    return Multiplier(math.exp(log_multiplier(bounding)), bound="over" if is_over else "under")
+
+
+def compute_multiplier(costs: np.ndarray, scores: np.ndarray, comparisons: int = 1) -> Multiplier:
     """An arm's multiplier with its interval.
 
     Both arrays are [rungs + 1, seeds]: the baseline on each rung, and then the arm. A higher score is better.
@@ -50,10 +66,8 @@ def compute_multiplier(costs: np.ndarray, scores: np.ndarray) -> Multiplier:
         return Multiplier(reason="the baseline's cost does not rise from rung to rung")
     if not rises(means[:-1]):
         return Multiplier(reason="the baseline does not improve from rung to rung")
-    if means[-1] > means[-2]:
-        return Multiplier(math.exp(log_costs[-2] - log_costs[-1]), bound="over")
-    if means[-1] < means[0]:
-        return Multiplier(math.exp(log_costs[0] - log_costs[-1]), bound="under")
+    if not means[0] <= means[-1] <= means[-2]:
+        return bound_of(points, scores, comparisons)
     centre = log_multiplier(points)
     left_out = [np.delete(by_seed, seed, 2).mean(2) for seed in range(n)]
     if all(rises(one[:, :-1]) for one in left_out):

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from ablations.store.result import Fingerprints, Result
+from ablations.store.result import Result
 from ablations.store.state import RunState, read_state
 from ablations.store.study import PlannedRun, Study
 
@@ -42,10 +42,11 @@ def finished(states: Mapping[PlannedRun, RunState]) -> dict[PlannedRun, Result]:
     return {run: one.result for run, one in states.items() if one.result and one.status == "finished"}
 
 
-def same_data(first: Fingerprints, second: Fingerprints) -> bool | None:
-    return first.data == second.data if first.data and second.data else None
+def same_data(ours: Result, theirs: Result) -> bool | None:
+    first, second = ours.fingerprints.data, theirs.fingerprints.data
+    return first == second if first and second else None
 
 
 def is_pair(ours: Result, theirs: Result) -> bool:
     """Whether two finished runs of one seed count: they do, unless their data is known to differ."""
-    return same_data(ours.fingerprints, theirs.fingerprints) is not False
+    return same_data(ours, theirs) is not False

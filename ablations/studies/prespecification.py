@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from ablations.errors import InputError
+from ablations.identity.hashing import fingerprint
+from ablations.store.records import read_record, write_record
 from ablations.store.state import read_state
 from ablations.store.study import PlannedRun, Study, load_study
 
@@ -22,6 +25,39 @@ class Pair(NamedTuple):
     def name(self) -> str:
         """The same in every study, whichever of the two is its baseline."""
         return " ".join([*sorted([self.run.folder_name, self.baseline.folder_name]), self.metric])
+
+    @property
+    def key(self) -> str:
+        return fingerprint([self.name, self.rules])
+
+
+@dataclass(frozen=True)
+class LoggedPlan:
+    """An entry of the log in `<out>/plans/`. Entries are added, and never rewritten."""
+
+    comparisons: int
+    pairs: dict[str, bool | None]  # whether each is prespecified, by its key
+
+    @classmethod
+    def of(cls, study: Study) -> "LoggedPlan":
+        return cls(
+            study.count_comparisons(), {one.key: known for one, known in prespecified_pairs(study).items()}
+        )
+
+
+def log_plan(study: Study) -> None:
+    entry = LoggedPlan.of(study)
+    if entry.pairs and not (path := study.out / "plans" / f"{fingerprint(vars(entry))}.json").exists():
+        path.parent.mkdir(exist_ok=True)
+        write_record(path, entry)
+
+
+def earlier_plans(out: Path) -> Iterator[LoggedPlan]:
+    """The log's entries, and the stored studies, which may be older than the log."""
+    for path in [*out.glob("plans/*.json"), *out.glob("studies/*/study.json")]:
+        with suppress(InputError):
+            is_study = path.name == "study.json"
+            yield LoggedPlan.of(load_study(path.parent)) if is_study else read_record(path, LoggedPlan)
 
 
 def planned_pairs(study: Study) -> Iterator[Pair]:
@@ -60,16 +96,19 @@ def with_late_pairs(study: Study) -> Study:
     A pair keeps what an earlier plan of the same rules found. A plan of more comparisons does not count:
     leaving arms out narrows the intervals of the rest.
     """
-    earlier: dict[tuple[str, str], set[bool | None]] = defaultdict(set)
-    for path in study.out.glob("studies/*/study.json"):
-        with suppress(InputError):
-            if (other := load_study(path.parent)).count_comparisons() <= study.count_comparisons():
-                for pair, prespecified in prespecified_pairs(other).items():
-                    earlier[pair.name, pair.rules].add(prespecified)
-    finished = {run for run in study.runs if read_state(study.folder_of(run)).status == "finished"}
+    earlier: dict[str, set[bool | None]] = defaultdict(set)
+    for plan in earlier_plans(study.out):
+        for key, prespecified in plan.pairs.items() if plan.comparisons <= study.count_comparisons() else ():
+            earlier[key].add(prespecified)
+    places = [study.out, *study.out.glob("replaced/*")]  # fresh=true repeats scores that were seen
+    finished = {
+        run
+        for run in study.runs
+        if any(read_state(at / run.folder_name).status == "finished" for at in places)
+    }
     found = {}
     for pair in planned_pairs(study):
-        answers = earlier[pair.name, pair.rules] or {not {pair.run, pair.baseline} <= finished}
+        answers = earlier[pair.key] or {not {pair.run, pair.baseline} <= finished}
         found[pair.name] = max(answers, key=[False, None, True].index)
     return replace(
         study,

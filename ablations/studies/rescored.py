@@ -38,6 +38,7 @@ def rescored(
     states = {run: read_state(study.folder_of(run)) for run in study.runs}
     examples = {run.label: state.result for run, state in states.items() if state.result}
     scored: dict[str, Result] = {}
+    unfinished, searches = {(one.group, one.label): one for one in study.searches if one.is_open_ended}, {}
     for run, state in states.items():
         own = [used_by(examples[run.label], one) if run.label in examples else {} for one in variants]
         for variant in {as_typed(list(one.items())): one for one in own}.values():
@@ -53,6 +54,8 @@ def rescored(
             }
             name = run.folder_name + (f"-{fingerprint(variant)[:8]}" if variant else "")
             runs.append(replace(run, label=label, folder_name=f"{folder.parent.name}/{folder.name}/{name}"))
+            if search := unfinished.get((run.group, run.label)):  # so that the arm stays `untuned`
+                searches[run.group, label] = replace(search, label=label)
             if run.label == study.plan.baseline and state.result:
                 baselines[label] = is_as_trained(state.result, variant)
             if not state.result or name in scored:
@@ -66,9 +69,11 @@ def rescored(
     baseline = max(baselines, key=baselines.__getitem__, default=study.plan.baseline)
     questions = [with_held_metric(question, runs, scored) for question in study.plan.questions]
     # Choices and searches rest on validation, which is not scored again.
-    plan = replace(study.plan, baseline=baseline, questions=questions, choose=None, cost=None, tune=None)
-    plan = replace(plan, varies=list(dict.fromkeys([*plan.varies, *variants[0]])))
-    found = replace(study, folder=folder, command=command, plan=plan, runs=runs, factors=factors, searches=[])
+    plan = replace(study.plan, baseline=baseline, questions=questions, choose=None, cost=None)
+    varies = list(dict.fromkeys([*plan.varies, *variants[0]]))
+    plan = replace(plan, varies=varies, tune=plan.tune if searches else None)
+    found = replace(study, folder=folder, command=command, plan=plan, runs=runs, factors=factors)
+    found = replace(found, searches=list(searches.values()), step_times=[])
     found = replace(found, late_pairs=[pair.name for pair in planned_pairs(found)], undated_pairs=[])
     found = replace(found, name=f"{study.name} {folder.name.rpartition('-')[0]}", heeds_rules=True, wandb={})
     found.save()

@@ -6,11 +6,12 @@ from ablations.config.glossary import Direction
 from ablations.store.study import Trial
 
 FACTOR = 3
-FEWEST_TRIALS, MOST_TRIALS = 3, 7
+FEWEST_TRIALS, MOST_TRIALS = 3, 12
+MOST_INTEGER_TRIALS = 7  # an integer is mostly a size, and each trial triples its cost
 
 
 def search(
-    start: float, direction: Direction, attempt: Callable[[float], Trial]
+    start: float, direction: Direction, attempt: Callable[[float], Trial], limit: int = MOST_TRIALS
 ) -> tuple[list[Trial], Trial | None, bool]:
     """Try the start, a third of it and three times it, and step on while the best lies at an end.
 
@@ -23,7 +24,7 @@ def search(
         # A tie goes to the value tried first. If all have diverged, the way on is down.
         best = max(scores, key=scores.__getitem__, default=min(trials))
         beyond = [step for step in (best - 1, best + 1) if step not in trials]
-        if not beyond or len(trials) == MOST_TRIALS:
+        if not beyond or len(trials) == limit:
             barred = any(trials[step].status == "invalid" for step in (best - 1, best + 1) if step in trials)
             return list(trials.values()), trials[best] if scores else None, bool(beyond) or barred
         trials[beyond[0]] = attempt(start * FACTOR ** beyond[0])

@@ -18,7 +18,7 @@ MOST_SEEDS = 1000
 SIMULATED_STUDIES = 20_000  # that calibrate the level of several looks
 
 DECIDED = ("better", "worse", "equivalent")
-UNFINISHED = ("too few seeds", "incomplete")
+NO_VERDICT = ("confounded", "untuned", "too few seeds", "incomplete")
 
 Looks = tuple[int, ...]  # the numbers of seeds after which a study is judged
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from ablations.studies.statistics import DECIDED, UNFINISHED, Estimate, estimate
+from ablations.studies.statistics import DECIDED, NO_VERDICT, Estimate, estimate
 
 
 class Trend(NamedTuple):
@@ -24,7 +24,7 @@ def judge_trend(
     change = estimate([last[seed] - first[seed] for seed in seeds], trends)
     if {"better", "worse"} <= set(verdicts):
         return Trend("flips", change)
-    complete = verdicts[0] not in UNFINISHED and verdicts[-1] not in UNFINISHED
+    complete = verdicts[0] not in NO_VERDICT and verdicts[-1] not in NO_VERDICT
     if complete and change.low is not None and change.high is not None and change.low * change.high > 0:
         before, after = (abs(fmean(rung[seed] for seed in seeds)) for rung in (first, last))
         if not math.isclose(before, after, abs_tol=1e-12):  # rounding alone can exclude zero

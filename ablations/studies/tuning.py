@@ -17,7 +17,7 @@ from ablations.store.state import read_state
 from ablations.store.study import PILOTS, UNTUNED, Plan, Search, Trial
 from ablations.studies.grid import Grid
 from ablations.studies.planning import INCIDENTAL, GridRun, beside_baselines
-from ablations.studies.search import FEWEST_TRIALS, MOST_TRIALS, search
+from ablations.studies.search import FEWEST_TRIALS, MOST_INTEGER_TRIALS, MOST_TRIALS, search
 
 FIRST_PILOT_SEED = 1000  # far from a study's own, so that adding seeds keeps the pilots
 
@@ -96,7 +96,8 @@ class Tuner:
             place = arm.planned.group, arm.planned.label
             metric, direction = arm.run.chosen_by(arm.run.task.stages[-1])
             start = OmegaConf.select(arm.settings.config, self.key)
-            trials, best, at_edge = search(start, direction, partial(self.trial, arm, metric, pilots))
+            limit = MOST_INTEGER_TRIALS if self.counts_whole(arm.settings) else MOST_TRIALS
+            trials, best, at_edge = search(start, direction, partial(self.trial, arm, metric, pilots), limit)
             searches[place] = Search(*place, metric, direction, trials, best.value if best else None, at_edge)
         runs = [
             self.judged(each, searches.get((each.planned.group, each.planned.label))) for each in self.runs
@@ -114,6 +115,9 @@ class Tuner:
 
     def trial(self, arm: GridRun, metric: str, pilots: list[GridRun], value: float) -> Trial:
         """What the records say of one value. Its pilots are added to `pilots`."""
+        if self.counts_whole(arm.settings) and round(value) == 0:
+            self.refuse_rounding(arm, value)
+            return Trial(0, [], "invalid")
         value = round(value) if self.counts_whole(arm.settings) else float(f"{value:.12g}")
         try:
             own = [self.at(arm, value, seed) for seed in self.plan.tune_seeds or ()]
@@ -134,6 +138,18 @@ class Tuner:
             return Trial(value, folders)
         return Trial(
             value, folders, "finished", fmean(result.stages[-1].scores[metric] for result in results)
+        )
+
+    def refuse_rounding(self, arm: GridRun, fraction: float) -> None:
+        """Refuse a search that was typed as an integer if the model takes the fraction that it wants."""
+        try:
+            self.at(arm, fraction, arm.planned.seed)
+        except (ValueError, AssertionError, TypeError, RuntimeError):  # it really is an integer
+            return
+        start = OmegaConf.select(arm.settings.config, self.key)
+        raise InputError(
+            f"plan.tune would try {self.key}={fraction:.2g}, but the value was typed as an integer.\n"
+            f"Type it as {start}.0."
         )
 
     def counts_whole(self, settings: Settings) -> bool:

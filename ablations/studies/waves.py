@@ -18,7 +18,7 @@ from ablations.store.state import read_state
 from ablations.store.study import PILOTS, UNTUNED, PlannedRun, Study
 from ablations.studies.looks import as_far_as_needed
 from ablations.studies.planning import GridRun
-from ablations.studies.prespecification import with_late_pairs
+from ablations.studies.prespecification import log_plan, with_late_pairs
 from ablations.studies.record import keep_replaced_plan
 from ablations.studies.sharing import shared_stages
 from ablations.studies.tuning import Tuner
@@ -43,6 +43,7 @@ class Waves:
             if first:
                 keep_replaced_plan(self.study)
             self.study.save()
+            log_plan(self.study)
 
     def __iter__(self) -> Iterator[list[Job]]:
         """The caller finishes each wave before it asks for the next. A command tries each run once."""

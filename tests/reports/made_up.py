@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.image import imsave
 
 from ablations.store.curves import Point, write_curves
+from ablations.store.manifest import TEST
 from ablations.store.records import write_record
 from ablations.store.study import Check, Plan, PlannedRun, Question, Study, load_study
 
@@ -45,7 +46,7 @@ def full_result(arm, seed, score, size):
         "fingerprints": {
             "data": "da7a",
             "batches": f"ba{seed}",
-            "code": ["c0de"],
+            "manifests": {part: {"family": "f", "source": "c0de"} for part in ("pretrain", "finetune", TEST)},
             "start": {f"block{index}.weight(8, 8)": f"{seed}a{index}" for index in range(100)} | {arm: "0"},
         },
         "provenance": {

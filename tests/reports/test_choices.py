@@ -104,6 +104,7 @@ def test_an_arm_with_a_failed_run_is_not_chosen(tmp_path, rule, failed, instead)
     study = topk_study(tmp_path, rule, test={failed: [*around(0.9)[:4], None]})
     choice, text = chosen(study)
     assert choice["arm"] == f"ltm topk={instead}" and text.endswith(f": ltm topk={failed}.")
+    assert not choice["confirmed"] and f"ltm topk={failed} is incomplete" in text
     edit(study, "dense", 0, status="failed")
     assert not chosen(study)[0]["confirmed"]
 

@@ -136,6 +136,27 @@ def test_the_interval_covers_a_true_multiplier(seeds, factor):
     assert abs(np.mean([math.log(one.value / truth) for one in found])) < 0.02
 
 
+def test_arms_that_cannot_be_told_apart_get_no_bound_past_1():
+    random, costs, bounds = np.random.default_rng(0), np.array([[1], [4], [4]]).repeat(5, 1), []
+    for _ in range(1000):
+        found = compute_multiplier(
+            costs, np.array([[0.5], [0.7], [0.7]]) + random.normal(0, 0.02, costs.shape)
+        )
+        bounds += [found.value] * (found.bound == "over")
+    assert len(bounds) > 400 and np.sum(np.array(bounds) > 1 - 1e-9) <= 35  # a one-sided 2.5% is 25 ± 5
+
+
+@pytest.mark.parametrize(("edge", "withheld"), [({0.01: 0.7}, True), ({}, False)])
+@pytest.mark.parametrize("label", ["less", "full"])
+def test_a_search_that_ran_out_withholds_verdict_trend_and_multiplier(tmp_path, label, edge, withheld):
+    """One whose best lies beside an invalid value has not run out."""
+    study = with_searches(ladder(tmp_path, [0.05] * 3), {label: SEARCH | edge}, at_edge=[label])
+    report = record_of(study)
+    assert {one["verdict"] for one in report["comparisons"]} == {"untuned" if withheld else "better"}
+    assert {one["value"] is None for one in report["multipliers"]} == {withheld}
+    assert report["trends"][0]["trend"] == ("unclear" if withheld else "holds")
+
+
 def test_a_ladders_figure_has_a_line_for_each_arm_and_a_level_for_a_reference(tmp_path):
     study = ladder(tmp_path, [0.05] * 3, price=2)
     for run in study.runs[-10:]:  # the last rung has not begun
@@ -204,7 +225,7 @@ def test_a_wild_trial_does_not_flatten_a_searchs_plot(tmp_path, full, lowest, ma
 @pytest.mark.parametrize(
     ("full", "options", "caution"),
     [
-        (SEARCH, {"at_edge": ["full"]}, "ended at an edge for full:"),
+        (SEARCH | {0.01: 0.7}, {"at_edge": ["full"]}, "full still improved where its search ended"),
         (
             {0.03: 0.2, 0.01: 0.1},
             {"reference": 0.3},

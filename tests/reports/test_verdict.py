@@ -11,10 +11,14 @@ from scipy import stats
 from ablations.errors import InputError
 from ablations.reports import audit, write_report
 from ablations.reports.cautions import all_cautions
+from ablations.reports.factors import costed_arms
 from ablations.reports.findings import analyse
 from ablations.reports.tables import tabulate
+from ablations.reports.wandb_verdict import Verdict
 from ablations.reports.wording import Digits, digits_for, explain, headline
-from ablations.store.study import find_study
+from ablations.store.manifest import TEST
+from ablations.store.study import StepTimes, find_study
+from ablations.studies.looks import as_far_as_needed
 from tests.reports.made_up import METRIC, SCORES, edit, make_study, run_of
 
 
@@ -24,12 +28,16 @@ def audited(study):
     return {check.name: check.outcome for check in checks}, all_cautions(study, findings, checks)
 
 
+def manifests(loss, source="c"):
+    return {TEST: {"family": "f", "source": source, "numbers": {"the loss": [loss]}}}
+
+
 def fingerprinted(tmp_path, checks=(), **odd_one):
     """All runs agree, but for seed 2 of `full`."""
     study = make_study(tmp_path, checks=checks)
     for run in study.runs:
         start = {"shared(8,)": f"s{run.seed}", f"{run.label}(4,)": run.label}
-        prints = {"data": "d", "batches": f"b{run.seed}", "code": ["c"], "start": start}
+        prints = {"data": "d", "batches": f"b{run.seed}", "start": start, "manifests": manifests(1.0)}
         odd = (run.label, run.seed) == ("full", 2)
         edit(study, run.label, run.seed, fingerprints=prints | (odd_one if odd else {}))
     return study
@@ -115,16 +123,51 @@ def test_a_fair_study_raises_no_alarm_and_an_unrecorded_one_does_not_pass(tmp_pa
     [
         ({"start": {"shared(8,)": "other"}}, "Start", "failed"),
         ({"batches": "other"}, "Batches", "failed"),
-        ({"code": ["other"]}, "Code", "warning"),
-        ({"code": ["c", "later"]}, "Code", "warning"),
+        ({"manifests": manifests(2.0)}, "Code", "failed"),
     ],
 )
-def test_a_pair_that_differs_is_named(tmp_path, odd_one, name, outcome):
-    outcomes, (caution,) = audited(fingerprinted(tmp_path, **odd_one))
+def test_a_pair_that_fails_the_audit_withholds_its_verdict_everywhere(tmp_path, odd_one, name, outcome):
+    study = fingerprinted(tmp_path, **odd_one)
+    outcomes, (failure, remedy) = audited(study)
     assert outcomes.pop(name) == outcome
     assert set(outcomes.values()) == {"passed", "not applicable"}
-    assert caution.startswith("1 of 10 pairs")
-    assert "full (seed 2)" in caution
+    assert failure.startswith("1 of 10 pairs") and "full (seed 2)" in failure
+    assert remedy.startswith("No verdict on full.") and remedy.endswith(f"{study.command} fresh=true")
+    found = [(one["verdict"], one["no_worse"]) for one in write_report(study)]
+    assert found == [("confounded", False), ("inconclusive", False)]
+    for file in ("report.html", "table.md", "table.tex", "table.csv", "paper.md"):
+        assert "confounded" in (study.folder / file).read_text(), file
+    assert [row[-1] for row in Verdict(study).rows] == ["baseline", "confounded", "inconclusive"]
+    sequential = replace(study, plan=replace(study.plan, looks=[3, 5]))
+    assert [len(runs) for runs in as_far_as_needed(sequential).arms()[""].values()] == [5, 3, 5]
+
+
+def test_other_source_or_other_last_bits_withhold_nothing(tmp_path):
+    study = fingerprinted(tmp_path, code=["other"], manifests=manifests(1 + 1e-6, "other"), batches="other")
+    edit(study, "full", 2, provenance={"versions": {"torch": "2.11.0"}})
+    outcomes, cautions = audited(study)
+    assert (outcomes["Code"], outcomes["Batches"], cautions) == ("passed", "unverified", [])
+    assert analyse(study)[0].comparisons["full"].verdict == "better"
+
+
+@pytest.mark.parametrize(("key", "verdict"), [("flips", "better"), ("width", "confounded")])
+def test_only_a_setting_of_the_batches_excuses_other_batches(tmp_path, key, verdict):
+    study = replace(fingerprinted(tmp_path, batches="other"), batch_keys=["flips"])
+    edit(study, "full", 2, config={key: 1})
+    assert analyse(study)[0].comparisons["full"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("scores", "verdict"),
+    [([0.1, 0.3, 0.5], "untuned"), ([0.1, 0.495, 0.5], "better"), ([0.3, 0.5], "better")],
+)
+def test_a_list_of_learning_rates_that_ends_while_improving_leaves_its_arm_untuned(tmp_path, scores, verdict):
+    study = make_study(tmp_path)
+    listed = [{"lr": lr, "status": "finished", "score": score} for lr, score in enumerate(scores, 1)]
+    stage = {"name": "finetune", "lr": len(scores), "lr_at_edge": True, "candidates": listed}
+    for seed in range(5):
+        edit(study, "full", seed, stages=[stage])
+    assert analyse(study)[0].comparisons["full"].verdict == verdict
 
 
 def test_a_difference_that_the_plan_causes_is_no_alarm(tmp_path):
@@ -142,17 +185,19 @@ def test_runs_on_different_data_are_neither_pooled_nor_compared(tmp_path):
     assert [each.difference.n for each in finding.comparisons.values()] == [4, 0]
     assert SCORES["full"][2] not in finding.arms[1].scores(METRIC)
     assert "its data differs" in tabulate(finding).absences[0]
-    assert "saw different data and are left out: additive" in audited(study)[1][0]
-    assert "5 are on different data" in explain(finding.comparisons["additive"], digits_for(finding))
+    assert "saw different data: additive" in audited(study)[1][0]
+    assert {each.verdict for each in finding.comparisons.values()} == {"confounded"}
+    (planned,) = analyse(replace(study, plan=replace(study.plan, varies=["data"])))
+    assert "5 are on different data" in explain(planned.comparisons["additive"], digits_for(finding))
 
 
 @pytest.mark.parametrize(
     ("step", "total", "flagged"), [(0.11, 100, False), (0.14, 100, True), (0.2, 100, True), (0.2, 1, False)]
 )
-def test_step_times_under_a_changing_load_are_a_caution(tmp_path, step, total, flagged):
+def test_step_times_under_a_changing_load_are_withheld(tmp_path, step, total, flagged):
     study = make_study(tmp_path, steps=1)
     edit(study, "full", 2, costs={"step_seconds": step, "train_seconds": total})
-    assert ["among the seeds of full" in caution for caution in audited(study)[1]] == [True] * flagged
+    assert ["among an arm's seeds" in caution for caution in audited(study)[1]] == [True] * flagged
 
 
 @pytest.mark.parametrize(("wait", "flagged"), [(0.09, False), (0.11, True)])
@@ -198,13 +243,23 @@ def test_whatever_qualifies_the_verdict_is_a_caution(tmp_path):
         assert words in caution
 
 
-def test_times_from_two_back_ends_get_a_caution(tmp_path):
-    study = make_study(tmp_path)
-    edit(study, "full", 0, backend="torch")
-    assert audited(study)[1] == []
-    edit(study, "less", 0, backend="triton")
-    (caution,) = audited(study)[1]
-    assert "ran on triton and torch" in caution
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"backend": "triton"}, "different back ends"), ({"started": "2030-01-02"}, "in turns")],
+)
+def test_stored_times_that_do_not_compare_are_withheld_until_the_arms_are_timed(tmp_path, changes, cause):
+    study = make_study(tmp_path, steps=1)
+    for run in study.runs:
+        own = {"backend": "torch", "started": "2030-01-01"} | (changes if run.label == "full" else {})
+        edit(study, run.label, run.seed, **own)
+    (finding,) = analyse(study)
+    assert cause in audited(study)[1][0] and not costed_arms(finding, "step_seconds")
+    assert len(costed_arms(finding, "flops")) == 3
+    times = [
+        StepTimes("", label, {"pretrain": [9], "finetune": [n, n + 1]}) for n, label in enumerate(SCORES)
+    ]
+    (finding,) = analyse(replace(study, step_times=times))
+    assert [arm.cost("step_seconds") for arm in costed_arms(finding, "step_seconds")] == [0, 1, 2]
 
 
 def test_seeds_with_splits_of_their_own_are_pooled(tmp_path):
@@ -234,6 +289,17 @@ def test_a_reference_that_beats_every_arm_is_a_caution(tmp_path, direction, leve
     for run in study.runs:
         edit(study, run.label, run.seed, baselines={"a rule": {METRIC: level}})
     assert ["a simple reference: a rule" in caution for caution in audited(study)[1]] == [True] * flagged
+
+
+def test_a_report_removes_the_plots_of_the_last_and_no_other_file(tmp_path):
+    study = make_study(tmp_path)
+    write_report(study)
+    figures = study.folder / "figures"
+    (figures / "mine.png").touch()
+    assert (figures / "paired-differences.pdf").exists()
+    shutil.rmtree(tmp_path / "runs")
+    write_report(study)
+    assert [path.name for path in figures.iterdir()] == ["mine.png"]
 
 
 def test_no_figure_is_a_negative_zero():

@@ -95,6 +95,9 @@ def test_its_study_is_reported_as_it_was(finished, capsys):
     old["verification"][2]["detail"] += (
         " For 1, of unequal length or partly recorded, only two batches were compared."
     )
+    # Without manifests the code is unverified, and its two runs were timed one after the other.
+    for index, outcome in (3, "unverified"), (4, "failed"):
+        old["verification"][index] = {"outcome": outcome}
     assert set(old.pop("cautions")) <= set(new["cautions"]) and holds(new, old)
     assert new["comparisons"][0]["prespecified"] is None and "mosaics" in " ".join(new["cautions"])
     assert holds(*(list(csv.DictReader(texts.pop("table.csv").splitlines())) for texts in (after, before)))

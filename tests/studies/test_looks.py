@@ -95,7 +95,7 @@ def test_an_arm_is_held_at_a_look_whose_pairs_the_report_leaves_out(sequential):
     for run in sequential.runs:
         edit(sequential, run.label, run.seed, fingerprints={"data": str(run.label == "slow")})
     assert len(as_far_as_needed(sequential).arms()[""]["slow"]) == 3
-    assert analyse(sequential)[0].comparisons["slow"].verdict == "too few seeds"
+    assert analyse(sequential)[0].comparisons["slow"].verdict == "confounded"
 
 
 def test_a_study_trains_only_the_seeds_that_its_looks_need(tmp_path):
@@ -125,6 +125,8 @@ def test_a_plan_written_after_the_scores_says_so_from_then_on(tmp_path):
     assert prespecified("attn=none,mean,bands") == [True, False]
     for fresh in ("false", "true"):
         assert prespecified("attn=none,mean", "plan.metric=test/loss", f"fresh={fresh}") == [False]
+    shutil.rmtree(tmp_path / "studies")  # the log of plans remembers
+    assert prespecified("attn=none,mean") == [True]
 
 
 def replanned(study, runs=None, question=None, **plan):
@@ -149,6 +151,13 @@ def test_a_rule_that_changes_after_the_scores_is_not_prespecified(tmp_path, chan
     assert analyse(replanned(study, **change))[0].prespecified is False
     shutil.rmtree(tmp_path / "runs")
     assert analyse(replanned(study, **change))[0].prespecified
+
+
+def test_scores_that_were_set_aside_are_still_known(tmp_path):
+    study = make_study(tmp_path)
+    (tmp_path / "replaced/earlier").mkdir(parents=True)
+    (tmp_path / "runs").rename(tmp_path / "replaced/earlier/runs")
+    assert analyse(replanned(study, question={"margin": 5}))[0].prespecified is False
 
 
 def test_seeds_and_arms_may_change_only_before_the_scores(tmp_path):

@@ -16,6 +16,18 @@ from tests.commands import QUICK, arms, grid_of, refusal, result_of, run_folders
 TINY = ("task=synthetic", *QUICK, "model.depth=1", "trainer.validations=1")
 TUNE = "plan.tune=finetune.lr"
 LADDER = "plan.ladder={short:['finetune.steps=1'],long:['finetune.steps=2']}"
+SCALED = """
+import torch
+def model(scale=1, depth=1):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(depth)))
+    layers.scale = scale
+    return layers
+def data(split):
+    return torch.rand(16, 2)
+def loss(model, batch):
+    mean, log_deviation = (model.scale * model(batch)).unbind(1)
+    return -torch.distributions.Normal(mean, log_deviation.exp()).log_prob(batch[:, 0])
+"""
 
 
 def searched(score, start=1.0, direction="max"):
@@ -36,13 +48,13 @@ def peak_at(top):
     [
         (peak_at(1), "max", [0, -1, 1], 1, False),
         (peak_at(30), "max", [0, -1, 1, 2, 3, 4], 27, False),  # a start 30 times too low finds its way
-        (peak_at(1e4), "max", [0, -1, 1, 2, 3, 4, 5], 243, True),  # or says that it did not
+        (peak_at(1e9), "max", [0, -1, *range(1, 11)], 3**10, True),  # or says that it did not
         (lambda value: -peak_at(0.1)(value), "min", [0, -1, 1, -2, -3], 1 / 9, False),
         (lambda value: 0.5, "max", [0, -1, 1], 1, False),
         (lambda value: min(value, 3), "max", [0, -1, 1, 2], 3, False),  # a tie goes to the first
         (lambda value: "diverged" if value > 2 else value, "max", [0, -1, 1], 1, False),
         (lambda value: "diverged" if value > 0.2 else value, "max", [0, -1, 1, -2, -3], 1 / 9, False),
-        (lambda value: "diverged", "max", [0, -1, 1, -2, -3, -4, -5], None, True),
+        (lambda value: "diverged", "max", [0, -1, 1, *range(-2, -11, -1)], None, True),
         (lambda value: "invalid" if value > 2 else value, "max", [0, -1, 1], 1, True),
         (lambda value: "pending" if value > 5 else value, "max", [0, -1, 1, 2], None, False),
     ],
@@ -89,7 +101,7 @@ def test_a_tuned_ladder_survives_any_stop_and_no_pilot_is_tested(tmp_path, plant
     arms("status", tmp_path)
     status = capsys.readouterr().out
     assert "2 awaits tuning; pilots: 4 missing, 2 finished" in status
-    assert re.search(r"short +mean +0.00667, 0.02, 0.06 \(pending\) +not yet", status)
+    assert re.search(r"short +mean +not yet +0.00667, 0.02, 0.06 \(pending\)", status)
     while stops:
         with pytest.raises(SystemExit):
             train(tmp_path, *study)
@@ -152,6 +164,24 @@ def test_a_failed_pilot_holds_its_arm_and_is_tried_again(tmp_path, planted, monk
         (0, "invalid"),
         (3, "finished"),
     ]
+
+
+def test_a_number_that_was_typed_as_an_integer_is_never_rounded_to_0(tmp_path, monkeypatch):
+    (tmp_path / "scaled.py").write_text(SCALED)
+    monkeypatch.chdir(tmp_path)
+    words = "task=own", "own.module=scaled", "+own.options={scale:1,depth:1}", *QUICK, "fit.steps=1"
+    with pytest.raises(ablations.InputError, match=r"Type it as 1\.0"):
+        ablations.study(*words, "plan.tune=own.options.scale")
+    assert not run_folders(tmp_path / "runs/pilots")
+    ablations.study(*words, "plan.tune=own.options.depth")  # which takes no fraction
+    assert Trial(0, [], "invalid") in find_study(tmp_path / "runs").searches[0].trials
+
+
+def test_a_trial_that_raises_once_its_numbers_are_not_finite_has_diverged(tmp_path, monkeypatch):
+    (tmp_path / "scaled.py").write_text(SCALED)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ablations.InputError, match="The run diverged"):
+        ablations.train("task=own", "own.module=scaled", *QUICK, "fit.lr=1e30")
 
 
 def test_rungs_come_cheapest_first_and_an_arm_stands_in_every_group(tmp_path, planted, capsys):

@@ -1,0 +1,47 @@
+"""A manifest: what a stage or a test was measured to do. Reuse, resuming and the audit compare two."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+TOLERANCE = 1e-4  # threads and instruction sets move a gradient norm by 3e-7, and a real edit by 1e-2
+DATA_TOLERANCE = 1e-5  # the last bits of generated data depend on the processor
+TEST = "the test"  # a run has a manifest for each stage, and one under this name
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Each key of the three tables names what was measured, in the words of a message."""
+
+    family: str  # the hash of its stage or test, without the seed, the learning rate and any revision
+    source: str  # a digest of all the code, which stands in for what could not be measured
+    measured: bool = True  # false if the model cannot run on a CPU
+    exact: dict[str, str] = field(default_factory=dict)
+    numbers: dict[str, Any] = field(default_factory=dict)  # lists, with null for what is not finite
+    data: dict[str, Any] = field(default_factory=dict)  # likewise
+
+
+def difference(stored: Manifest, now: Manifest) -> str | None:
+    """The first thing in which two manifests of one family differ. What only one holds cannot differ."""
+    if stored == now:
+        return None
+    changed = [name for name, value in stored.exact.items() if now.exact.get(name, value) != value]
+    for theirs, ours, tolerance in (
+        (stored.data, now.data, DATA_TOLERANCE),
+        (stored.numbers, now.numbers, TOLERANCE),
+    ):
+        changed += [
+            name for name in theirs if name in ours and not agree(theirs[name], ours[name], tolerance)
+        ]
+    if not (stored.measured and now.measured) and stored.source != now.source:
+        changed.append("the source code, as the model cannot be measured on a CPU")
+    return next(iter(changed), None)
+
+
+def agree(first: list[float | None], second: list[float | None], tolerance: float) -> bool:
+    """A number near zero is all rounding, so each is held against its own size plus that of its list."""
+    if [value is None for value in first] != [value is None for value in second]:
+        return False
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if a is not None and b is not None]
+    typical = math.hypot(*(a for a, _ in pairs)) / math.sqrt(len(pairs) or 1)
+    return all(abs(a - b) <= tolerance * (abs(a) + typical) / 2 for a, b in pairs)

@@ -1,0 +1,129 @@
+"""The gate before every verdict, choice and multiplier: was the comparison fair, and was each arm tuned?"""
+
+from collections.abc import Callable, Mapping
+from statistics import fmean
+from typing import NamedTuple
+
+from ablations.config.keys import flatten, is_under
+from ablations.store.manifest import difference
+from ablations.store.result import Result
+from ablations.store.study import Question, Study
+from ablations.studies.pairing import same_data
+
+Results = Mapping[int, Result]  # an arm's finished runs, by seed
+MIN_SEARCHED_RATES = 3  # a shorter list of learning rates has only ends
+
+
+class Withheld(NamedTuple):
+    verdict: str  # confounded or untuned
+    cause: str  # with what mends it
+
+
+def same_digests(ours: Result, theirs: Result, pairs: list[tuple[str, str]]) -> bool | None:
+    """Whether digests of exact bits agree. Across platforms, their differing proves nothing."""
+    if all(first == second for first, second in pairs):
+        return True if pairs else None
+    platforms = {name for run in (ours, theirs) for stage in run.stages for name in stage.platforms}
+    machines = [(run.provenance.versions, run.provenance.hardware) for run in (ours, theirs)]
+    return False if len(platforms) < 2 and machines[0] == machines[1] else None
+
+
+def same_initial_weights(ours: Result, theirs: Result) -> bool | None:
+    first, second = ours.fingerprints.initial_weights, theirs.fingerprints.initial_weights
+    return same_digests(ours, theirs, [(first[name], second[name]) for name in first.keys() & second])
+
+
+def same_batches(ours: Result, theirs: Result) -> bool | None:
+    """Whether two runs had the same batches: the first two, and all those of stages of equal length."""
+    first, second = ours.fingerprints, theirs.fingerprints
+    pairs = [
+        (own, second.consumed[stage]) for stage, own in first.consumed.items() if stage in second.consumed
+    ]
+    pairs += [(first.batches, second.batches)] if first.batches and second.batches else []
+    return same_digests(ours, theirs, pairs)
+
+
+def same_code(run: Result, first: Result) -> bool | None:
+    """Whether a run's manifests are those of its arm's first seed. One launch measured all arms' first."""
+    ours, theirs = run.fingerprints.manifests, first.fingerprints.manifests
+    comparable = [part for part in ours if part in theirs and ours[part].family == theirs[part].family]
+    if any(difference(theirs[part], ours[part]) for part in comparable):
+        return False
+    return True if len(ours) > len(run.stages) and all(one.measured for one in ours.values()) else None
+
+
+# Each test answers None where the runs did not record enough to tell.
+PAIR_TESTS: dict[str, Callable[[Result, Result], bool | None]] = {
+    "Data": same_data,
+    "Start": same_initial_weights,
+    "Batches": same_batches,
+}
+FAILURES = {
+    "Data": "saw different data",
+    "Start": "started from different weights",
+    "Batches": "saw different batches",
+    "Code": "were made by code that behaves differently",
+}
+
+
+def audit(name: str, ours: Results, theirs: Results) -> dict[int, bool | None]:
+    """Whether each pair passes the audit of this name, by seed."""
+    seeds = [seed for seed in ours if seed in theirs]
+    if name in PAIR_TESTS:
+        return {seed: PAIR_TESTS[name](ours[seed], theirs[seed]) for seed in seeds}
+    answers = {seed: [same_code(arm[seed], arm[seeds[0]]) for arm in (ours, theirs)] for seed in seeds}
+    return {seed: min(both, key=[False, None, True].index) for seed, both in answers.items()}
+
+
+def is_planned(study: Study, name: str, ours: Result, theirs: Result) -> bool:
+    """Whether the plan gives two runs a reason to fail this audit."""
+    first, second, tuned = flatten(ours.config), flatten(theirs.config), study.plan.tune or ""
+    differing = [key for key in first.keys() | second if first.get(key) != second.get(key)]
+    foreseen = any(one.name == name and one.outcome in ("varies by plan", "warning") for one in study.checks)
+    match name:
+        case "Data":
+            return any(is_under(key, ["data"]) for key in study.plan.varies)
+        case "Start":  # the checks saw only the value that a search began with
+            return foreseen or (tuned in differing and not tuned.endswith(".lr"))
+        case "Batches" if study.batch_keys is not None:
+            return any(is_under(key, study.batch_keys) for key in differing)
+    return name == "Batches" and foreseen
+
+
+def confounds(study: Study, name: str, ours: Results, theirs: Results) -> list[int]:
+    """The seeds whose pairs fail this audit for no reason of the plan's."""
+    failed = [seed for seed, passes in audit(name, ours, theirs).items() if passes is False]
+    return [seed for seed in failed if not is_planned(study, name, ours[seed], theirs[seed])]
+
+
+def why_untuned(study: Study, question: Question, label: str, runs: Results) -> str | None:
+    """Why an arm may be far from its best: its search or its list of learning rates ended too soon."""
+    for search in study.searches:
+        if (search.group, search.label) == (question.group, label) and search.is_open_ended:
+            key = study.plan.tune
+            return f"{label} still improved where its search ended. Start it there: {key}={search.chosen!r}"
+    stages = [run.stages[-1] for run in runs.values() if run.stages]
+    if len({stage.lr for stage in stages}) != 1 or not all(stage.lr_at_edge for stage in stages):
+        return None
+    gains = []  # over the next rate in the list, on validation
+    for stage in stages:
+        listed = sorted(stage.candidates, key=lambda candidate: abs(candidate.lr - stages[0].lr))
+        if len(listed) >= MIN_SEARCHED_RATES and listed[0].score is not None and listed[1].score is not None:
+            gains.append(abs(listed[0].score - listed[1].score))
+    if gains and fmean(gains) > question.margin:
+        key = f"{stage.name}.lr"
+        return f"{label} still improved at {key}={stage.lr:g}. Widen that list, or use plan.tune={key}"
+    return None
+
+
+def withheld(
+    study: Study, question: Question, arms: Mapping[str, Results], has_strays: bool = False
+) -> Withheld | None:
+    """Why two arms, given by label, get no verdict. A stray is a run that is `excluded` for its data."""
+    for name, failure in FAILURES.items():
+        if (seeds := confounds(study, name, *arms.values())) or (has_strays and name == "Data"):
+            where = f" of seed {', '.join(map(str, seeds))}" if seeds else ""
+            fix = f"Train them again: {study.command} fresh=true"
+            return Withheld("confounded", f"The runs{where} {failure}. {fix}")
+    causes = (why_untuned(study, question, label, runs) for label, runs in arms.items())
+    return Withheld("untuned", cause) if (cause := next(filter(None, causes), None)) else None
