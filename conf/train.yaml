@@ -14,6 +14,7 @@ defaults:
 seed: 0
 out: runs
 fresh: false # start over, and keep the old folders aside
+stale: stop # if a change makes over an hour of stored work stale; retrain goes on, and trains beside it
 parallel: auto # how many runs of a study this machine trains at once; auto gives each core or GPU one
 detach: false # with a SLURM launcher, return once the first jobs are in; the study finishes by itself
 

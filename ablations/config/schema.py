@@ -59,6 +59,7 @@ COMMON_RULES: Values = {
     "seed": whole(0),
     "out": PATH,
     "fresh": SWITCH,
+    "stale": one_of("stop", "retrain"),
     "detach": SWITCH,
     "parallel": COUNT | one_of("auto"),
     "arm": TEXT,

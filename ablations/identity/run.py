@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 # The settings that no hash covers -> the reason.
 EXEMPT = {
-    **dict.fromkeys(["out", "fresh", "parallel", "detach"], "it says where and when a run trains"),
+    **dict.fromkeys(["out", "fresh", "stale", "parallel", "detach"], "it says where and when a run trains"),
     **dict.fromkeys(["wandb", *HOOKS, "trainer.log_every", "trainer.validations"], "it only watches"),
     "trainer.checkpoint_every": "a resumed run equals an unbroken one",
     **{

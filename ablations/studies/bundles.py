@@ -10,7 +10,7 @@ from ablations.config.keys import is_under
 from ablations.errors import InputError
 from ablations.studies.axes import Axis, parse_axes
 
-OF_THE_STUDY = ("seed", "out", "fresh", "parallel", "plan", "sweep", "hydra")
+OF_THE_STUDY = ("seed", "out", "fresh", "stale", "parallel", "plan", "sweep", "hydra")
 
 Bundles = dict[str, list[Axis]]
 

@@ -20,7 +20,10 @@ from ablations.studies.grid import Grid
 from ablations.training.hardware import Hardware
 
 # Where a run is kept, and how it is watched and judged, as opposed to what it computes.
-INCIDENTAL = ("seed", "arm", "out", "fresh", "parallel", "detach", "wandb", "plan", "task.schema", *HOOKS)
+INCIDENTAL = (
+    *("seed", "arm", "out", "fresh", "stale", "revisions", "parallel", "detach", "wandb", "plan"),
+    *("task.schema", *HOOKS),
+)
 
 
 class GridRun(NamedTuple):

@@ -77,4 +77,6 @@ def repeating_command(grid: Grid) -> str:
     for source in hydra.runtime.config_sources:
         flags += [FLAGS[source.provider], source.path] if source.provider in FLAGS else []
     overrides = [*grid.typed, *hydra.overrides.hydra]
-    return command("arms-train", *flags, *(w for w in overrides if key_of(w) not in ("fresh", "hydra.mode")))
+    return command(
+        "arms-train", *flags, *(w for w in overrides if key_of(w) not in ("fresh", "stale", "hydra.mode"))
+    )

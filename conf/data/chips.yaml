@@ -12,6 +12,7 @@ data:
   resolution_m: null # by default the first image's own, else 30
   window: 4 # the side of a model input
   split_seed: 0
+  allow_leaks: false # true lets held-out chips overlap training chips on the map
   train_bands: id # or all, which leaves no band unseen
 
 # Each piece of a mosaic would open another file.
