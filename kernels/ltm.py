@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ablations.kernels.block_sparse import attend, check_alike
+from ablations.kernels.causal import causal_attention
 from ablations.kernels.selection import Causality, RefuseRedraw, mass_recall, select_tiles
 from ablations.kernels.selectors import Selector, find_selector
-from ablations.kernels.settings import check_settings, check_shape, check_tokens
+from ablations.kernels.settings import check_causal, check_settings, check_shape, check_tokens
 from ablations.kernels.tiling import cached_tiling
 
 
@@ -18,9 +19,12 @@ def ltm_attention(
     k: Tensor,
     v: Tensor,
     *,
-    grid: Sequence[int],
-    tile: Sequence[int],
+    grid: Sequence[int] | None = None,
+    tile: Sequence[int] | int,
     topk: int,
+    causal: bool = False,
+    sink: bool = True,
+    scale: float | None = None,
     chunk: int | None = None,
     teacher_forcing: bool = False,
     backend: str = "auto",
@@ -33,6 +37,9 @@ def ltm_attention(
     """Attend from each tile of queries to its `topk` most relevant tiles of keys: [B,H,L,D] -> [B,H,L,D].
 
     grid: the frames, rows and columns on which the tokens lie, in row-major order.
+    causal: the tokens are a sequence, in tiles of `tile` tokens. Each attends to its own tile up to itself,
+        to the first unless `sink` is false, and to the best of those between: `topk` in all. k and v may have
+        fewer heads than q, and more tokens, of which q then has the last. `on_select` gets [B,H,L,K].
     chunk: frames to a chunk. A query then sees its own chunk and earlier ones. None allows every tile.
     teacher_forcing: L is twice the grid, a clean copy and then a noisy one. A noisy query sees earlier
         clean chunks and its own noisy chunk.
@@ -43,6 +50,19 @@ def ltm_attention(
         The noisy copy's tiles are numbered after the clean copy's.
     on_recall: called with the mass recall [B,H], global keys aside. It takes the time of dense attention.
     """
+    if scale is not None:
+        q = q * (scale * q.shape[-1] ** 0.5)
+    if causal:
+        others = {"chunk": chunk, "global_kv": global_kv, "generator": generator, "on_recall": on_recall}
+        tile = check_causal(
+            tile, topk, sink, backend, grid=grid, teacher_forcing=teacher_forcing or None, **others
+        )
+        return causal_attention(q, k, v, tile, topk, sink, find_selector(select), on_select)
+    if grid is None or isinstance(tile, int) or not sink:
+        raise ValueError(
+            f"grid={grid}, ltm.tile={tile} and sink={sink} do not describe a grid.\n"
+            "Give grid and tile as three positive integers each, or causal=True for a sequence."
+        )
     check_settings(tile=tile, topk=topk, chunk=chunk, teacher_forcing=teacher_forcing, backend=backend)
     check_shape("grid", grid, example="[16,22,40]")
     check_alike(q=q, k=k, v=v)

@@ -49,14 +49,16 @@ def recent(queries: Tiles, keys: Tiles) -> Tensor:
 
 def oracle(queries: Tiles, keys: Tiles) -> Tensor:
     """The weight that dense attention gives each tile, averaged over the queries of each query tile."""
-    batch, heads, _, slots, width = keys.tokens.shape
+    (batch, heads, _, slots, width), rows_in_tile = keys.tokens.shape, queries.tokens.shape[3]
     all_keys = keys.tokens.flatten(2, 3).float().mT
     padding = torch.where(keys.real.flatten(), 0.0, -torch.inf)
     shares = (queries.real / queries.sizes[:, None])[:, None]  # [Tq,1,S]
     weights = all_keys.new_empty(batch, heads, len(queries), len(keys))
-    for rows in blocks(slice(0, len(queries)), batch * heads * len(keys) * slots**2, all_keys.device):
+    for rows in blocks(
+        slice(0, len(queries)), batch * heads * len(keys) * slots * rows_in_tile, all_keys.device
+    ):
         logits = (queries.tokens[:, :, rows].flatten(2, 3).float() * width**-0.5) @ all_keys
-        of_each_key = shares[rows] @ logits.add_(padding).softmax(3).unflatten(2, (-1, slots))
+        of_each_key = shares[rows] @ logits.add_(padding).softmax(3).unflatten(2, (-1, rows_in_tile))
         weights[:, :, rows] = of_each_key.view(batch, heads, -1, len(keys), slots).sum(4)
     return weights
 

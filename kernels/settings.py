@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from math import ceil, prod
 from numbers import Integral, Real
+from typing import Any
 
 BACKENDS = ("auto", "reference", "torch", "triton", "vsa")
 SELECTORS = ("mean", "minmax", "recent", "oracle")
@@ -93,6 +94,25 @@ def check_settings(
             "so a tile would see the future.\n"
             f"Use a chunk that is a multiple of {tile[0]}, or a tile of depth {depths}."
         )
+
+
+def check_causal(tile: Any, topk: int, sink: bool, backend: str, **grid_options: object) -> int:
+    """`check_settings` for a sequence. It returns the tokens in a tile."""
+    if given := [name for name, value in grid_options.items() if value is not None]:
+        raise ValueError(f"Attention over a sequence takes no {' or '.join(given)}.\nThat is for a grid.")
+    if not is_count(tile):
+        raise ValueError(
+            f"ltm.tile={_show(tile)} is not a positive integer.\n"
+            "Give the tokens in a tile of the sequence, such as 64, or give a grid."
+        )
+    check_settings(tile=(1, 1, tile), topk=topk, backend=backend)
+    if backend not in ("auto", "torch"):
+        raise ValueError(f"ltm.backend={backend} takes only grids.\nUse ltm.backend=auto for a sequence.")
+    if sink and topk < 2:
+        raise ValueError(
+            "ltm.topk=1 cannot hold a query's own tile and the first.\nRaise it, or set sink=False."
+        )
+    return int(tile)
 
 
 def tile_boxes(grid: Sequence[int], tile: Sequence[int]) -> list[tuple[range, ...]]:

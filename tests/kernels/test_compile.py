@@ -83,3 +83,14 @@ def test_the_operator_agrees_with_its_fake():
 def test_random_tiles_compile_with_the_default_generator(whole):
     draw = whole(lambda: random_tiles((1, 2, 9, 9), 3, None, torch.device("cpu")))
     assert not torch.equal(draw(), draw())
+
+
+@pytest.mark.parametrize("select", ["mean", nearest])
+def test_causal_attention_is_one_graph_that_gives_the_eager_result(whole, select):
+    def layer(q, k, v):
+        return kernels.ltm_attention(q, k[:, :1], v[:, :1], causal=True, tile=4, topk=3, select=select)
+
+    compiled, inputs = whole(layer), torch.randn(3, 1, 2, 14, 8, generator=torch.Generator().manual_seed(0))
+    for one in inputs, inputs.flip(3):
+        with torch.autocast("cpu"):
+            assert_close(with_gradient(compiled, one), with_gradient(layer, one))
