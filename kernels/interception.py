@@ -1,4 +1,4 @@
-"""Catch a model's calls of `scaled_dot_product_attention`, and tell those on a grid from the others."""
+"""Catch a model's calls of `scaled_dot_product_attention`, and tell which can be rerouted."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ablations.kernels.settings import check_layout
+from ablations.kernels.callers import calling_module
+from ablations.kernels.masks import real_tokens
 
 # This is what a mode is shown, even if a library has wrapped the function of that name in F.
 SDPA = torch._C._nn.scaled_dot_product_attention
@@ -19,7 +20,7 @@ MOST_SHOWN = 4
 
 
 class NothingRerouted(ValueError):
-    """No attention of the model was on the grid."""
+    """No attention of the model was on the grid, or causal."""
 
 
 class AttentionCall(NamedTuple):
@@ -47,6 +48,35 @@ class AttentionCall(NamedTuple):
             return "another length"
         return None
 
+    def causal_obstacle(self) -> str | None:
+        """Why this is not causal attention. One query may be the last of its sequence."""
+        if self.query.is_nested or not 0 < (queries := self.query.shape[-2]) <= self.key.shape[-2]:
+            return "another length"
+        if self.attn_mask is None:
+            return None if self.is_causal or queries == 1 else "not causal"
+        readable = self.query.ndim == 4 and not self.is_causal
+        return (
+            None
+            if readable and real_tokens(self.attn_mask, queries, self.key.shape[-2]) is not None
+            else "another mask"
+        )
+
+    def unpacked(self, module: Any) -> Self:
+        """To decode under a mask, `transformers` passes the heads of a group as that many queries."""
+        group = getattr(module, "num_key_value_groups", 1) if getattr(module, "is_causal", False) else 1
+        if (
+            self.attn_mask is None
+            or self.attn_mask.shape[1:-1] != (1, 1)
+            or not self.query.shape[2] == group > 1
+        ):
+            return self
+        return self._replace(query=self.query.flatten(1, 2)[:, :, None], enable_gqa=True)
+
+    def leading_axes(self) -> tuple[int, ...]:
+        """The output's axes before its tokens."""
+        shared = [(*x.shape[:-3], 1) if self.enable_gqa else x.shape[:-2] for x in (self.key, self.value)]
+        return torch.broadcast_shapes(self.query.shape[:-2], *shared)
+
     def shapes(self) -> str:
         if self.query.is_nested:
             return "nested tensors"
@@ -54,13 +84,18 @@ class AttentionCall(NamedTuple):
 
 
 class Interception(TorchFunctionMode):
-    """A mode that sends plain attention among `prefix` tokens and then a grid to `reroute`."""
+    """A mode that sends plain attention among `prefix` tokens and then a grid to `reroute`.
+
+    With an empty grid, it sends causal attention there.
+    """
 
     def __init__(self, grid: Sequence[int], prefix: int) -> None:
-        check_layout(grid, prefix)
         self.grid, self.prefix, self.tokens = tuple(grid), prefix, prefix + prod(grid)
         self.rerouted = 0
         self.left_calls: Counter[str] = Counter()  # by their shapes, and the reason
+        self._decoders: dict[
+            Any, bool
+        ] = {}  # a module -> whether its last call of several queries was causal
 
     @property
     def left(self) -> int:
@@ -87,13 +122,23 @@ class Interception(TorchFunctionMode):
 
     @torch.compiler.disable
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
-        call = AttentionCall(*args, **kwargs)
-        if obstacle := call.obstacle(self.tokens):
+        given = AttentionCall(*args, **kwargs)
+        call = given if self.grid else given.unpacked(calling_module())
+        if obstacle := call.obstacle(self.tokens) if self.grid else self._causal_obstacle(call):
             self.left_calls[f"{call.shapes()} ({obstacle})"] += 1
-            return call.dense()
+            return given.dense()
         output = self.reroute(call)
         self.rerouted += 1
-        return output
+        return output if call is given else output.reshape(*given.query.shape[:3], -1)
+
+    def _causal_obstacle(self, call: AttentionCall) -> str | None:
+        obstacle, module = call.causal_obstacle(), calling_module()
+        if obstacle or call.is_causal or call.query.shape[-2] > 1:
+            self._decoders[module] = not obstacle
+        # Decoding looks like cross-attention or pooling from one query, so the caller must tell them apart.
+        elif not self._decoders.get(module, getattr(module, "is_causal", not any(self._decoders.values()))):
+            obstacle = "not causal"
+        return obstacle or ("dropout" if call.dropout_p else None)
 
     def describe_left(self) -> str:
         shown = [f"{count} with {call}" for call, count in self.left_calls.most_common(MOST_SHOWN)]
@@ -107,6 +152,11 @@ class Interception(TorchFunctionMode):
                 "Nothing was rerouted: the model never called F.scaled_dot_product_attention.\n"
                 "Turn its fused attention on: attn_implementation='sdpa' in transformers, "
                 "need_weights=False for nn.MultiheadAttention."
+            )
+        if not self.grid:
+            raise NothingRerouted(
+                f"Nothing was rerouted: the attention calls were {self.describe_left()}.\n"
+                "Without a grid, only causal attention is, with no dropout and no mask but that of padding."
             )
         raise NothingRerouted(
             f"Nothing was rerouted: prefix={self.prefix} and grid={list(self.grid)} make {self.tokens} "

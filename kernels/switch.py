@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
+from math import lcm
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -10,20 +11,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ablations.kernels.block_sparse import compute_dtype
 from ablations.kernels.callers import calling_module, open_checkpoints, recompute_inside
 from ablations.kernels.interception import SDPA, AttentionCall, Interception
 from ablations.kernels.ltm import ltm_attention
+from ablations.kernels.masks import real_tokens
 from ablations.kernels.selectors import Selector, find_selector
-from ablations.kernels.settings import check_settings, topk_for
+from ablations.kernels.settings import check_causal, check_layout, check_settings, topk_for
 
 
 def use_ltm(
     *,
-    grid: Sequence[int],
-    tile: Sequence[int],
+    grid: Sequence[int] | None = None,
+    tile: Any,
     topk: int | Sequence[int] | None = None,
     keep: float | Sequence[float] | None = None,
     prefix: int = 0,
+    sink: bool = True,
     select: str | Selector = "mean",
     chunk: int | None = None,
     backend: str = "auto",
@@ -32,6 +36,7 @@ def use_ltm(
 ) -> "LtmSwitch":
     """A `with` block in which `F.scaled_dot_product_attention` on the grid runs through `ltm_attention`.
 
+    grid: without one, the block reroutes a decoder's causal calls instead, and `tile` counts tokens.
     prefix: the tokens before the grid, such as a CLS. They see and are seen by every token, outside `topk`.
     keep: `topk` as a share of the tiles. Either may be a list, with a value for each rerouted call of a pass.
     The others are as in `ltm_attention`. The block counts the calls that it `rerouted` and those that it
@@ -44,12 +49,24 @@ def use_ltm(
     values = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     if not values:
         raise ValueError("The list of topk or keep is empty.\nGive a value for each rerouted call.")
-    topks = [topk_for(share, grid, tile) for share in values] if topk is None else values
+    topks = [topk_for(share, grid, tile) for share in values] if topk is None and grid is not None else values
     for value in topks:
-        check_settings(tile=tile, topk=value, chunk=chunk, backend=backend)
-    options = {"tile": tile, "select": find_selector(select), "chunk": chunk, "backend": backend}
+        if grid is None:  # a share of the tiles would make a token's output depend on the sequence's length
+            check_causal(
+                tile, value, sink, backend, keep=keep, prefix=prefix or None, chunk=chunk, on_recall=on_recall
+            )
+        else:
+            check_layout(grid, prefix)
+            check_settings(tile=tile, topk=value, chunk=chunk, backend=backend)
+    options = {
+        "tile": tile,
+        "select": find_selector(select),
+        "chunk": chunk,
+        "sink": sink,
+        "backend": backend,
+    }
     listeners = {"on_select": on_select, "on_recall": on_recall}
-    return LtmSwitch(grid, prefix, topks, options, listeners, per_call=isinstance(given, Sequence))
+    return LtmSwitch(grid or (), prefix, topks, options, listeners, per_call=isinstance(given, Sequence))
 
 
 class LtmSwitch(Interception):
@@ -105,33 +122,61 @@ class LtmSwitch(Interception):
     def _wrong_length(self, calls: object) -> ValueError:
         return ValueError(
             f"The list of topk or keep has length {len(self.topks)}, but the model made {calls} "
-            "calls on the grid.\nGive a value for each such call of one pass, in order."
+            "calls to reroute.\nGive a value for each such call of one pass, in order."
         )
 
 
-def sparse_call(call: AttentionCall, prefix: int, **settings: Any) -> Tensor:
+def sparse_call(call: AttentionCall, prefix: int, grid: Sequence[int], **settings: Any) -> Tensor:
     """The call's output under `ltm_attention` with these settings, and with dense prefix tokens."""
-    q, k, v = as_ltm_inputs(call)
-    global_kv = (k[:, :, :prefix], v[:, :, :prefix]) if prefix else None
-    on_grid = ltm_attention(*(x[:, :, prefix:] for x in (q, k, v)), global_kv=global_kv, **settings)
+    q, k, v = as_ltm_inputs(call, keep_groups=not grid)
+    if grid:
+        global_kv = (k[:, :, :prefix], v[:, :, :prefix]) if prefix else None
+        sparse = ltm_attention(
+            *(x[:, :, prefix:] for x in (q, k, v)), grid=grid, global_kv=global_kv, **settings
+        )
+    else:
+        sparse = _without_padding(call, q, k, v, partial(ltm_attention, causal=True, **settings))
     # Fused attention lays its output out as the queries are, and models `view` it accordingly.
-    output = torch.empty_like(q, dtype=on_grid.dtype)
-    output[:, :, prefix:] = on_grid
+    output = torch.empty_like(q, dtype=sparse.dtype)
+    output[:, :, prefix:] = sparse
     if prefix:
         output[:, :, :prefix] = SDPA(q[:, :, :prefix], k, v)
-    leading = torch.broadcast_shapes(call.query.shape[:-2], (*call.key.shape[:-3], 1)[: call.key.ndim - 2])
-    return output[..., : call.value.shape[-1]].reshape(*leading, q.shape[2], -1)
+    return output[..., : call.value.shape[-1]].reshape(*call.leading_axes(), q.shape[2], -1)
 
 
-def as_ltm_inputs(call: AttentionCall) -> list[Tensor]:
-    """Queries, keys and values [B,H,L,D] of one shape, which give the call's result at the usual scale."""
-    q, k, v = call[:3]
+def _without_padding(
+    call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, attention: Callable[..., Tensor]
+) -> Tensor:
+    """Attend among each sample's real tokens, so that its tiles begin at the first. Padding gets zeros."""
+    real = None if call.attn_mask is None else real_tokens(call.attn_mask, q.shape[2], k.shape[2])
+    end = real.shape[1] if real is not None else (q if call.is_causal else k).shape[2]
+    if real is None or real.all():
+        return attention(q, k[:, :, :end], v[:, :, :end])
+    outputs = torch.zeros_like(q, dtype=compute_dtype(q, k, v))
+    for sample, own in enumerate(real.expand(len(q), -1)):
+        rows, keys, one = own[-q.shape[2] :].nonzero()[:, 0], own.nonzero()[:, 0], slice(sample, sample + 1)
+        if len(rows):
+            outputs[one, :, rows] = attention(q[one, :, rows], k[one, :, keys], v[one, :, keys])
+    return outputs
+
+
+def as_ltm_inputs(call: AttentionCall, keep_groups: bool = False) -> list[Tensor]:
+    """Queries, keys and values [B,H,L,D] of one B, H and D, which give the call's result at the usual scale.
+
+    With `keep_groups`, grouped keys and values keep their fewer heads.
+    """
+    (q, k, v), leading = call[:3], call.leading_axes()
+    of_keys = leading
     if call.enable_gqa:
-        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+        of_keys = (*leading[:-1], lcm(k.shape[-3], v.shape[-3]) if keep_groups else leading[-1])
+        k, v = (
+            x if x.shape[-3] == of_keys[-1] else x.repeat_interleave(of_keys[-1] // x.shape[-3], -3)
+            for x in (k, v)
+        )
     width = max(q.shape[-1], v.shape[-1])
     factor = (q.shape[-1] ** -0.5 if call.scale is None else call.scale) * width**0.5
     if abs(factor - 1) > 1e-12:
         q = q * factor
-    padded = [x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (q, k, v)]
-    alike = torch.broadcast_tensors(*padded)
+    q, k, v = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (q, k, v))
+    alike = q.expand(*leading, -1, -1), k.expand(*of_keys, -1, -1), v.expand(*of_keys, -1, -1)
     return [x.flatten(0, -4) if x.ndim >= 4 else x.reshape(-1, 1, *x.shape[-2:]) for x in alike]

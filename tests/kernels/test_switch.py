@@ -84,6 +84,9 @@ def test_with_fewer_it_matches_dense_attention_under_a_mask(name, prefix):
         ([(1, 4, 31, 8), (2, 4, 31, 8), (2, 4, 31, 8)], {}),
         ([(2, 4, 31, 8), (2, 4, 31, 8), (2, 4, 31, 12)], {"scale": 0.2}),
         ([(2, 4, 31, 8), (2, 4, 31, 8), (2, 4, 31, 4)], {}),
+        ([(2, 1, 31, 8), (2, 4, 31, 8), (2, 4, 31, 8)], {}),
+        ([(31, 8), (2, 1, 31, 8), (1, 4, 31, 8)], {}),
+        ([(2, 4, 31, 8), (2, 1, 31, 8), (2, 2, 31, 8)], {"enable_gqa": True}),
         ([(31, 8)] * 3, {}),
         ([(3, 31, 8)] * 3, {}),
         ([(2, 3, 2, 31, 8)] * 3, {}),
@@ -93,7 +96,9 @@ def test_the_calls_scale_heads_and_axes_are_honoured(shapes, options):
     q, k, v = draw(*shapes)
     with switch(keep=1):
         found = F.scaled_dot_product_attention(q, key=k, value=v, **options)
-    assert_close(found, SDPA(q, k, v, **options))
+    with use_ltm(tile=8, topk=4):
+        causal = SDPA(q, k, v, is_causal=True, **options)
+    assert_close((found, causal), (SDPA(q, k, v, **options), SDPA(q, k, v, is_causal=True, **options)))
 
 
 def test_it_is_ltm_attention_with_the_same_options():
