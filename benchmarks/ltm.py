@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from ablations.kernels import SELECTORS, LtmCache, ltm_attention, resolve_backend, tile_numbers
 from ablations.kernels.block_sparse import attend
 from ablations.kernels.verify import TOLERANCES
+from ablations.probing.measuring import best_seconds
 from ablations.training.memory import PeakMemory
 from benchmarks.timing import Row, check_agreement, interleaved_medians, milliseconds
 
@@ -133,8 +134,8 @@ def streaming(setting: Setting, device: torch.device) -> Row:
             whole = [torch.cat(chunks, dim=2) for chunks in zip(*past, (k, v), strict=True)]
             queries = q.repeat(1, 1, len(past) + 1, 1)
             grid = (frames + CHUNK, *FRAME)
-            causal = ltm_attention(queries, *whole, grid=grid, tile=TILE, topk=setting.topk, chunk=CHUNK)
-            check_agreement([cache.read(q, k, v)], [causal[:, :, -q.shape[2] :]], TOLERANCES[setting.dtype])
+            at_once = ltm_attention(queries, *whole, grid=grid, tile=TILE, topk=setting.topk, chunk=CHUNK)
+            check_agreement([cache.read(q, k, v)], [at_once[:, :, -q.shape[2] :]], TOLERANCES[setting.dtype])
     medians = interleaved_medians(reads, device, rounds=51)
     return Row(
         f"One streamed chunk of {CHUNK} frames, 1,000 frames cached",
@@ -178,6 +179,71 @@ def memory(device: torch.device) -> list[Row]:
     ]
 
 
+def causal_speed(
+    shape: tuple[int, ...],
+    tiles: dict[int, float | None],
+    attended: int,
+    device: torch.device,
+    decoding: bool = False,
+) -> list[Row]:
+    """`shape` is batch, heads, key heads and tokens. `tiles` gives each size's target on a CPU."""
+    batch, heads, groups, tokens = shape
+    queries, dtype = 1 if decoding else tokens, SETTINGS[device.type].dtype
+    sizes = (heads, queries), (groups, tokens), (groups, tokens), (heads, queries)
+    tensors = [torch.randn(batch, *size, 64, device=device, dtype=dtype) for size in sizes]
+    dense = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    sparse = [partial(ltm_attention, causal=True, tile=tile, topk=attended // tile) for tile in tiles]
+
+    places = torch.arange(tokens, device=device)
+    for tile, attention in zip(tiles, sparse, strict=True):  # its last rows must be those of masked SDPA
+        chosen: list[Tensor] = []
+        found = attention(*tensors[:3], on_select=chosen.append)[:, :, -16:]
+        mask = (chosen[0][:, :, -16:, :, None] == places // tile).any(3) & (
+            places <= places[-found.shape[2] :, None]
+        )
+        check_agreement([found], [dense(tensors[0][:, :, -16:], *tensors[1:3], mask)], TOLERANCES[dtype])
+
+    works = [
+        partial(work, *tensors[:3]) if decoding else partial(forward_and_backward, work, tensors)
+        for work in (partial(dense, is_causal=not decoding), *sparse)
+    ]
+    baseline, *seconds = best_seconds(works, device)
+    kind = "decoding" if decoding else "forward + backward"
+    return [
+        Row(
+            f"Causal, {kind}, {batch} x {tokens:,} tokens, {attended // tile} tiles of {tile}",
+            "causal SDPA",
+            baseline / own,
+            target if device.type == "cpu" else None,
+            detail=milliseconds({"ltm": own, "dense": baseline}),
+        )
+        for (tile, target), own in zip(tiles.items(), seconds, strict=True)
+    ]
+
+
+def causal_memory(device: torch.device) -> Row:
+    peaks = []
+    for tokens in 4096, 16384:
+        tensors = [torch.randn(1, 2, tokens, 64, device=device) for _ in range(4)]
+        with PeakMemory() as counted:
+            forward_and_backward(partial(ltm_attention, causal=True, tile=64, topk=8), tensors)
+        peaks.append(counted.peak)
+    detail = f"{peaks[1] / 1e6:.0f} and {peaks[0] / 1e6:.0f} MB"
+    work = "Causal, peak memory at 16,384 tokens, 8 tiles of 64"
+    return Row(work, "4,096 tokens", peaks[1] / peaks[0], 4.2, "times the memory", True, detail)
+
+
+def causal(device: torch.device) -> list[Row]:
+    return [
+        *causal_speed((1, 2, 2, 8192), {64: 3.5, 16: None, 8: None}, 512, device),
+        *causal_speed((1, 2, 2, 16384), {64: 5}, 512, device),
+        *causal_speed((16, 2, 2, 512), {32: None}, 128, device),
+        *causal_speed((1, 8, 2, 2048), {64: None}, 512, device, decoding=True),
+        *causal_speed((1, 8, 2, 32768), {64: None}, 512, device, decoding=True),
+        causal_memory(device),
+    ]
+
+
 def measure(device: torch.device) -> list[Row]:
     setting = SETTINGS[device.type]
     return [
@@ -185,4 +251,5 @@ def measure(device: torch.device) -> list[Row]:
         *against_other_kernels(setting, device),
         streaming(setting, device),
         *(memory(device) if device.type == "cpu" else []),
+        *causal(device),
     ]

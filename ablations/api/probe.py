@@ -11,7 +11,16 @@ from typing import Any
 from ablations.console import printable, say
 from ablations.errors import InputError
 from ablations.probing.result import ProbeResult
-from ablations.probing.settings import MAX_ERROR, SELECTORS, SHARES, Layout, Select, name_of, plan_settings
+from ablations.probing.settings import (
+    MAX_ERROR,
+    SELECTORS,
+    SHARES,
+    Layout,
+    Select,
+    Setting,
+    name_of,
+    plan_settings,
+)
 
 
 def probe(
@@ -76,13 +85,48 @@ def probe(
             found.per_layer = share_by_layer(subject, references, found.best_sparse)
             if not found.per_layer:
                 cautions.append("A share for each layer needs two batches: one to set it, one to judge it.")
+    return publish(found, folder, started)
+
+
+def probe_text(
+    model: Any, documents: list[Any], settings: list[Setting], max_error: float, name: str, out: Path | None
+) -> ProbeResult:
+    """Measure a language model's loss on the ordinary text and on the quotes of each document."""
+    from ablations.kernels.interception import NothingRerouted
+    from ablations.kernels.selectors import SelectorError
+    from ablations.probing.documents import Losses
+    from ablations.probing.facts import cautions_of, facts_of
+    from ablations.probing.language_models import run_text_trials
+    from ablations.probing.measuring import Subject
+    from ablations.probing.passes import evaluating
+
+    started, tokens = (time.perf_counter(), time.process_time()), documents[0].shape[1]
+    say(f"Probing {printable(name)}: {len(settings)} settings on {tokens:,} tokens.")
+    subject = Subject(Losses(model), Layout((), 0), None, "auto")
+    with evaluating(subject.model), as_input_errors(NothingRerouted, SelectorError):
+        trials, survey = run_text_trials(subject, documents, settings)
+    facts = facts_of(survey, trials) | {"Tokens": f"{tokens:,} of each document, the last eighth in quotes"}
+    cautions, (text, quoted) = cautions_of(survey, trials), trials[0].losses
+    if not quoted < text / 2:
+        cautions.append(
+            "With dense attention, too, this model hardly predicts the quotes, so they test no recall."
+        )
+    measure = "rise of the loss on text"
+    return publish(
+        ProbeResult(name, subject.layout, max_error, measure, [*trials], facts, cautions), out, started
+    )
+
+
+def publish(found: ProbeResult, folder: Path | None, started: tuple[float, float]) -> ProbeResult:
+    from ablations.probing import output
+
     wall, cpu = time.perf_counter() - started[0], time.process_time() - started[1]
-    facts["Took"] = f"{wall:,.0f} s, and {cpu:,.0f} s of CPU time"
+    found.facts["Took"] = f"{wall:,.0f} s, and {cpu:,.0f} s of CPU time"
 
     output.print_result(found)
     found.folder = folder or output.default_folder(found)
     output.write_files(found, found.folder)
-    say(f"\nTook {facts['Took']}. Page: {printable(str(found.folder / 'probe.html'))}")
+    say(f"\nTook {found.facts['Took']}. Page: {printable(str(found.folder / 'probe.html'))}")
     return found
 
 

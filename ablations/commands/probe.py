@@ -5,17 +5,25 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ablations.api.probe import as_input_errors, check_max_error, probe
+from ablations.api.probe import as_input_errors, check_max_error, probe, probe_text
 from ablations.errors import InputError
 from ablations.identity.pinning import pinning
 from ablations.import_paths import advice_on_path
 from ablations.kernels.settings import BACKENDS, check_selector, topk_for
-from ablations.probing.settings import MAX_ERROR, SELECTORS, SHARES
+from ablations.probing.settings import (
+    MAX_ERROR,
+    MAX_RISE,
+    SELECTORS,
+    SHARES,
+    TEXT_TILES,
+    TEXT_TOKENS,
+    plan_text_settings,
+)
 from ablations.shortages import GPU_MEMORY, MEMORY, shortage
 from ablations.training.signals import Stopped
 
@@ -30,6 +38,10 @@ def shape(text: str) -> tuple[int, ...]:
     return (1, *map(int, sides))[-3:]
 
 
+def tile(text: str) -> tuple[int, ...]:
+    return (count(text),) if text.isdecimal() else shape(text)
+
+
 def shares(text: str) -> list[float]:
     return [float(share) for share in text.split(",")]
 
@@ -42,20 +54,40 @@ def count(text: str) -> int:
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help="timm:NAME, or the module.function that builds your model")
+    add("model", metavar="MODEL", help="timm:NAME, hf:NAME, or the module.function that builds your model")
     inputs = command.add_mutually_exclusive_group(required=True).add_argument
     inputs("--images", metavar="DIR", type=Path, help="a folder of images, for a timm model")
     inputs("--inputs", metavar="FUNCTION", help="the module.function that returns or yields the batches")
+    inputs("--text", metavar="DIR", type=Path, help="a folder of .txt or .md files, for hf:NAME")
+    add("--tokens", metavar="N", type=count, help=f"of each text; by default {TEXT_TOKENS}")
     add("--size", metavar="PIXELS", type=count, help="the images' side; by default the model's own")
-    add("--max-images", metavar="N", type=count, default=MAX_IMAGES, help="by default %(default)s")
+    add(
+        "--max-images",
+        "--max-texts",
+        metavar="N",
+        type=count,
+        default=MAX_IMAGES,
+        help="by default %(default)s",
+    )
     add(
         "--grid", metavar="F,R,C", type=shape, help="the tokens' frames, rows and columns; timm gives its own"
     )
     add("--prefix", metavar="N", type=int, help="the tokens before the grid, such as 1 for a CLS")
-    add("--tiles", metavar="F,R,C", type=shape, nargs="+", help="by default two that suit the grid")
-    add("--keep", metavar="SHARE", type=shares, nargs="+", help=f"by default {' '.join(map(str, SHARES))}")
-    add("--select", metavar="SELECTOR", nargs="+", help=f"by default {' '.join(SELECTORS)}")
-    add("--max-error", metavar="ERROR", type=float, default=MAX_ERROR, help="by default %(default)s")
+    add("--tiles", metavar="F,R,C", type=tile, nargs="+", help="for text, tokens. By default two that suit")
+    add(
+        "--keep",
+        metavar="SHARE",
+        type=shares,
+        nargs="+",
+        help=f"by default {' '.join(map(str, SHARES))}; for text, the first two",
+    )
+    add(
+        "--select",
+        metavar="SELECTOR",
+        nargs="+",
+        help=f"by default {' '.join(SELECTORS)}; for text, the first",
+    )
+    add("--max-error", metavar="ERROR", type=float, help=f"by default {MAX_ERROR}; for text, {MAX_RISE} nats")
     add("--measure", metavar="FUNCTION", help="your own error: module.function(sparse, dense)")
     add("--backend", choices=BACKENDS, default="auto")
     add("--device", choices=("cpu", "cuda"), help="by default cuda, in bf16, if there is a card")
@@ -103,14 +135,25 @@ def own_exits() -> Iterator[None]:
 
 @own_exits()
 def run(arguments: argparse.Namespace) -> None:
-    keep = [share for some in arguments.keep or [SHARES] for share in some]
-    select = [name for names in arguments.select or SELECTORS for name in names.split(",")]
+    text = arguments.text is not None
+    keep = [share for some in arguments.keep or [SHARES[:2] if text else SHARES] for share in some]
+    select = [
+        name
+        for names in arguments.select or (SELECTORS[:1] if text else SELECTORS)
+        for name in names.split(",")
+    ]
+    if arguments.max_error is None:
+        arguments.max_error = MAX_RISE if text else MAX_ERROR
     check_max_error(arguments.max_error)
     with as_input_errors(ValueError):  # before torch is imported and a model is loaded
         for share in keep:
             topk_for(share, (1, 1, 1), (1, 1, 1))
         for name in select:
             check_selector(name)
+    if text != arguments.model.startswith("hf:") or (arguments.tokens and not text):
+        raise InputError("hf:NAME, --text and --tokens go together, to probe a language model.")
+    if text:
+        return run_on_text(arguments, keep, select)
     if arguments.size and not (arguments.images or arguments.model.startswith("timm:")):
         raise InputError("--size has no effect on your own model and inputs. Leave it out.")
     options = {
@@ -119,19 +162,46 @@ def run(arguments: argparse.Namespace) -> None:
     with pinning():
         measure = find_function(arguments.measure) if arguments.measure else None
         model, batches = load(arguments)
-
-        import torch
-
-        device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        if device == "cuda" and not torch.cuda.is_available():
-            raise InputError("This machine has no CUDA device. Use --device cpu.")
-        # A model that its builder has spread over cards stays where it is.
-        if isinstance(model, torch.nn.Module) and (
-            arguments.device or all(p.is_cpu for p in model.parameters())
-        ):
-            model.to(device)
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        with on_device(model, arguments.device):
             probe(model, batches, keep=keep, select=select, measure=measure, name=arguments.model, **options)
+
+
+def run_on_text(arguments: argparse.Namespace, keep: list[float], select: list[str]) -> None:
+    from ablations.kernels.selectors import find_selector
+    from ablations.probing import documents, language_models, output
+
+    unused = [name for name in ("size", "grid", "prefix", "measure") if getattr(arguments, name) is not None]
+    if unused or arguments.backend not in ("auto", "torch"):
+        raise InputError(f"--{[*unused, 'backend'][0]} has no effect on a language model. Leave it out.")
+    tokens, out = arguments.tokens or TEXT_TOKENS, arguments.out and arguments.out.expanduser()
+    if tokens < documents.TOKENS_PER_QUOTE or arguments.max_images < 2:
+        raise InputError(
+            f"A probe needs at least 2 texts, and --tokens of at least {documents.TOKENS_PER_QUOTE}."
+        )
+    with pinning():
+        with as_input_errors(ValueError):
+            settings = plan_text_settings(tokens, arguments.tiles or TEXT_TILES, keep, select)
+            for name in select:
+                find_selector(name)
+        texts = documents.read_texts(arguments.text.expanduser())
+        output.check_writable(out or output.PROBES)
+        model, tokenizer = language_models.load_language_model(arguments.model.removeprefix("hf:"), tokens)
+        batches = documents.quoting_documents(texts, tokenizer, tokens, arguments.max_images)
+        with on_device(model, arguments.device):
+            probe_text(model, batches, settings, arguments.max_error, arguments.model, out)
+
+
+def on_device(model: Any, asked: str | None) -> AbstractContextManager:
+    """Move the model, and return the autocast to run it under."""
+    import torch
+
+    device = asked or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("This machine has no CUDA device. Use --device cpu.")
+    # A model that its builder has spread over cards stays where it is.
+    if isinstance(model, torch.nn.Module) and (asked or all(p.is_cpu for p in model.parameters())):
+        model.to(device)
+    return torch.autocast(device, torch.bfloat16, enabled=device == "cuda")
 
 
 def load(arguments: argparse.Namespace) -> tuple[Any, Any]:

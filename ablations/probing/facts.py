@@ -1,5 +1,6 @@
 """What a reader must know to trust a probe's figures, or to repeat it."""
 
+from collections.abc import Sequence
 from math import isfinite
 
 import torch
@@ -12,7 +13,7 @@ from ablations.reports.wording import counted
 FEW_INPUTS = 8
 
 
-def facts_of(survey: Survey, trials: list[Measurement]) -> dict[str, str]:
+def facts_of(survey: Survey, trials: Sequence[Measurement]) -> dict[str, str]:
     device, precision = survey.queries.device, str(survey.queries.dtype).removeprefix("torch.")
     hardware = device.type.upper()
     if device.type == "cuda":
@@ -31,7 +32,7 @@ def facts_of(survey: Survey, trials: list[Measurement]) -> dict[str, str]:
     }
 
 
-def cautions_of(survey: Survey, trials: list[Measurement], first: Reference) -> list[str]:
+def cautions_of(survey: Survey, trials: Sequence[Measurement], first: Reference | None = None) -> list[str]:
     cautions, inputs = [], len(trials[0].errors)
     if inputs < 2:
         cautions.append(f"An interval, and so a choice, needs at least 2 inputs. Give {FEW_INPUTS} or more.")
@@ -47,7 +48,7 @@ def cautions_of(survey: Survey, trials: list[Measurement], first: Reference) -> 
             f"{counted(survey.left, 'attention call')} in each pass stayed dense, and density and speed-up "
             f"leave {'them' if survey.left > 1 else 'it'} out: {survey.describe_left()}."
         )
-    if first.attention_batch > first.inputs:
+    if first and first.attention_batch > first.inputs:
         cautions.append(
             f"The first batch counts as {counted(first.inputs, 'input')}, but its attention has a batch of "
             f"{first.attention_batch}. If those are windows or frames, each was tiled on its own."

@@ -19,6 +19,7 @@ from ablations.errors import InputError
 from ablations.kernels.block_sparse import compute_dtype, resolve_backend
 from ablations.kernels.interception import AttentionCall, Interception
 from ablations.kernels.switch import as_ltm_inputs, sparse_call, use_ltm
+from ablations.probing.cross_attention import refuse_cross_attention
 from ablations.probing.passes import (
     Measure,
     count_inputs,
@@ -115,6 +116,7 @@ def run_trials(
         backends = [subject.backend_for(first.queries, setting) for setting in settings]
     except ValueError as refusal:
         raise InputError(str(refusal).replace("ltm.", "")) from refusal
+    refuse_cross_attention(subject.model, batches[0], subject.layout, first.rerouted)
     errors: list[list[float]] = [[] for _ in settings]
     recalls = np.zeros((len(settings), first.rerouted))  # summed over inputs
     for number, row in with_progress("Passes", list(product(range(len(batches)), range(len(settings))))):

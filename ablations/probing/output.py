@@ -14,7 +14,7 @@ from rich.table import Column
 
 from ablations.console import console, plain_table, printable, say
 from ablations.errors import InputError
-from ablations.probing import wording
+from ablations.probing import text_wording, wording
 from ablations.probing.plots import illustrate
 from ablations.probing.result import ProbeResult
 from ablations.reports.gallery import Picture
@@ -22,10 +22,16 @@ from ablations.store.files import atomically, write_text
 from ablations.store.records import write_record
 
 PROBES = Path("runs/probes")
-FIGURES = ("heat-map", "pareto", "mass-recall", "layer-shares")
+BESIDE_ROW = ("backend", "errors", "quoted_errors", "recalls")
+FIGURES = ("heat-map", "pareto", "mass-recall", "layer-shares", "quoted")
+
+
+def wording_for(found: ProbeResult) -> Any:
+    return wording if found.layout.grid else text_wording
 
 
 def print_result(found: ProbeResult) -> None:
+    wording = wording_for(found)
     columns = (
         Column(name, justify="left" if name in wording.COLUMNS[:2] else "right") for name in wording.COLUMNS
     )
@@ -70,7 +76,7 @@ def write_files(found: ProbeResult, folder: Path) -> None:
     with writing_into(folder):
         write_record(folder / "probe.json", summarise(found))
         table = found.table.assign(tile=["x".join(map(str, trial.setting.tile)) for trial in found.trials])
-        write_text(folder / "probe.csv", table.to_csv(columns=wording.COLUMNS, index=False))
+        write_text(folder / "probe.csv", table.to_csv(index=False))
         pictures = illustrate(found)
         write_text(folder / "probe.html", render_page(found, pictures))
         (folder / "figures").mkdir(exist_ok=True)
@@ -92,7 +98,7 @@ def summarise(found: ProbeResult) -> dict[str, Any]:
         "max_error": found.max_error,
         "measure": found.measure,
         "rows": [
-            trial.row() | {"backend": trial.backend, "errors": trial.errors, "recalls": trial.recalls}
+            trial.row() | {name: getattr(trial, name) for name in BESIDE_ROW if hasattr(trial, name)}
             for trial in found.trials
         ],
         "choice": found.chosen and found.trials.index(found.chosen),
@@ -112,4 +118,6 @@ def render_page(found: ProbeResult, pictures: dict[str, Picture]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return templates.get_template("probe.html.jinja").render(found=found, pictures=pictures, wording=wording)
+    return templates.get_template("probe.html.jinja").render(
+        found=found, pictures=pictures, wording=wording_for(found)
+    )

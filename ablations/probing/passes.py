@@ -1,4 +1,4 @@
-"""Run a model on a batch, the same way each time, and compare two of its outputs."""
+"""Load a model, run it on a batch the same way each time, and compare two of its outputs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -34,6 +34,18 @@ def list_batches(batches: Any) -> list[Any]:
             f"Give 1 to {MAX_BATCHES:,}. A few dozen inputs are plenty."
         )
     return found
+
+
+@contextmanager
+def loading(name: str, from_folder: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's client, HTTP and each library have their own kinds
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise InputError(
+            f"Cannot load or download {name}: {cause}.\n"
+            f"Check the name and the connection to the Hugging Face Hub, or use {from_folder}."
+        ) from error
 
 
 def module_of(model: Callable[..., Any]) -> nn.Module | None:

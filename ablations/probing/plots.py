@@ -24,20 +24,20 @@ def families(found: ProbeResult) -> dict[str, str]:
     return {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(names)}
 
 
-def heat_map(found: ProbeResult, trials: list[Measurement]) -> figures.Plot:
+def heat_map(found: ProbeResult, trials: list[Measurement], column: str, title: str) -> figures.Plot:
     rows = list(families(found))
     columns = list(dict.fromkeys(map(percent_kept, sorted(found.trials, key=lambda one: one.setting.keep))))
     draw = partial(
         draw_heat_map,
         row_title="tile and selector",
         column_title="fraction of the tiles kept",
-        value_title=found.measure,
+        value_title=title,
         direction="min",
         show=number,
         marked=[(found.chosen.setting.family, percent_kept(found.chosen))] if found.chosen else [],
         mark_title=f"the cheapest within {found.max_error:g}",
     )
-    values = {(trial.setting.family, percent_kept(trial)): trial.error for trial in trials}
+    values = {(trial.setting.family, percent_kept(trial)): trial.row()[column] for trial in trials}
     return figures.render(draw, rows, columns, values, size=heat_map_size(len(rows), len(columns)))
 
 
@@ -97,7 +97,11 @@ def illustrate(found: ProbeResult) -> dict[str, Picture]:
     """The probe's pictures, by the stems of their files."""
     pictures = {}
     if trials := [trial for trial in found.trials if isfinite(trial.error)]:
-        pictures["heat-map"] = embed("Error by tile, selector and fraction kept", heat_map(found, trials))
+        errors = heat_map(found, trials, "error", found.measure)
+        pictures["heat-map"] = embed("Error by tile, selector and fraction kept", errors)
+        if not found.layout.grid:
+            errors = heat_map(found, trials, "quoted_error", "rise of the loss on quotes")
+            return pictures | {"quoted": embed("The same on quoted spans", errors)}
         pareto = figures.render(draw_costs, found, trials, size=pareto_size(len(trials)))
         pictures["pareto"] = embed("Error against density", pareto)
     recalls = figures.render(draw_recalls, found, found.best_sparse or found.trials[0])

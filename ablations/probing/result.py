@@ -49,11 +49,31 @@ class Measurement(Errors):
         return self.setting._asdict() | {
             "select": name_of(self.setting.select),
             "density": self.density,
-            "mass_recall": fmean(self.recalls),
+            "mass_recall": fmean(self.recalls or [nan]),
             "error": self.error,
             "error_high": self.error_high,
             "speedup": self.speedup,
         }
+
+    def within(self, tolerance: float) -> bool:
+        return self.error_high <= tolerance
+
+
+@dataclass
+class TextMeasurement(Measurement):
+    """A language model's errors are the rises of its loss over dense attention's, first on ordinary text."""
+
+    quoted_errors: list[float]
+    losses: list[float]  # on text and on quotes
+
+    def row(self) -> dict[str, Any]:
+        row = super().row() | dict(zip(("text_loss", "quoted_loss"), self.losses, strict=True))
+        quoted = Errors(self.quoted_errors)
+        return row | {"quoted_error": quoted.error, "quoted_error_high": quoted.error_high}
+
+    def within(self, tolerance: float) -> bool:
+        bounds = self.error_high, Errors(self.quoted_errors).error_high
+        return self.setting.select != "dense" and all(bound <= tolerance for bound in bounds)
 
 
 @dataclass
@@ -94,7 +114,7 @@ class ProbeResult:
 
     @property
     def tolerable(self) -> list[Measurement]:
-        return [trial for trial in self.trials if trial.error_high <= self.max_error]
+        return [trial for trial in self.trials if trial.within(self.max_error)]
 
     @property
     def chosen(self) -> Measurement | None:
@@ -130,7 +150,8 @@ class ProbeResult:
 
     def code_for(self, trial: Measurement, topk: int | list[int]) -> str:
         select = trial.setting.select
-        options = [f"grid={self.layout.grid}", f"tile={trial.setting.tile}", f"topk={topk}"]
+        options = [f"grid={self.layout.grid}"] if self.layout.grid else []
+        options += [f"tile={trial.setting.options['tile']}", f"topk={topk}"]
         if self.layout.prefix:
             options.append(f"prefix={self.layout.prefix}")
         if select != "mean":

@@ -1,19 +1,22 @@
 """The settings that a probe tries, and what each costs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import product
 from math import ceil, prod
 from typing import Any, NamedTuple
 
 from ablations.errors import InputError
-from ablations.kernels.settings import check_layout, check_settings, tile_boxes, topk_for
+from ablations.kernels.settings import check_causal, check_layout, check_settings, tile_boxes, topk_for
 
-Shape = tuple[int, ...]  # frames, rows, columns
+Shape = tuple[int, ...]  # frames, rows, columns. A sequence has no grid, and its tiles have one side
 Select = str | Callable[..., Any]
 
 SHARES = (0.125, 0.25, 0.5, 0.75)
 SELECTORS = ("mean", "minmax")
 MAX_ERROR = 0.2
+TEXT_TOKENS, TEXT_TILES = 2048, ((8,), (32,))
+MAX_RISE = 0.05  # nats
+WINDOW = "recent"
 TILE_SLOTS = (128, 64, 16)  # the Triton kernels take these
 MIN_TILES = 16  # with fewer there is little to choose among
 MAX_SETTINGS = 256
@@ -66,12 +69,16 @@ class Setting(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         """The arguments of `use_ltm`, other than the layout."""
-        return {"tile": self.tile, "select": self.select, "topk": self.topk}
+        return {
+            "tile": self.tile if self.tile[1:] else self.tile[0],
+            "select": self.select,
+            "topk": self.topk,
+        }
 
     @property
     def family(self) -> str:
         """The name that its other fractions have too."""
-        return f"{spelled(self.tile[1:] if self.tile[0] == 1 else self.tile)} {name_of(self.select)}"
+        return f"{spelled(self.tile[-2:] if self.tile[0] == 1 else self.tile)} {name_of(self.select)}"
 
 
 def compact_tile(grid: Shape, slots: int) -> Shape | None:
@@ -112,7 +119,30 @@ def plan_settings(
         topk = topk_for(fraction, layout.grid, tile)
         settings[Setting(tuple(map(int, tile)), selector, float(fraction), topk)] = None
         if len(settings) > MAX_SETTINGS:
-            raise InputError(f"A probe takes up to {MAX_SETTINGS} settings. Give fewer tiles or fractions.")
+            break
+    return checked_settings(settings)
+
+
+def plan_text_settings(
+    tokens: int, tiles: Sequence[Shape], keep: Sequence[float], select: Sequence[Select]
+) -> list[Setting]:
+    """For each kept fraction, every tile with every selector, and then a window of as many tokens."""
+    settings: dict[Setting, None] = {}
+    for fraction in keep:
+        for tile, selector in [*product(tiles, select), (min(tiles), WINDOW)]:
+            size = check_causal(tile if tile[1:] else tile[0], 2, True, "auto")
+            if (topk := topk_for(fraction, (1, 1, tokens), (1, 1, size))) < 3:
+                raise InputError(
+                    f"Keeping {fraction:g} of {tokens:,} tokens leaves no tile of {size} to choose, beside a "
+                    "query's own and the first.\nGive smaller --tiles, or a larger --keep or --tokens."
+                )
+            settings[Setting(tile, selector, fraction, topk)] = None
+    return checked_settings(settings)
+
+
+def checked_settings(settings: Collection[Setting]) -> list[Setting]:
+    if len(settings) > MAX_SETTINGS:
+        raise InputError(f"A probe takes up to {MAX_SETTINGS} settings. Give fewer tiles or fractions.")
     if not settings:
         raise InputError("There is nothing to try. Give at least one tile, one fraction and one selector.")
     used = {setting.select for setting in settings}

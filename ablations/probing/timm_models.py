@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ablations.errors import InputError
-from ablations.probing.passes import tensors_in
+from ablations.probing.passes import loading, tensors_in
 from ablations.probing.settings import Shape
 
 
@@ -50,14 +50,8 @@ def load_pretrained(name: str, size: int | None) -> nn.Module:
 
 
 def create(name: str, **options: Any) -> Any:
-    try:
+    with loading(name, "timm:local-dir:FOLDER"):
         return timm.create_model(name, **options)
-    except Exception as error:  # the hub's client, HTTP and timm each have their own kinds
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise InputError(
-            f"Cannot load or download {name}: {cause}.\n"
-            "Check the name and the connection to the Hugging Face Hub, or use timm:local-dir:FOLDER."
-        ) from error
 
 
 def preprocessing(model: Any, size: int | None) -> Callable[[Any], Tensor]:

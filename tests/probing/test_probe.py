@@ -163,7 +163,7 @@ def test_dense_outputs_are_computed_once_for_each_input():
         return output
 
     probe(model, tokens(1, 1, 1), keep=[1 / 6, 1 / 3, 0.5])
-    assert sum(dense_passes) == 3
+    assert sum(dense_passes) == 3 + 2  # two more on the first batch look for cross-attention
 
 
 def test_memory_grows_neither_with_the_settings_nor_with_the_square_of_the_tokens(monkeypatch):
@@ -281,3 +281,30 @@ def test_timing_waits_for_any_accelerator(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
     measuring.best_seconds([lambda: waits.append("work")], apple)
     assert waits == [apple, "work", apple]
+
+
+def attend(x, context):
+    return x + F.scaled_dot_product_attention(x, context, 2 * context)
+
+
+def after_self_attention(x, text):
+    return attend(attend(x, x), text.sin())
+
+
+def before_self_attention(x, text):
+    return attend(x := attend(x, text), x)
+
+
+def with_a_text_encoder(x, text):
+    encoded = attend(text.sin(), text.sin())
+    return attend(attend(x, x), encoded)
+
+
+@pytest.mark.parametrize(
+    ("model", "call"), [(after_self_attention, 2), (before_self_attention, 1), (with_a_text_encoder, 3)]
+)
+def test_cross_attention_of_the_grids_length_is_refused(model, call):
+    x, text = 3 * torch.randn(2, 2, 1, 24, 8, generator=torch.Generator().manual_seed(0))
+    batch = (x, text) if model is before_self_attention else {"x": x, "text": text.long()}
+    with pytest.raises(InputError, match=f"call {call} of .* is cross-attention"):
+        probe(model, [batch], prefix=0)
