@@ -100,29 +100,31 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for matrix in group["params"]:
-                if group["fused"] and matrix.ndim > 1 and matrix.grad is not None:
-                    by_shape[matrix.shape].append(matrix)
-            for matrices in by_shape.values():
+            matrices = [p for p in group["params"] if p.ndim > 1 and p.grad is not None]
+            if group["fused"] and matrices:
                 self.update(matrices, group["lr"], group["weight_decay"])
         super().step()
         return loss
 
     @torch.no_grad()
     def update(self, matrices: list[Any], lr: float, decay: float) -> None:
-        directions = []
-        for matrix in matrices:
+        by_shape, gradients, momenta = defaultdict(list), [], []
+        for index, matrix in enumerate(matrices):
             if not self.state[matrix]:  # AdamW wants a `step` in every state that it loads
                 self.state[matrix] = {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
-            momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - MOMENTUM)
-            directions.append(matrix.grad.lerp(momentum, MOMENTUM))
+            by_shape[matrix.shape].append(index)
+            momenta.append(self.state[matrix]["momentum"])
+            gradients.append(matrix.grad)
             matrix.grad = None  # so that AdamW passes it over
-        stacked = torch.stack(directions).flatten(2)  # a convolution's weight has a row for each output
-        size = ADAM_UPDATE_SIZE * max(stacked.shape[1:]) ** 0.5
-        updates = orthogonalised(stacked).unflatten(2, matrices[0].shape[1:])
-        for matrix, direction in zip(matrices, updates, strict=True):
-            matrix.mul_(1 - lr * decay).sub_(direction, alpha=lr * size)
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        directions = torch._foreach_lerp(gradients, momenta, MOMENTUM)
+        torch._foreach_mul_(matrices, 1 - lr * decay)
+        for shape, indices in by_shape.items():
+            # A convolution's weight has a row for each output.
+            stacked = torch.stack([directions[index] for index in indices]).flatten(2)
+            size = ADAM_UPDATE_SIZE * max(stacked.shape[1:]) ** 0.5
+            updates = orthogonalised(stacked).contiguous().view(-1, *shape)  # foreach needs equal strides
+            torch._foreach_sub_([matrices[index] for index in indices], updates.unbind(), alpha=lr * size)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
