@@ -109,14 +109,20 @@ def received(batch: Batch | str) -> Batch:
 
 
 def loader(
-    make: Callable[[Any], Batch], requests: Sequence[Any], trainer: DictConfig, device: torch.device
+    make: Callable[[Any], Batch],
+    requests: Sequence[Any],
+    trainer: DictConfig,
+    device: torch.device,
+    persistent: bool = False,
 ) -> DataLoader:
     """Yields `make(request)` for each request in order; pass each item through `received`."""
     on_gpu = device.type == "cuda"
+    workers = count_workers(trainer, on_gpu, len(requests))
     return DataLoader(
         Requests(make, requests),
         batch_size=None,
-        num_workers=count_workers(trainer, on_gpu, len(requests)),
+        num_workers=workers,
+        persistent_workers=persistent and workers > 0,
         pin_memory=on_gpu,
         worker_init_fn=prepare_worker,
     )

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
 from omegaconf import DictConfig
+from torch.utils.data import DataLoader
 
 from ablations.data.imagery import evenly
 from ablations.models.initialisation import derive_seed
@@ -22,6 +24,8 @@ class Evaluator:
     ranks: Ranks
     settings: DictConfig  # the config's `evaluation`
     around_first_batch: Callable[[], AbstractContextManager] = nullcontext
+    # If given, it keeps each split's loader, and so its workers, for as long as `make` stays the same.
+    loaders: dict[tuple[str, int], tuple[Callable, DataLoader]] | None = None
 
     def samples(self, split: str, count: int) -> list[int]:
         return evenly(count, self.settings.val_samples if split == "val" else self.settings.test_samples)
@@ -37,7 +41,11 @@ class Evaluator:
         samples = self.samples(split, count)
         batches = [samples[first : first + size] for first in range(0, len(samples), size)]
         mine = batches[ranks.rank :: ranks.size]
-        loaded = loader(make, mine, ranks.settings, ranks.device)
+        kept = {} if self.loaders is None else self.loaders
+        earlier, loaded = kept.get((split, count), (None, None))
+        if loaded is None or not is_same_call(make, earlier):
+            loaded = loader(make, mine, ranks.settings, ranks.device, persistent=self.loaders is not None)
+            kept[split, count] = make, loaded
         results = []
         # Eager, so that scores do not depend on whether training was compiled.
         with torch.no_grad(), ranks.fabric.autocast(), torch.compiler.set_stance("force_eager"):
@@ -50,3 +58,10 @@ class Evaluator:
         ranks.raise_if_stopped()
         by_rank = ranks.gather(results)
         return [by_rank[index % ranks.size][index // ranks.size] for index in range(len(batches))]
+
+
+def is_same_call(first: object, second: object) -> bool:
+    """Whether two functions are one, or are partials of one function with the very same arguments."""
+    if isinstance(first, partial) and isinstance(second, partial) and not (first.keywords or second.keywords):
+        return first.func == second.func and list(map(id, first.args)) == list(map(id, second.args))
+    return first == second

@@ -27,6 +27,7 @@ from ablations.training.signals import Stopped
 from ablations.training.stopwatch import BUSY_WINDOW_SECONDS, Stopwatch, busy_share
 
 Listener = Callable[[int, list[Point]], None]  # hears of each finished step, and of the points it added
+STOP_SECONDS = 1.0  # how often several ranks ask each other whether one has been told to stop
 
 
 class Diverged(Exception):
@@ -50,7 +51,7 @@ class History:
 
 class Loop(Callback):
     def __init__(self, module: StageModule, folder: Path, evaluator: Evaluator) -> None:
-        self.module, self.folder, self.evaluator = module, folder, evaluator
+        self.module, self.folder, self.evaluator = module, folder, replace(evaluator, loaders={})
         self.ranks, self.settings = evaluator.ranks, evaluator.ranks.settings
         self.checkpoint = folder / "resume.ckpt"
         self.history = History(consumed=0)
@@ -111,6 +112,7 @@ class Loop(Callback):
             raise Stopped(self.stopped_by)
         module.to(self.ranks.device)
         scores = self.validate()
+        self.evaluator = replace(self.evaluator, loaders=None)  # which ends their workers
         listener(module.step, self.add_points(scores | self.effective_ranks))
         return scores
 
@@ -158,7 +160,7 @@ class Loop(Callback):
         self.losses: list[torch.Tensor] = []
         self.consumed = 0  # this rank's share of the digest, since the losses were collected
         self.clock, self.clock_step = time.perf_counter(), self.module.step
-        self.began = self.clock
+        self.began, self.stop_every = self.clock, 1
         self.waiting = Stopwatch(self.ranks.device)
         self.waiting.start()
 
@@ -192,9 +194,10 @@ class Loop(Callback):
             self.history.loss_sum = 0.0
             lr, norm = module.lr_at(step - 1, module.recipe.lr), module.gradient_norm.item()
             points += self.add_points({"train/loss": loss, "train/lr": lr, GRADIENT_NORM: norm})
-        if self.validation_is_due():
+        if validates := self.validation_is_due():
             points += self.validate_midway()
-        self.stopped_by = self.ranks.stop_signal()
+        if self.ranks.size == 1 or validates or step % self.stop_every == 0 or step == steps:
+            self.stopped_by = self.ranks.stop_signal()
         if self.stopped_by or step % settings.checkpoint_every == 0 or step == steps:
             self.save()
         self.listener(step, points)
@@ -209,7 +212,9 @@ class Loop(Callback):
         if not self.losses:
             return
         own = torch.stack(self.losses).double().sum().item(), self.consumed, self.waiting.take()
-        losses, consumed, waits = zip(*self.ranks.gather(own), strict=True)
+        losses, consumed, waits, spans = zip(
+            *self.ranks.gather((*own, time.perf_counter() - self.clock)), strict=True
+        )
         self.history.loss_sum += sum(losses) / len(losses)
         if self.history.consumed is not None:
             self.history.consumed = (self.history.consumed + sum(consumed)) % DIGESTS
@@ -218,6 +223,7 @@ class Loop(Callback):
         now = time.perf_counter()
         self.history.seconds += now - self.clock
         steps, waited = self.module.step - self.clock_step, max(waits)  # all ranks wait for the slowest
+        self.stop_every = min(math.ceil(STOP_SECONDS * steps / max(spans)), self.settings.log_every)
         self.history.step_seconds.append((now - self.clock - waited) / steps)
         self.history.wait_seconds.append(waited / steps)
         if now - self.began > BUSY_WINDOW_SECONDS and (share := busy_share(self.ranks.device)) is not None:

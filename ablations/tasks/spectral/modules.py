@@ -1,7 +1,7 @@
 """The Lightning modules of pretraining and fine-tuning."""
 
 from abc import abstractmethod
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ablations.data.imagery import UNLABELLED
+from ablations.data.imagery import UNLABELLED, Tiling
 from ablations.models.spectral.autoencoder import reconstruction_loss
 from ablations.models.spectral.upsampling import PieceNorm
 from ablations.operators.recall import mass_recall, sparse_arms
@@ -38,18 +38,23 @@ class SpectralModule(StageModule):
             for metric, value in self.score_bands(split, self.batches.band_sets[name], evaluator).items()
         }
         if arms := sparse_arms(self.network.get_submodule("encoder")):
-            tiles, run = (
-                self.batches.imagery.tiles(self.batches.stage, split),
-                partial(self.run, network=self.network),
-            )
+            tiles, run = self.tiles(split), partial(self.run, network=self.network)
             make = partial(self.batches.evaluation, tiles, self.batches.band_sets[names[0]])
             scores[f"{split}/{names[0]}/mass_recall"] = mass_recall(
                 arms, run, evaluator, split, len(tiles), make
             )
         return scores
 
+    def tiles(self, split: str) -> Tiling:
+        return self.val_tiles if split == "val" else self.batches.imagery.tiles(self.batches.stage, split)
+
+    @cached_property
+    def val_tiles(self) -> Tiling:
+        """One object for all validations, so that they keep their loader."""
+        return self.batches.imagery.tiles(self.batches.stage, "val")
+
     def score_bands(self, split: str, bands: np.ndarray, evaluator: Evaluator) -> dict[str, float]:
-        tiles = self.batches.imagery.tiles(self.batches.stage, split)
+        tiles = self.tiles(split)
         tallies = evaluator.measure(
             split, len(tiles), partial(self.batches.evaluation, tiles, bands), self.tally
         )
