@@ -6,6 +6,10 @@ from torch import Tensor
 
 Grid = tuple[int, int, int]  # frames, rows and columns of tokens
 
+# The most queries of one copy that a GPU's masked call takes. Its fused kernels compute the masked pairs
+# too, and beyond this those cost more than the calls that they save. On a CPU they always do.
+MASKED_TOKENS = {"cuda": 1024}
+
 
 def spans(frames: int, chunk: int, window: int | None) -> list[tuple[slice, slice]]:
     """For each chunk, the earlier frames that it sees, and its own."""
@@ -21,25 +25,41 @@ def spans(frames: int, chunk: int, window: int | None) -> list[tuple[slice, slic
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, grid: Grid, chunk: int, window: int | None) -> Tensor:
     """[B,H,2L,D] -> [B,H,2L,D], the clean copy first.
 
-    One call for each chunk needs no mask, so no pair is computed only to be thrown away.
+    A call for one chunk needs no mask, so no pair is computed only to be thrown away. Small chunks share
+    one masked call on a GPU, where the calls would take longer than their work.
     """
     frames, rows, columns = grid
     batch, heads, _, width = q.shape
+    tokens = rows * columns
+    group = chunk * max(MASKED_TOKENS.get(q.device.type, 0) // (chunk * tokens), 1)  # frames in one call
     q, k, v = (x.reshape(batch * heads, 2, -1, width) for x in (q, k, v))
     # Split once: the backward pass of each slice would fill a tensor of the whole length.
-    keys, values = (x.split(rows * columns, dim=2) for x in (k, v))
-    clean_keys, clean_values = (x[:, :1].expand_as(x).split(rows * columns, dim=2) for x in (k, v))
-    outputs = [
-        F.scaled_dot_product_attention(
-            queries,
-            torch.cat(clean_keys[past] + keys[own], dim=2),
-            torch.cat(clean_values[past] + values[own], dim=2),
-        )
-        for queries, (past, own) in zip(
-            q.split(chunk * rows * columns, dim=2), spans(frames, chunk, window), strict=True
-        )
-    ]
+    keys, values = (x.split(tokens, dim=2) for x in (k, v))
+    clean_keys, clean_values = (x[:, :1].expand_as(x).split(tokens, dim=2) for x in (k, v))
+    outputs = []
+    for queries, (past, own) in zip(
+        q.split(group * tokens, dim=2), spans(frames, group, window), strict=True
+    ):
+        mask = None
+        if group > chunk:
+            past = slice(past.start, own.stop)
+            mask = chunk_mask(past, own, tokens, chunk, window, q.device)
+        seen = torch.cat(clean_keys[past] + keys[own], 2), torch.cat(clean_values[past] + values[own], 2)
+        outputs.append(F.scaled_dot_product_attention(queries, *seen, attn_mask=mask))
     return torch.cat(outputs, dim=2).reshape(batch, heads, -1, width)
+
+
+def chunk_mask(
+    past: slice, own: slice, tokens: int, chunk: int, window: int | None, device: torch.device
+) -> Tensor:
+    """Where the queries of the frames `own` may look: among the clean frames `past`, and then their own."""
+    clean, queries = (
+        torch.arange(s.start * tokens, s.stop * tokens, device=device) // tokens for s in (past, own)
+    )
+    starts = queries // chunk * chunk
+    back = starts[:, None] - clean
+    earlier = back > 0 if window is None else (back > 0) & (back <= window)
+    return torch.cat([earlier, starts[:, None] == starts], dim=1)
 
 
 def dense_pairs(grid: Grid, chunk: int, window: int | None) -> int:

@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablations import kernels
 from ablations.kernels.block_sparse import attend
-from ablations.kernels.selection import random_tiles
+from ablations.kernels.selection import Causality, random_tiles
 from ablations.kernels.selectors import find_selector
 from ablations.kernels.tiling import cached_tiling
 from ablations.models.initialisation import derive_seed
@@ -130,6 +129,8 @@ class LoneTileMemory(TileMemory):
 
 
 class RandomCache(TileCache):
+    """Each chunk draws from a stream of its own, so it keeps its tiles over its denoising steps."""
+
     seed: int | None = None
 
     def generator(self, device: torch.device) -> torch.Generator:
@@ -139,33 +140,22 @@ class RandomCache(TileCache):
 
 
 class RandomMemory(TileMemory):
-    """As many tiles, chosen by chance.
-
-    A sequence takes one seed from the global generator, and each chunk draws from a stream of its own.
-    So a chunk keeps its tiles over its denoising steps, and gets the same ones with a cache as without.
-    """
+    """As many tiles, chosen by chance."""
 
     cache_class = RandomCache
 
     def __init__(self, *, topk: int, tile: Sequence[int], backend: str = "auto") -> None:
         super().__init__(topk=topk, tile=tile, backend=backend)
 
-    @torch.compiler.disable
     def forward(self, q: Tensor, k: Tensor, v: Tensor, grid: Grid, chunk: int) -> Tensor:
+        # `ltm_attention` draws from a generator that it is handed, and such a draw does not compile.
         kernels.check_settings(tile=self.tile, topk=self.topk, chunk=chunk)
-        starts = [box[0].start // chunk * chunk for box in kernels.tile_boxes(grid, self.tile)]
-        seed, count, clean, noisy = draw_seed(q.device), len(starts), [], []
-        for start in range(0, grid[0], chunk):
-            first = starts.index(start)
-            end = first + starts.count(start)
-            generator = chunk_generator(seed, start, q.device)
-            lists = random_tiles((*q.shape[:2], end - first, end), self.topk, generator, q.device)
-            lists = F.pad(lists, (0, min(self.topk, count) - lists.shape[3]), value=-1)
-            clean.append(lists)
-            noisy.append(lists + count * (lists >= first))  # of its own chunk it sees the noisy copy
         tiling = cached_tiling(grid, self.tile, 2, q.device)
         q, k, v = tiling.tile(q), tiling.tile(k), tiling.tile(v)
-        return tiling.untile(attend(q, k, v, torch.cat(clean + noisy, dim=2), tiling.sizes, self.backend))
+        keys = tiling.summarise(k)
+        causality = Causality(keys, chunk, teacher_forcing=True, tiles_in_chunk=tiling.tiles_in_chunk(chunk))
+        lists = random_tiles((*q.shape[:2], len(keys), len(keys)), self.topk, None, q.device, causality)
+        return tiling.untile(attend(q, k, v, lists, tiling.sizes, self.backend))
 
     def flops(self, grid: Grid, chunk: int, dim: int) -> int:
         return 4 * dim * kernels.attended_pairs(**self.layout(grid, chunk))

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ablations.models.initialisation import initialise
-from ablations.models.video.dense import dense_attention
+from ablations.models.video.dense import MASKED_TOKENS, dense_attention
 from ablations.models.video.flow import flow_losses, roll_out, shifted
 from ablations.models.video.memories import DenseMemory, LoneTileMemory, RandomMemory, TileMemory, no_memory
 from ablations.models.video.transformer import Architecture, Camera, VideoTransformer
@@ -70,12 +70,18 @@ def uncached_rollout(model, given, noise, camera, steps):
     return frames
 
 
+def fixed_draws(size, generator, device):
+    """A number for each key tile. The training pass, which has no generator, holds two copies of each."""
+    tiles = size[-1] if generator else size[-1] // 2
+    return (torch.arange(size[-1]) % tiles * 0.618 % 1).expand(size).clone()
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("memory", MEMORIES)
-def test_a_cached_rollout_equals_an_uncached_one(memory, seed):
+def test_a_cached_rollout_equals_an_uncached_one(monkeypatch, memory, seed):
     model, chunk, (clean, noise, _, camera) = random_case(memory, seed)
     arguments = clean[:, :chunk], noise[:, chunk:], camera, 2
-    torch.manual_seed(1)
+    monkeypatch.setattr(torch, "rand", fixed_draws)  # for the tiles of `random`
     cached = roll_out(model, *arguments).frames
     torch.testing.assert_close(cached, uncached_rollout(model, *arguments), atol=1e-4, rtol=0)
 
@@ -112,7 +118,9 @@ def test_windows_carry_nothing_beyond_their_reach(chunk, window, depth):
 
 
 @pytest.mark.parametrize("window", [0, 3, None])
-def test_dense_attention_is_attention_under_the_mask_of_teacher_forcing(window):
+@pytest.mark.parametrize("chunks_in_call", [1, 2, 4])
+def test_dense_attention_is_attention_under_the_mask_of_teacher_forcing(monkeypatch, window, chunks_in_call):
+    monkeypatch.setitem(MASKED_TOKENS, "cpu", 12 * chunks_in_call)
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 2, 2, 2 * 7 * 6, 8)
     frame, noisy = torch.arange(7).repeat_interleave(6).repeat(2), torch.arange(84) >= 42
