@@ -12,7 +12,6 @@ from ablations.models.initialisation import initialise
 from ablations.models.spectral.autoencoder import MaskedAutoencoder, crossing, reconstruction_loss
 from ablations.models.spectral.encoder import SpectralEncoder
 from ablations.models.spectral.transformer import EVERY_TOKEN, Architecture, Block, frame_grid
-from ablations.training.module import compile_blocks
 from benchmarks.timing import Row, check_agreement, interleaved_medians, milliseconds, mixed_precision
 from tests.models.literal import literal_forward
 
@@ -51,7 +50,7 @@ def measure(device: torch.device) -> list[Row]:
         block.forward = partial(literal_block, block)
     on_gpu, batch = device.type == "cuda", BATCH[device.type]
     if on_gpu:
-        compile_blocks(fast)
+        fast.compile()
 
     image = torch.randn(batch, BANDS, SIDE, SIDE, device=device)
     nm, valid = torch.linspace(420, 2450, BANDS, device=device), image.isfinite()

@@ -23,6 +23,7 @@ Batch = dict[str, Tensor]
 
 DIGEST = "_digest"  # the loader adds this key to a training batch
 DIGESTS = 2**64
+MIN_STEPS_SEARCHED, MAX_STEPS_SEARCHED = 8, 100  # for shapes; the search goes on only if they vary
 
 
 class Batches(ABC):
@@ -49,6 +50,16 @@ class Batches(ABC):
     def first(self, step: int = 0) -> Batch:
         """A batch for calibration and fingerprints."""
         return self.training(step, range(min(self.batch_size, self.most_in_first)))
+
+    def one_of_each_shape(self) -> dict[int, Batch]:
+        """The first step that draws each shape of batch, with one sample of it."""
+        found: dict[tuple, tuple[int, Batch]] = {}
+        for step in range(MAX_STEPS_SEARCHED):
+            if step == MIN_STEPS_SEARCHED and len(found) == 1:
+                break
+            sample = self.training(step, range(1))
+            found.setdefault(tuple(value.shape for value in sample.values()), (step, sample))
+        return dict(found.values())
 
     def fingerprint(self) -> str:
         """Of every tensor of the first two batches."""

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ablations.config.keys import is_under
 from ablations.store.curves import EFFECTIVE_RANK
-from ablations.training.module import blocks_of
 
 MOST_TOKENS = 4096  # of a batch, evenly spaced
 
@@ -20,6 +20,15 @@ def effective_rank(tokens: Tensor) -> float:
         return torch.nan
     singular = torch.linalg.eigvalsh(centred.T @ centred).clamp(min=0).sqrt()
     return torch.special.entr(singular / singular.sum()).sum().exp().item() if singular.any() else 0.0
+
+
+def blocks_of(network: nn.Module) -> dict[str, nn.Module]:
+    """The members of its lists named `blocks`, but none inside an operator."""
+    found: dict[str, nn.Module] = {}
+    for name, module in network.named_modules():
+        if name.rpartition(".")[0].endswith("blocks") and not is_under(name, found):
+            found[name] = module
+    return found
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import math
 import time
 import zipfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from ablations.store.files import atomically
 from ablations.store.migrations import format_of, upgraded
 from ablations.store.records import checked_format
 from ablations.training.batches import DIGEST, DIGESTS, Batches, loader
+from ablations.training.compiled import CompiledLoss
 from ablations.training.effective_rank import measuring_ranks
 from ablations.training.evaluation import Evaluator
 from ablations.training.module import StageModule
@@ -129,18 +131,24 @@ class Loop(Callback):
                 "enable_progress_bar": any(isinstance(one, ProgressBar) for one in self.callbacks),
                 "enable_model_summary": False,
             }
+        samples, precision = (
+            module.batches.batch_size // (accumulate * self.ranks.size),
+            self.ranks.hardware.precision,
+        )
+        compiled = CompiledLoss(module, samples, precision) if module.compile_mode else None
         trainer = Trainer(
             **self.ranks.lightning_arguments(),
             **features,
             default_root_dir=self.folder,
             max_epochs=1,
             accumulate_grad_batches=accumulate,
-            callbacks=[self, *self.callbacks],
+            callbacks=list(filter(None, [compiled, self, *self.callbacks])),
             use_distributed_sampler=False,
         )
         # It would drain the GPU before each micro-batch. The ranks agree on stopping in `end_step`.
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-        trainer.fit(module.train(), loader(make, requests, settings, self.ranks.device))
+        with compiled.in_use() if compiled else nullcontext():
+            trainer.fit(module.train(), loader(make, requests, settings, self.ranks.device))
         if self.callbacks and not self.stopped_by and self.final_weights != digests(module.network):
             self.refuse_callback(
                 "replaced the weights of" if self.final_weights else f"stopped, at step {module.step},"

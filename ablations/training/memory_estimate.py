@@ -18,8 +18,6 @@ from ablations.training.hardware import Hardware
 from ablations.training.memory import PeakMemory, lasting_bytes
 from ablations.training.module import StageModule
 
-STEPS_SEARCHED = 40  # for the largest batch, where steps differ in shape
-
 
 class MemoryEstimate(NamedTuple):
     lasting: int  # weights and optimiser
@@ -59,13 +57,7 @@ class FusedKernels(TorchFunctionMode):
 
 
 def largest_sample(batches: Batches) -> Batch:
-    def size(batch: Batch) -> int:
-        return sum(value.nbytes for value in batch.values())
-
-    first = [batches.training(step, range(1)) for step in range(4)]
-    if len(set(map(size, first))) == 1:
-        return first[0]
-    return max((batches.training(step, range(1)) for step in range(STEPS_SEARCHED)), key=size)
+    return max(batches.one_of_each_shape().values(), key=lambda one: sum(x.nbytes for x in one.values()))
 
 
 def estimate_memory(module: StageModule, hardware: Hardware, checkpointing: bool) -> MemoryEstimate | None:

@@ -1,15 +1,13 @@
 """What the Lightning modules of all stages share."""
 
 from abc import ABC, abstractmethod
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from timm.layers import DropPath
 from torch import Tensor, nn
 
-from ablations.config.keys import is_under
 from ablations.models.decay import marked_matrices
 from ablations.models.initialisation import derive_seed
 from ablations.training.batches import DIGEST, Batch, Batches, received
@@ -21,6 +19,7 @@ from ablations.training.randomness import seed_device, seeded
 class StageModule(LightningModule, ABC):
     recipe: Recipe
     optimizer: torch.optim.Optimizer
+    compile_mode: bool | str  # `trainer.compile`
     gradient_norm: Tensor  # of the latest step, before clipping
 
     def __init__(self, network: nn.Module, batches: Batches) -> None:
@@ -32,6 +31,7 @@ class StageModule(LightningModule, ABC):
         self.micro_batch = 0
         # If `loss` gives weighted sums: the step's total weight over its number of micro-batches.
         self.mean_weight: Tensor | None = None
+        self.compiled: Callable | None = None  # stands in for `compilable()` while the stage trains
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor:
@@ -44,14 +44,13 @@ class StageModule(LightningModule, ABC):
     def on_device(self, batch: Batch) -> Batch:
         return {name: value.to(self.device) for name, value in batch.items()}
 
-    def prepare(self, recipe: Recipe, *, activation_checkpointing: bool, compile: bool) -> None:
+    def prepare(self, recipe: Recipe, *, activation_checkpointing: bool, compile: bool | str) -> None:
         """Get ready to train, on the device that the network is on."""
-        self.recipe = recipe
+        self.recipe, self.compile_mode = recipe, compile
         self.optimizer = self.build_optimizer()
         self.peak_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
         stepped = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
         self.trained = [parameter for parameter in self.network.parameters() if parameter in stepped]
-        self.prepare_network(compile=compile)
         self.set_activation_checkpointing(activation_checkpointing)
 
     def build_optimizer(self) -> torch.optim.Optimizer:
@@ -61,17 +60,13 @@ class StageModule(LightningModule, ABC):
     def lr_at(self, step: int, peak: float) -> float:
         return self.recipe.lr_at(step, peak)
 
-    def prepare_network(self, *, compile: bool) -> None:
-        """Compile the blocks if asked.
+    def compilable(self) -> Callable:
+        """The function that `trainer.compile` compiles."""
+        return self.loss
 
-        Each gets its own random stream, so that arms drop the same units where they can.
-        """
-        if compile:
-            compile_blocks(self.network)
-        blocks = blocks_of(self.network)
-        for name, module in self.network.named_modules():
-            if name in blocks or isinstance(module, DropPath):
-                module.register_forward_pre_hook(partial(self.seed_dropout, name))
+    def training_loss(self, batch: Batch) -> Tensor:
+        """`loss`, through the compiled function if there is one."""
+        return (self.compiled or self.loss)(batch)
 
     def set_activation_checkpointing(self, enabled: bool) -> None:
         module: Any
@@ -79,14 +74,10 @@ class StageModule(LightningModule, ABC):
             if hasattr(module, "activation_checkpointing"):
                 module.activation_checkpointing = enabled
 
-    def seed_dropout(self, name: str, module: nn.Module, inputs: tuple) -> None:
-        if module.training:
-            seed_device(self.device, self.seed_of("dropout", name))
-
-    def seed_of(self, purpose: str, *name: str) -> int:
+    def seed_of(self, purpose: str) -> int:
         """A seed for this rank's present micro-batch of this step's batch."""
-        place = self.step, self.global_rank, self.micro_batch
-        return derive_seed(self.batches.seed, self.batches.stage, purpose, *place, *name)
+        position = self.step, self.global_rank, self.micro_batch
+        return derive_seed(self.batches.seed, self.batches.stage, purpose, *position)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer
@@ -99,7 +90,7 @@ class StageModule(LightningModule, ABC):
 
     def step_loss(self, batch: Batch) -> Tensor:
         """What a micro-batch adds to its step."""
-        return self.loss(batch)
+        return self.training_loss(batch)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         holders = [self.with_dense_gradient(p) for p in self.trained if p.grad is not None]
@@ -120,19 +111,3 @@ class StageModule(LightningModule, ABC):
         stand_in = torch.empty_like(parameter.grad.values())
         stand_in.grad = parameter.grad.values()
         return stand_in
-
-
-def blocks_of(network: nn.Module) -> dict[str, nn.Module]:
-    """The members of its lists named `blocks`, but none inside an operator."""
-    found: dict[str, nn.Module] = {}
-    for name, module in network.named_modules():
-        if name.rpartition(".")[0].endswith("blocks") and not is_under(name, found):
-            found[name] = module
-    return found
-
-
-def compile_blocks(network: nn.Module) -> None:
-    # Earlier stages and arms would use up dynamo's limit on graphs, and silently leave this one eager.
-    torch.compiler.reset()
-    for block in blocks_of(network).values():
-        block.forward = torch.compile(block.forward)

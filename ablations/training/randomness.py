@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    # torch.manual_seed is too slow to call for every block of every step.
+    # torch.manual_seed is too slow to call for every micro-batch.
     cuda = device.type == "cuda"
     (torch.cuda.default_generators[device.index] if cuda else torch.default_generator).manual_seed(seed)
 

@@ -50,7 +50,10 @@ class QueryPool(nn.Module):
         self.proj_drop = nn.Dropout(proj_drop)
 
     def forward(self, sequences: Tensor, norm: nn.LayerNorm) -> Tensor:
-        first, z = Standardise.apply(sequences, norm.eps)
+        if torch.compiler.is_compiling():  # it chooses what to keep, and caches no custom Function
+            first, z = sequences[:, :, 0], F.layer_norm(sequences, (self.width,), eps=norm.eps)
+        else:
+            first, z = Standardise.apply(sequences, norm.eps)
         # The norm's affine part folds into the key and value maps, [h,f,w] each.
         key_map, value_map = (self.kv.weight * norm.weight).view(2, self.heads, -1, self.width)
         bias = (self.kv.weight * norm.bias).sum(1)

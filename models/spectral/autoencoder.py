@@ -26,7 +26,14 @@ class Decoder(GridTransformer):
         self.column_mask_token = learned_token(architecture.dim)
         self.to_pixels = nn.Linear(architecture.dim, architecture.patch_size**2)
 
-    def forward(self, encoded: Tensor, places: Places, bands: Tensor, patches: Tensor) -> Tensor:
+    def forward(
+        self,
+        encoded: Tensor,
+        places: Places,
+        bands: Tensor,
+        patches: Tensor,
+        paths: list[Tensor] | None = None,
+    ) -> Tensor:
         """Visible tokens [B,C'+1,N'+1,D] at indices [B,C'] x [B,N'] -> all pixels [B,C,N,P*P]."""
         hidden = self.mask_token.expand(
             len(encoded), places.wavelengths_nm.shape[1], places.patches.shape[1], -1
@@ -34,7 +41,7 @@ class Decoder(GridTransformer):
         grid = frame_grid(hidden, self.mask_token, self.row_mask_token, self.column_mask_token)
         rows, columns = (nn.functional.pad(indices + 1, (1, 0)) for indices in (bands, patches))
         grid[crossing(rows, columns)] = self.embed(encoded).to(grid.dtype)
-        return self.to_pixels(self.transform(grid, places, REAL_TOKENS))
+        return self.to_pixels(self.transform(grid, places, REAL_TOKENS, paths))
 
 
 class MaskedAutoencoder(nn.Module):
@@ -49,8 +56,9 @@ class MaskedAutoencoder(nn.Module):
     ) -> Tensor:
         """All pixels [B,C,N,P*P] from the visible `bands` [B,C'] x `patches` [B,N'], both ascending."""
         pixels, places = self.encoder.patchify(image, wavelengths_nm, resolution_m)
+        paths = self.decoder.draw_paths(len(image))  # before the encoder's blocks draw
         encoded = self.encoder.encode(pixels[crossing(bands, patches)], places.select(bands, patches))
-        return self.decoder(encoded, places, bands, patches)
+        return self.decoder(encoded, places, bands, patches, paths)
 
     def flops(self, bands: int, patch_grid: tuple[int, int], visible_bands: int, visible_patches: int) -> int:
         patches, decoder = patch_grid[0] * patch_grid[1], self.decoder

@@ -117,7 +117,6 @@ class GridTransformer(nn.Module):
         self.activation_checkpointing = False
         depth = architecture.depth
         self.blocks = nn.ModuleList(Block(architecture, arm) for _ in range(depth))
-        # Outside the blocks, so that one compiled graph serves all depths.
         self.drop_paths = nn.ModuleList(
             DropPath(architecture.drop_path * index / max(depth - 1, 1)) for index in range(depth)
         )
@@ -143,8 +142,16 @@ class GridTransformer(nn.Module):
             return False
         return any(distance % (spec.rope_period or side / 2) == 0 for distance in range(1, side))
 
-    def transform(self, x: Tensor, places: Places, read: Part) -> Tensor:
-        """[B,C+1,N+1,D] -> that part of the same."""
+    def draw_paths(self, batch: int) -> list[Tensor]:
+        """Drop-path's factors [2,B,1,1,1] for each block.
+
+        They are drawn before any block runs, so that arms drop the same paths whatever else they draw.
+        """
+        ones = next(self.parameters()).new_ones(2 * batch, 1, 1, 1)
+        return [drop_path(ones).unflatten(0, (2, -1)) for drop_path in self.drop_paths]
+
+    def transform(self, x: Tensor, places: Places, read: Part, paths: list[Tensor] | None = None) -> Tensor:
+        """[B,C+1,N+1,D] -> that part of the same. `paths` are from `draw_paths`, if drawn earlier."""
         spec, rope, mask = self.architecture, None, None
         if spec.positions == "rotary":
             widths = self.operator.rotary_widths
@@ -159,10 +166,11 @@ class GridTransformer(nn.Module):
             )
         if spec.attention_radius_m is not None:
             mask = positions.perception_field(places, spec.patch_size, spec.attention_radius_m)
-        ones = x.new_ones(2 * len(x), 1, 1, 1)
-        for block, drop_path in zip(self.blocks, self.drop_paths, strict=True):
-            part = read if block is self.blocks[-1] else EVERY_TOKEN
-            arguments = (x, drop_path(ones).unflatten(0, (2, -1)), mask, rope, places.grid_if_whole, part)
+        for index, (block, keep) in enumerate(
+            zip(self.blocks, paths or self.draw_paths(len(x)), strict=True)
+        ):
+            part = read if index == spec.depth - 1 else EVERY_TOKEN
+            arguments = (x, keep, mask, rope, places.grid_if_whole, part)
             if self.activation_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(block, *arguments, use_reentrant=False)
             else:

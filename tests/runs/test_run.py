@@ -119,23 +119,6 @@ def test_bf16_trains(tmp_path):
     assert result_of(only_run(tmp_path))["status"] == "finished"
 
 
-def test_compiled_blocks_train_like_eager_ones(tmp_path, monkeypatch):
-    varying = ("pretrain.steps=0", "finetune.steps=12", "finetune.band_share=[0.2,0.3]")
-    graphs, real = [], torch.compile
-
-    def backend(graph, inputs):  # traces for real, and spares the suite a C++ compiler
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=backend, fullgraph=True))
-    train(tmp_path, "attn=additive", "trainer.compile=true", *varying)
-    # The band count changes at every step. The last block and the others each get one graph for the first
-    # count, and one for all the rest.
-    assert len(graphs) == 4
-    train(tmp_path / "eager", "attn=additive", *varying)
-    assert_close(weights(tmp_path), weights(tmp_path / "eager"))
-
-
 def test_a_diverged_run_says_so_and_is_not_retried(tmp_path, capsys):
     assert "diverged" in refusal(train, tmp_path, "pretrain.lr=1e30")
     assert result_of(only_run(tmp_path))["status"] == "diverged"

@@ -10,6 +10,7 @@ from ablations.data.raster import MemoryImage, MemoryLabels
 from ablations.data.scene import Scene
 from ablations.tasks.spectral.batches import SpectralBatches
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores
+from ablations.training.randomness import seeded
 from tests.spectral.building import run_of, started
 
 
@@ -114,16 +115,18 @@ def test_pretraining_draws_and_hides_bands_as_published():
 def test_all_arms_drop_the_same_paths():
     dropped = []
     for arm in ("less", "full"):
-        module = started(f"attn={arm}", "model.drop_path=0.5", "attn.attn_drop=0.5", "model.depth=3")
-        module.prepare(run_of().task.recipe("pretrain", 1e-3), activation_checkpointing=False, compile=False)
+        module = started(
+            f"attn={arm}", "model.drop_path=0.5", "attn.attn_drop=0.5", "model.depth=3", "decoder.depth=2"
+        )
         draws = []
-        for drop_path in module.network.encoder.drop_paths:
+        for drop_path in (*module.network.encoder.drop_paths, *module.network.decoder.drop_paths):
             drop_path.register_forward_hook(lambda _, __, keep, draws=draws: draws.append(keep.flatten()))
-        for module.step in (0, 1):
-            module.loss(module.batches.first())
+        for seed in (0, 1):
+            with seeded(seed):
+                module.loss(module.batches.first())
         dropped.append(torch.stack(draws))
     assert torch.equal(*dropped)
-    assert not torch.equal(dropped[0][2], dropped[0][5])
+    assert all(not torch.equal(dropped[0][last], dropped[0][last + 5]) for last in (1, 4))
 
 
 def test_mean_iou_leaves_out_a_class_that_was_only_predicted():

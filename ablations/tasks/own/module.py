@@ -21,17 +21,13 @@ class OwnModule(StageModule):
     def __init__(self, network: nn.Module, batches: OwnBatches, functions: Functions) -> None:
         super().__init__(network, batches)
         self.functions = functions
-        self.compiled: Callable | None = None
         self.step_weights: list[Tensor] = []  # of this rank's micro-batches so far
 
-    def prepare_network(self, *, compile: bool) -> None:
-        """Compile the loss if asked.
+    def compilable(self) -> Callable:
+        return self.functions.module.loss
 
-        Blocks are not seeded one by one, or one that runs twice would drop the same units.
-        """
-        if compile:
-            torch.compiler.reset()
-            self.compiled = torch.compile(self.functions.module.loss)
+    def training_loss(self, batch: Batch) -> Tensor:
+        return self.loss(batch)
 
     def set_activation_checkpointing(self, enabled: bool) -> None:
         """Do nothing: in a user's model, an attribute of that name is their own."""

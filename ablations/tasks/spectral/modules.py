@@ -92,7 +92,7 @@ class Segmentation(SpectralModule):
 
     def on_before_backward(self, loss: Tensor) -> None:
         for norm, seen in self.seen.items():
-            seen.append(norm.seen)
+            seen.append(norm.seen.clone())  # a CUDA graph's next replay overwrites it
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """All ranks keep the same running statistics, so any of them may validate or save."""
