@@ -6,7 +6,7 @@ from contextlib import chdir
 from unittest import mock
 
 from ablations.launchers import submitter
-from ablations.launchers.queue import run_states, stage_states
+from ablations.launchers.queue import read_submissions, run_states, stage_states
 from ablations.store.study import find_study
 from tests.commands import QUICK, ROOT, call, train_command
 
@@ -35,6 +35,10 @@ def ask(*command):
 
 def described(job):
     return dict(re.findall(r"(\S+?)=(\S*)", ask("scontrol", "show", "job", job.id)))
+
+
+def has_jobs(out):
+    return any(read_submissions(study).jobs for study in out.glob("studies/*"))
 
 
 def runs_of(out):

@@ -12,12 +12,11 @@ from types import SimpleNamespace
 import pytest
 
 from ablations.import_paths import LINKED
-from ablations.launchers.queue import read_submissions
 from ablations.runs.provenance import code_fingerprint, digest_files
 from ablations.store.study import find_study
 from ablations.task import Task
 from tests.commands import ROOT, arms, refusal, wait_for
-from tests.slurm.cluster import HELD, ON_SLURM, SMALL, ask, described, launch, runs_of
+from tests.slurm.cluster import HELD, ON_SLURM, SMALL, ask, described, has_jobs, launch, runs_of
 
 pytestmark = pytest.mark.slurm
 
@@ -46,7 +45,7 @@ def test_a_job_array_runs_the_code_and_config_of_its_submission(tmp_path, capsys
     submitter = subprocess.Popen(
         command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
-    wait_for(lambda: any(read_submissions(one).jobs for one in out.glob("studies/*")), submitter)
+    wait_for(lambda: has_jobs(out), submitter)
 
     arms("status", out)
     status = capsys.readouterr().out

@@ -17,7 +17,7 @@ from ablations.store.study import find_study
 from tests.commands import ROOT, arms, finish, only_run, refusal, result_of, spawn, wait_for
 from tests.data.fields import write_spectral_earth
 from tests.offline_wandb import read_runs
-from tests.slurm.cluster import ON_SLURM, PLANTED, SMALL, ask, described, launch, runs_of, stages_of
+from tests.slurm.cluster import ON_SLURM, PLANTED, SMALL, ask, described, has_jobs, launch, runs_of, stages_of
 from tests.slurm.planted import PASS
 
 pytestmark = pytest.mark.slurm
@@ -91,7 +91,7 @@ def requeued(tmp_path_factory):
         patch.setenv("DAWDLE", "0.5")
         study = spawn("-m", *PLANTED, *SMALL, *earth, *grid, f"out={outs.earth}", cwd=ROOT)
         launch(outs.unbroken_earth, *earth, "attn=watched", "data.task=enmap_cdl")
-        wait_for(lambda: list(outs.earth.glob("studies/*/slurm/jobs.json")), study)
+        wait_for(lambda: has_jobs(outs.earth), study)
         in_mid_stage("scontrol requeue", *stages_of(outs.earth)[0])
         launch(
             outs.pair, "attn=watched", *TRAINING, DROPOUT, ON_SLURM, TWO_RANKS, OFFLINE, meanwhile=interfere
