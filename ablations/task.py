@@ -7,7 +7,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from omegaconf import DictConfig
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ablations.config import rules
 from ablations.config.constructors import construct
@@ -24,6 +25,7 @@ from ablations.config.schema import Schema, Values, imported
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.identity.pinning import load_own_code
+from ablations.identity.sketch import watching
 from ablations.import_paths import in_harness
 from ablations.models.initialisation import digests, initialise
 from ablations.models.weights import read_weights
@@ -58,6 +60,7 @@ __all__ = [
 ]
 
 IN_USE: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
+DATA_FILES: dict[str, list[str]] = {}  # those that a user's data class opened, by its settings
 
 
 class Evaluation:
@@ -83,6 +86,7 @@ class Task(ABC):
     schema: Schema  # of the class. A task may extend its own with what only its settings tell
     evaluation: ClassVar[type[Evaluation]] = Evaluation
     keeps_initialisation: ClassVar[bool] = False  # whether the model's own stays, or the harness draws anew
+    hashes_all_data = False  # whether `data_identity` covers every sample, so that a manifest need read few
 
     def __init__(self, config: DictConfig, hardware: Hardware) -> None:
         """Must raise InputError for any setting that would fail later."""
@@ -106,6 +110,18 @@ class Task(ABC):
     def data_identity(self, stage: str) -> Values:
         """What tells this data from other data. Of files, that is their content."""
         return flatten({"data": plain(self.config.get("data"))})
+
+    def data_files(self) -> list[str]:
+        """The files that loading the data opened. They stand in for training data too large to read."""
+        return list(DATA_FILES.get(json.dumps(plain(self.config.get("data"))), ()))
+
+    def batch_keys(self) -> list[str]:
+        """The settings that may change the batches."""
+        return ["data", *(f"{stage}.batch_size" for stage in self.stages), *self.schema.batch_keys]
+
+    def mixes_samples(self, module: StageModule) -> bool:
+        """Whether samples affect each other in training, so that the number of micro-batches counts."""
+        return self.has_users_model() and any(isinstance(one, _BatchNorm) for one in module.modules())
 
     def model_identity(self, stage: str) -> Values:
         """What can change the stage's result besides settings, code and data, such as stored weights."""
@@ -220,6 +236,7 @@ def forget_files() -> None:
     """Drop the cached data sets, since their files may have changed since an earlier call."""
     shared.cache_clear()
     IN_USE.clear()
+    DATA_FILES.clear()
 
 
 def build_data(data: DictConfig | Values) -> Any:
@@ -242,7 +259,9 @@ def shared(read: Callable[[Any], Any], source: Hashable) -> Any:
 
 def read_data(settings: str) -> Any:
     options = json.loads(settings)
-    return construct("data", imported("data._target_", options.pop("_target_")), **options)
+    path = options.pop("_target_")
+    with nullcontext() if in_harness(path) else watching(DATA_FILES.setdefault(settings, [])):
+        return construct("data", imported("data._target_", path), **options)
 
 
 def load_weights(path: Path, owner: Path | None = None) -> dict[str, torch.Tensor]:

@@ -78,6 +78,8 @@ def run_study(grid: Grid, check_only: bool = False, pilot: bool = False) -> Stud
             sequel = None if launcher.trains_here else partial(take_up, FrozenWaves.of(waves))
             for jobs in waves:
                 launcher.launch(waves.study, jobs, sequel)
+            if launcher.trains_here:
+                waves.time_arms()
             concluding = True
             comparisons = conclude(waves.study)
     except Detached as reason:

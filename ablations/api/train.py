@@ -78,6 +78,7 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
     check_writable(Path(config.out))
     from ablations.runs.display import require_sound, show_scores
     from ablations.runs.fitting import fewest_pieces
+    from ablations.runs.revisions import announce_stale, enter, revisions
     from ablations.runs.run import Run
     from ablations.runs.runner import execute
     from ablations.task import forget_files
@@ -99,6 +100,8 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
         require_sound(config.arm, run.arm_checks() + run.task.split_checks())
     if config.trainer.accumulate == "auto":
         run = run.with_values({"trainer.accumulate": fewest_pieces([run], trains_here=True)})
+    announce_stale([run])
+    enter(run := run.with_values(revisions(run)))
     result = execute(run, tags={})
     if result.status == "diverged":
         return Trained(result, -math.inf if direction == "max" else math.inf)

@@ -5,9 +5,10 @@ A run is a chain of stages, and a stage is reused if its hash is. That hash cove
     settings   all but the exempt ones below, as the task has resolved them
     code       the source of each module of the user's that a setting names or that one of those imports,
                and the versions of installed packages (`own_code.py`). What was hashed is what runs
-               (`pinning.py`). The project's own code is recorded, but not hashed
+               (`pinning.py`). The project's own code is measured, and not hashed
     data       its content, as `Task.data_identity` gives it, so that files may move
     the past   the hash of the stage before it, and any stored weights that it starts from
+    revision   which of the behaviours that were measured under all of the above it has (`runs/revisions.py`)
 
 A run's hash adds how its stages are chosen and tested. A folder whose record disagrees with the run that
 asks for it is refused (`agreement.py`). Hashes do not change between releases (`store/migrations.py`), unless
@@ -15,9 +16,10 @@ a stored result was wrong (`corrections.py`).
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,13 +28,16 @@ from omegaconf import DictConfig
 from ablations.config.keys import flatten, plain, without
 from ablations.config.schema import HOOKS, Schema, Values
 from ablations.errors import InputError
-from ablations.identity.agreement import disagreement, name_is_taken, why_not_reused
+from ablations.identity.agreement import disagreement, name_is_taken, namesakes, why_not_reused
 from ablations.identity.hashing import fingerprint, merged, readable
+from ablations.identity.ledger import entry_path, read_entry
 from ablations.identity.own_code import RunCode, code_identity
 from ablations.import_paths import in_harness
+from ablations.store.manifest import TEST, Manifest, difference
 from ablations.store.migrations import without_first_exemptions
-from ablations.store.result import Fingerprints
+from ablations.store.result import Fingerprints, Result
 from ablations.store.state import read_state
+from ablations.store.study import PILOTS
 
 if TYPE_CHECKING:
     from ablations.task import Task
@@ -42,6 +47,7 @@ if TYPE_CHECKING:
 EXEMPT = {
     **dict.fromkeys(["out", "fresh", "stale", "parallel", "detach"], "it says where and when a run trains"),
     **dict.fromkeys(["wandb", *HOOKS, "trainer.log_every", "trainer.validations"], "it only watches"),
+    "revisions": "each stage hashes its own",
     "trainer.checkpoint_every": "a resumed run equals an unbroken one",
     **{
         f"trainer.{key}": "it shares out or speeds up the same computation"
@@ -95,6 +101,8 @@ class Identity:
         """`chosen_by` tells, for each stage with several candidates, what chooses among them."""
         self.config, self.schema, self.code, self.task, self.chosen_by = config, schema, code, task, chosen_by
         self.out, self.name = Path(config.out), f"{readable(config.arm)}-seed{config.seed}"
+        parts = [*task.stages, TEST]
+        self.revisions = dict(zip(parts, config.get("revisions") or [0] * len(parts), strict=True))
         values = self.without_added(plain(task.config))
         self.settings = {stage: self.hashed_settings(values, stage) for stage in task.stages}
         self.name_folders(self.arm_identity() if code.has_own_operator else None)
@@ -105,26 +113,42 @@ class Identity:
 
     def name_folders(self, operator: object) -> None:
         self.operator, self.stages = operator, list[Stage]()
+        self.hashed = {name: self.hashed_besides_recipe(name) for name in self.task.stages}
+        self.families: dict[str, str] = {}  # of each stage and the test: what one manifest serves
         layer: list = [None]
         for name in self.task.stages:
+            common = {"seed": None, "earlier": list(self.families.values())}
+            self.families[name] = self.stage_hash(name, self.task.recipe(name, 0), common)
             layer = [stage for earlier in layer for stage in self.candidates(name, earlier)]
             self.stages += layer
-        identity = {
+        test = {"test_samples": self.config.evaluation.test_samples, "tests": self.task.test_identity()}
+        self.families[TEST] = fingerprint([self.families, test])
+        identity = test | {
             "stages": [stage.identity for stage in layer],
             "chosen_by": self.chosen_by,
-            "test_samples": self.config.evaluation.test_samples,
-            "tests": self.task.test_identity(),
+            "revision": self.revisions[TEST] or None,
         }
         self.folder = self.out / f"{self.name}-{fingerprint(identity)}"
 
     def candidates(self, name: str, earlier: Stage | None) -> list[Stage]:
         """The stage of this name after `earlier`, at each of its learning rates."""
-        settings = dict(self.settings[name])
-        section = settings.pop(name)
+        stages, past = [], {"earlier": earlier and earlier.identity, "revision": self.revisions[name] or None}
+        for lr in learning_rates(self.config, name):
+            identity = self.stage_hash(name, recipe := self.task.recipe(name, lr), past)
+            stages.append(
+                Stage(name, recipe, identity, self.out / "stages" / f"{name}-{self.name}-{identity}")
+            )
+        return stages
+
+    def stage_hash(self, name: str, recipe: "Recipe", replaced: Values) -> str:
+        section = self.settings[name][name] | asdict(recipe)
+        return fingerprint(merged(self.hashed[name], {"recipe": section}) | replaced)
+
+    def hashed_besides_recipe(self, name: str) -> Values:
+        settings = without(self.settings[name], [name])
         data = flatten({"data": settings.pop("data")} if "data" in settings else {})
         derived = {
             "stage": name,
-            "earlier": earlier and earlier.identity,
             "operator": self.operator,
             "code": self.other_code_identity(name),
             "corrections": sorted(self.task.corrections) or None,
@@ -132,13 +156,7 @@ class Identity:
             "val_samples": self.config.evaluation.val_samples,
             "data": merged(data, self.task.data_identity(name)),
         }
-        shared, stages = merged(settings, derived, self.task.model_identity(name)), []
-        for lr in learning_rates(self.config, name):
-            recipe = self.task.recipe(name, lr)
-            identity = fingerprint(merged(shared, {"recipe": section | asdict(recipe)}))
-            folder = self.out / "stages" / f"{name}-{self.name}-{identity}"
-            stages.append(Stage(name, recipe, identity, folder))
-        return stages
+        return merged(settings, derived, self.task.model_identity(name))
 
     def without_added(self, values: Values) -> Values:
         flat = flatten(values)
@@ -182,14 +200,33 @@ class Identity:
         data, corrections = self.task.data_fingerprint(), sorted(self.task.corrections)
         return replace(self.code.fingerprints(), data=data, corrections=corrections)
 
-    def refuse_other_record(self) -> None:
-        if self.config.fresh or not (stored := read_state(self.folder).result):
-            return
+    def disagreement(self, stored: Result, ignored: Iterable[str] = ()) -> str | None:
         settings = {key: value for own in self.settings.values() for key, value in flatten(own).items()}
         # These have several spellings: rates in any order, and steps as epochs.
         spelled = {f"{stage}.{key}" for stage in self.task.stages for key in ("lr", "steps")}
-        if reason := disagreement(stored, without(settings, spelled), self.fingerprints):
+        return disagreement(stored, without(settings, {*spelled, *ignored}), self.fingerprints)
+
+    def refuse_other_record(self) -> None:
+        stored = None if self.config.fresh else read_state(self.folder).result
+        if stored and (reason := self.disagreement(stored)):
             raise InputError(f"{self.folder} holds another run: {reason}. Move it away, or add fresh=true.")
+
+    def manifest(self, part: str) -> Manifest | None:
+        """That of a stage or of the test, as the launch has entered it in the ledger."""
+        return read_entry(entry_path(self.out, self.families[part], self.revisions[part]))
+
+    def refuse_other_manifest(self, folder: Path, part: str, stored: Manifest | None) -> None:
+        """Refuse work that does not belong to its revision, as when it was copied from another `out`."""
+        if stored and (now := self.manifest(part)) and (change := difference(stored, now)):
+            raise InputError(
+                f"{folder} was made before a change in {change}. Move it away, or add fresh=true."
+            )
+
+    def versions(self, seeds: Iterable[int], tuned: str) -> Iterator[Result]:
+        """The stored runs and tuning trials of these seeds that have this run's settings, of any revision."""
+        for out, seed in product([self.out, self.out / PILOTS], seeds):
+            found = namesakes(out, f"{readable(self.config.arm)}-seed{seed}")
+            yield from (one for one in found if not self.disagreement(one, ["seed", tuned]))
 
     def why_new(self) -> str | None:
         """What to tell a user who may expect an earlier run to be reused."""

@@ -117,6 +117,10 @@ class GridTask(Task):
             return check_operator(subject, str(cls.schema.baseline), baseline_blind=[])
         return check_operator(subject, baseline.arm, blind_axes(cls.under_test(baseline, hardware)))
 
+    def mixes_samples(self, module: StageModule) -> bool:
+        is_shipped = self.config.attn._target_ in SHIPPED_ARMS.values()
+        return not is_shipped and self.under_test(self.config, self.hardware).mixes_samples()
+
     def group_checks(self, arms: Mapping[str, Task]) -> list[Check]:
         tasks = {label: task for label, task in arms.items() if isinstance(task, GridTask)}
         all_shipped = all(task.config.attn._target_ in SHIPPED_ARMS.values() for task in tasks.values())

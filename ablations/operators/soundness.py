@@ -79,6 +79,10 @@ class ModelUnderTest(ABC):
         )
         return self.agree(with_first[0], usual[0]) and self.agree(with_last[-1], usual[-1])
 
+    @torch.no_grad()
+    def mixes_samples(self) -> bool:
+        return self.keeps_samples_apart(self.perturbed(), training=True) is False
+
     def ignored_seed(self) -> str | None:
         """Any further way in which a run would not follow its seed."""
         return None

@@ -75,6 +75,12 @@ def processor_name(info: Path = Path("/proc/cpuinfo")) -> str:
     return name
 
 
+def rounding_platform() -> str:
+    """What decides the last bits of a random draw or a sum."""
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"torch {torch.__version__}, {instructions}, {torch.get_num_threads()} threads"
+
+
 def provenance(device: torch.device, devices: int) -> Provenance:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name()
     return Provenance(

@@ -10,6 +10,7 @@ from pathlib import Path
 from ablations.console import say
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
+from ablations.identity.ledger import read_entry
 from ablations.runs.damage import mend, surviving_curves
 from ablations.runs.display import default_style
 from ablations.runs.locking import holding
@@ -21,7 +22,8 @@ from ablations.runs.unfinished import new_result, save_failure
 from ablations.store.curves import write_curves
 from ablations.store.files import atomically
 from ablations.store.folders import set_aside
-from ablations.store.result import WEIGHTS, Result, Scores, StageResult, read_result
+from ablations.store.manifest import TEST
+from ablations.store.result import MANIFEST, WEIGHTS, Result, Scores, StageResult, read_result
 from ablations.task import Task, load_weights
 from ablations.training.evaluation import Evaluator
 from ablations.training.loop import Diverged
@@ -59,8 +61,10 @@ def attempt(run: Run, tags: Tags, work: Callable[[Chain, Result], Result]) -> Re
 
 
 def reuse(run: Run, result: Result, tags: Tags) -> None:
+    for part, manifest in result.fingerprints.manifests.items():
+        run.identity.refuse_other_manifest(result.folder, part, manifest)
     callbacks = [name for stage in result.stages for name in stage.callbacks]
-    say(f"{run.name} has already {result.status}.{past_note(run, result.fingerprints.code, callbacks)}")
+    say(f"{run.name} has already {result.status}.{past_note(run, callbacks)}")
     if any(run.config.get("callbacks", {})):
         say("Nothing is trained, so the callbacks are not called; fresh=true starts over.", "yellow")
     if result.status != "finished":
@@ -146,6 +150,8 @@ def finish(
         run.folder, [point for stage in stages for point in surviving_curves(run.out / stage.folder)]
     )
     run.task.export(module, run.folder)
+    manifests = {stage.name: read_entry(run.out / stage.folder / MANIFEST) for stage in stages}
+    manifests[TEST] = run.identity.manifest(TEST)
     result = replace(
         begun,
         status="finished",
@@ -166,7 +172,7 @@ def finish(
         stated_costs=run.task.stated_costs(module),
         fingerprints=replace(
             begun.fingerprints,
-            code=sorted({*begun.fingerprints.code, *(version for stage in stages for version in stage.code)}),
+            manifests={part: manifest for part, manifest in manifests.items() if manifest},
             batches=fingerprint([stage.batches for stage in stages]),
             initial_weights={k: v for stage in reversed(stages) for k, v in stage.initial_weights.items()},
             consumed={f"{stage.name} {stage.steps}": stage.consumed for stage in stages if stage.consumed},

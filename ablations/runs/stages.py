@@ -4,19 +4,20 @@ import statistics
 from dataclasses import dataclass, field, replace
 
 from ablations.errors import InputError
+from ablations.identity.ledger import read_entry
 from ablations.identity.run import Stage
 from ablations.models.weights import save_weights
 from ablations.runs.damage import surviving_curves
 from ablations.runs.display import StageProgress
 from ablations.runs.divergence import noticing_divergence
 from ablations.runs.locking import holding
-from ablations.runs.provenance import code_fingerprint
+from ablations.runs.provenance import rounding_platform
 from ablations.runs.run import Run
 from ablations.runs.tracking import Trackers
 from ablations.store.curves import Point, write_curves
 from ablations.store.files import atomically
 from ablations.store.records import read_record, write_record
-from ablations.store.result import WEIGHTS, Candidate, Progress, StageResult
+from ablations.store.result import MANIFEST, WEIGHTS, Candidate, Progress, StageResult
 from ablations.training.backend import attention_backends
 from ablations.training.evaluation import Evaluator
 from ablations.training.hooks import build_callbacks
@@ -69,6 +70,8 @@ class Chain:
         title = stage.name if alone else f"{stage.name} lr={stage.recipe.lr:g}"
         section = title.replace(" ", "-")
         with holding(stage.folder, ranks):
+            manifest = ranks.from_leader(lambda: read_entry(stage.folder / MANIFEST))
+            self.run.identity.refuse_other_manifest(stage.folder, stage.name, manifest)
             result = ranks.from_leader(lambda: read_record(path, StageResult) if path.exists() else None)
             if result is None:
                 result = self.train_stage(stage, earlier, title, section)
@@ -77,7 +80,7 @@ class Chain:
         self.seconds += result.seconds
         if result.identity not in ("", stage.identity):
             raise InputError(f"{stage.folder} holds another stage's record. Move it away, or add fresh=true.")
-        ranks.say(f"{title}: reusing {stage.folder}.{past_note(self.run, result.code, result.callbacks)}")
+        ranks.say(f"{title}: reusing {stage.folder}.{past_note(self.run, result.callbacks)}")
         self.trackers.log(surviving_curves(stage.folder), section)
         return result
 
@@ -103,10 +106,12 @@ class Chain:
         loop.restore()
         history = loop.history
         if module.step:
-            note = past_note(self.run, history.code, history.callbacks)
+            note = past_note(self.run, history.callbacks)
             ranks.say(f"{title}: resuming at step {module.step}.{note}")
             self.trackers.log(history.points, section)
-        history.code = sorted({*history.code, code_fingerprint(type(task))})
+        elif ranks.leads and (manifest := self.run.identity.manifest(stage.name)):
+            write_record(stage.folder / MANIFEST, manifest)
+        platforms = history.code = sorted({*history.code, rounding_platform()})
         progress = self.progress_of(stage, title, module.step, history.seconds)
         progress.latest = {one.metric: one.value for one in history.points if one.metric in progress.shown}
 
@@ -116,7 +121,9 @@ class Chain:
                 progress.update(step, points)
 
         lr, steps = stage.recipe.lr, stage.recipe.steps
-        result = StageResult(name=stage.name, lr=lr, steps=steps, identity=stage.identity, code=history.code)
+        result = StageResult(
+            name=stage.name, lr=lr, steps=steps, identity=stage.identity, platforms=platforms
+        )
         try:
             with progress.shown_if(ranks.leads), noticing_divergence(task, module):
                 scores = loop.run(listen, build_callbacks(self.run.config), self.trackers.loggers)
@@ -155,13 +162,9 @@ class Chain:
         return ranks.from_leader(commit)
 
 
-def past_note(run: Run, versions: list[str], callbacks: list[str]) -> str:
-    """A note if earlier work had other code, or callbacks that the run no longer has."""
-    notes = (
-        []
-        if set(versions) <= {code_fingerprint(type(run.task))}
-        else ["The code has changed since that work was done"]
-    )
+def past_note(run: Run, callbacks: list[str]) -> str:
+    """A note if earlier work had callbacks that the run no longer has."""
     if gone := set(callbacks) - {type(one).__name__ for one in build_callbacks(run.config)}:
-        notes.append(f"It trained under the callbacks {', '.join(sorted(gone))}, which may have changed it")
-    return f" {'. '.join(notes)}; fresh=true starts over." if notes else ""
+        names = ", ".join(sorted(gone))
+        return f" It trained under the callbacks {names}, which may have changed it; fresh=true starts over."
+    return ""

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 TOLERANCE = 1e-4  # threads and instruction sets move a gradient norm by 3e-7, and a real edit by 1e-2
+HALF_TOLERANCE = 5e-2  # where the code itself computes in half precision
 DATA_TOLERANCE = 1e-5  # the last bits of generated data depend on the processor
 TEST = "the test"  # a run has a manifest for each stage, and one under this name
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Each key of the three tables names what was measured, in the words of a message."""
+    """Each key of its three tables names what was measured, in the words of a message."""
 
     family: str  # the hash of its stage or test, without the seed, the learning rate and any revision
     source: str  # a digest of all the code, which stands in for what could not be measured
@@ -19,6 +20,7 @@ class Manifest:
     exact: dict[str, str] = field(default_factory=dict)
     numbers: dict[str, Any] = field(default_factory=dict)  # lists, with null for what is not finite
     data: dict[str, Any] = field(default_factory=dict)  # likewise
+    rough: list[str] = field(default_factory=list)  # those `numbers` that came from half precision
 
 
 def difference(stored: Manifest, now: Manifest) -> str | None:
@@ -26,13 +28,10 @@ def difference(stored: Manifest, now: Manifest) -> str | None:
     if stored == now:
         return None
     changed = [name for name, value in stored.exact.items() if now.exact.get(name, value) != value]
-    for theirs, ours, tolerance in (
-        (stored.data, now.data, DATA_TOLERANCE),
-        (stored.numbers, now.numbers, TOLERANCE),
-    ):
-        changed += [
-            name for name in theirs if name in ours and not agree(theirs[name], ours[name], tolerance)
-        ]
+    theirs, ours = stored.data | stored.numbers, now.data | now.numbers
+    for name in (name for name in theirs if name in ours):
+        tolerance = DATA_TOLERANCE if name in now.data else HALF_TOLERANCE if name in now.rough else TOLERANCE
+        changed += [] if agree(theirs[name], ours[name], tolerance) else [name]
     if not (stored.measured and now.measured) and stored.source != now.source:
         changed.append("the source code, as the model cannot be measured on a CPU")
     return next(iter(changed), None)

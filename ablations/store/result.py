@@ -11,6 +11,7 @@ from ablations.store.migrations import unused_settings
 from ablations.store.records import OTHER_KEYS, read_record, write_record
 
 WEIGHTS = "model.safetensors"
+MANIFEST = "manifest.json"  # of a stage, written at its first step
 OWN_CODE = "operator"  # the folder with a copy of the user's code
 LEAST_BUSY = 0.8  # of a step. Below it, the card waits for the host
 
@@ -30,9 +31,7 @@ class StageResult:
     lr: float
     steps: int = 0
     identity: str = ""  # the hash in its folder's name
-    manifest: Manifest | None = None  # a run's result has it among the fingerprints
-    platforms: list[str] = field(default_factory=list)  # each that worked on it (runs/provenance.py)
-    code: list[str] = field(default_factory=list)  # each version that worked on it
+    platforms: list[str] = field(default_factory=list)  # each that worked on it, and so may round otherwise
     callbacks: list[str] = field(default_factory=list)  # likewise, the class of each callback
     status: Literal["finished", "diverged"] = "finished"
     cause: str = ""

@@ -15,6 +15,7 @@ from ablations.errors import InputError
 from ablations.launchers.job import Launcher
 from ablations.launchers.slots import make_slots, thread_count
 from ablations.runs.display import show_checks
+from ablations.runs.revisions import announce_stale, revisions
 from ablations.store.study import Check, Outcome, Plan
 from ablations.studies.budgets import match_budgets
 from ablations.studies.costs import (
@@ -79,6 +80,8 @@ def checked(
         plan, runs, budgets = match_budgets(plan, runs)
         runs = with_accumulation(plan, runs, launcher.trains_here)
         refuse_overwritten(runs)
+        announce_stale([each.run for each in runs], plan.tune_seeds or ())
+        runs = [each.with_values(revisions(each.run)) for each in runs]
         checks = run_checks(grid, plan, runs, checks + budgets, launcher, pilot)
     if failed := [check.name for check in checks if check.outcome == "failed"]:
         trouble = TROUBLES.get(failed[0], "The comparison would not be fair")
@@ -119,8 +122,7 @@ def run_checks(
         )
     groups = [[one for one in probes if one.group == group] for group in grouped(runs)]
     schemas = [one.task.schema for one in probes]
-    batch_keys = ["data", *(f"{stage}.batch_size" for one in probes for stage in one.task.stages)]
-    batch_keys += [key for schema in schemas for key in schema.batch_keys]
+    batch_keys = [key for one in probes for key in one.task.batch_keys()]
     costs = {(one.group, one.label): one.costs for one in probes}
     untested = "No arm of this study has what it tests."
     checks = gravest(

@@ -51,11 +51,28 @@ def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
                 cost, peak_memory_bytes=estimate.total(trainer.accumulate), kernel_calls=estimate.calls
             )
         return cost
+    step_seconds, wait = time_steps(run, module)
+    if workers := count_workers(trainer, device.type == "cuda", module.recipe.steps):
+        wait = max(wait / workers - step_seconds, 0)
+    with precision_of(run, device):
+        memory = peak_memory(module, micro_batch_size(run, module))
+    return replace(cost, step_seconds=step_seconds, peak_memory_bytes=memory, wait_seconds=wait)
+
+
+def precision_of(run: Run, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=run.hardware.precision == "bf16")
+
+
+def micro_batch_size(run: Run, module: StageModule) -> int:
+    return module.batches.batch_size // (run.hardware.ranks * run.config.trainer.accumulate)
+
+
+def time_steps(run: Run, module: StageModule) -> tuple[float, float]:
+    """The median seconds of a few steps, and of loading their data."""
+    trainer, stage, samples = run.config.trainer, module.batches.stage, micro_batch_size(run, module)
     make_room_for(module)
     recipe = run.task.recipe(stage, run.lrs(stage)[0])
     module.prepare(recipe, activation_checkpointing=trainer.activation_checkpointing, compile=False)
-    samples = module.batches.batch_size // (run.hardware.ranks * trainer.accumulate)
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=run.hardware.precision == "bf16")
     seconds, loading = [], []
     for step in range(min(TIMED_STEPS, recipe.steps // 8 + 1)):
         asked = time.perf_counter()
@@ -63,7 +80,7 @@ def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
         loading.append(time.perf_counter() - asked)
         for _ in range(2):  # the first warms up: a GPU's libraries plan anew for each shape
             began = time.perf_counter()
-            with autocast:
+            with precision_of(run, module.device):
                 loss = module.train().loss(batch)
             loss.backward()
             StageModule.on_before_optimizer_step(module, module.optimizer)  # a task's may need a Trainer
@@ -71,12 +88,7 @@ def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
             module.zero_grad()
             loss.item()  # waits for the device
         seconds.append(time.perf_counter() - began)
-    step_seconds, wait = (statistics.median(own) * trainer.accumulate for own in (seconds, loading))
-    if workers := count_workers(trainer, device.type == "cuda", recipe.steps):
-        wait = max(wait / workers - step_seconds, 0)
-    with autocast:
-        memory = peak_memory(module, samples)
-    return replace(cost, step_seconds=step_seconds, peak_memory_bytes=memory, wait_seconds=wait)
+    return statistics.median(seconds) * trainer.accumulate, statistics.median(loading) * trainer.accumulate
 
 
 def with_accumulation(plan: Plan, runs: list[GridRun], trains_here: bool) -> list[GridRun]:

@@ -14,7 +14,6 @@ from ablations.identity.hashing import fingerprint, readable
 from ablations.store.study import Check, Plan, PlannedRun, Study, load_study
 from ablations.studies.grid import Grid
 from ablations.studies.planning import GridRun, factors, group_values
-from ablations.task import Task
 
 FLAGS = {"main": "-cp", "command-line": "-cd"}  # by Hydra's name for a folder of configs
 
@@ -38,12 +37,8 @@ def new_study(grid: Grid, plan: Plan, runs: list[GridRun], checks: list[Check]) 
         groups=group_values(grid, runs),
         factors=factors(grid, runs),
         cautions=list(dict.fromkeys(cautions)),
-        batch_keys=sorted({key for each in runs for key in batch_keys(each.run.task)}),
+        batch_keys=sorted({key for each in runs for key in each.run.task.batch_keys()}),
     )
-
-
-def batch_keys(task: Task) -> list[str]:
-    return ["data", *(f"{stage}.batch_size" for stage in task.stages), *task.schema.batch_keys]
 
 
 def plan_hash(plan: Plan, runs: list[PlannedRun]) -> str:

@@ -12,6 +12,7 @@ from ablations.config.keys import as_typed, flatten, is_under, plain, unknown_ke
 from ablations.config.rules import POSITIVE
 from ablations.config.settings import Settings, resolve
 from ablations.errors import InputError
+from ablations.runs.revisions import revisions
 from ablations.runs.run import Run
 from ablations.store.state import read_state
 from ablations.store.study import PILOTS, UNTUNED, Plan, Search, Trial
@@ -168,5 +169,6 @@ class Tuner:
             asked, used = flatten(plain(settings.config)), flatten(plain(run.config))
             derived = {key: own for key, own in used.items() if own != asked.get(key)}  # as by plan.match
             other = GridRun(replace(planned, seed=seed), anew, Run.checked(anew, run.hardware, run.group))
-            self.built[place] = other.with_values(derived)
+            other = other.with_values(derived)
+            self.built[place] = other.with_values(revisions(other.run))
         return self.built[place]

@@ -10,6 +10,7 @@ from ablations.config.keys import plain
 from ablations.console import printable, say
 from ablations.launchers.job import Job
 from ablations.launchers.queue import shared_folder
+from ablations.runs.revisions import enter
 from ablations.runs.run import Run
 from ablations.runs.runner import reuse
 from ablations.runs.wandb_run import Tags, study_tags
@@ -21,6 +22,7 @@ from ablations.studies.planning import GridRun
 from ablations.studies.prespecification import log_plan, with_late_pairs
 from ablations.studies.record import keep_replaced_plan
 from ablations.studies.sharing import shared_stages
+from ablations.studies.timing import time_arms
 from ablations.studies.tuning import Tuner
 
 
@@ -38,12 +40,21 @@ class Waves:
         """Bring the study as far as its pilots' records allow, and store it."""
         searches, self.runs, self.pilots = self.tuner.standing()
         if first or searches != self.study.searches:
+            for each in self.runs + self.pilots:
+                enter(each.run)
             planned = [each.planned for each in self.runs]
             self.study = with_late_pairs(replace(self.study, searches=searches, runs=planned))
             if first:
                 keep_replaced_plan(self.study)
             self.study.save()
             log_plan(self.study)
+
+    def time_arms(self) -> None:
+        trained = [
+            one for one in self.runs if read_state(self.study.folder_of(one.planned)).status == "finished"
+        ]
+        self.study = replace(self.study, step_times=time_arms(self.study.plan, trained))
+        self.study.save()
 
     def __iter__(self) -> Iterator[list[Job]]:
         """The caller finishes each wave before it asks for the next. A command tries each run once."""

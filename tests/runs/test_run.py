@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from ablations.runs import stages
 from ablations.store.curves import read_curves
 from ablations.tasks.spectral.modules import Segmentation
 from tests.commands import evaluate, only_run, refusal, result_of, run_folders, train
@@ -78,13 +77,9 @@ def test_eval_names_what_is_wrong_with_the_folder(out):
     assert (run / "result.json").read_text() == '{"format": 3}'
 
 
-def test_finished_work_is_reused_and_a_code_change_is_said(out, capsys, monkeypatch):
+def test_finished_work_is_reused(out):
     before = result_of(only_run(out))
     train(out, "attn=additive")
-    assert "code has changed" not in capsys.readouterr().out
-    monkeypatch.setattr(stages, "code_fingerprint", lambda task: "edited")
-    train(out, "attn=additive")
-    assert "The code has changed" in capsys.readouterr().out
     assert result_of(only_run(out)) == before
 
 

@@ -4,7 +4,7 @@ import copy
 import json
 import random
 from collections import UserDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -19,6 +19,7 @@ from xxhash import xxh3_64
 
 from ablations.data.imagery import evenly
 from ablations.errors import InputError
+from ablations.identity.sketch import Sketch, watching
 from ablations.models.initialisation import derive_seed
 from ablations.shortages import shortage
 from ablations.tasks.own.pools import divides_one_pool
@@ -28,7 +29,7 @@ from ablations.training.randomness import seed_all, seeded
 
 SPLITS = ("train", "val", "test")
 TEXT = " as text"  # ends the name of a field that holds plain values, as the bytes of their JSON
-SAMPLE_DIGESTS = "samples"  # a field beside those of `collate`, whose padding depends on the whole batch
+SAMPLE_DIGESTS = "_samples"  # beside the fields of `collate`, whose padding depends on the whole batch
 MOST_IDENTIFYING, IDENTIFYING_BYTES, FEWEST_READ = 1024, 2**24, 32  # of each split
 READ_TWICE = 8
 ODD_MULTIPLIER = 0x9E3779B1  # scatters whole numbers, and maps no two to one
@@ -48,7 +49,9 @@ class Splits:
         self.layouts: dict[tuple[str, ...], tuple[TreeSpec, type | None]] = {}  # by a batch's fields
         self.seeds = {split: derive_seed("data", split) for split in (*SPLITS, *self.tests)}
         self.drawing: set[str] = set()  # the splits whose loading draws from the global generators
-        self.sets = {split: self.load(split) for split in self.seeds}
+        self.files: list[str] = []  # those that loading opened
+        with watching(self.files):
+            self.sets = {split: self.load(split) for split in self.seeds}
         self.refuse_random_collate()
         total = sum(len(self.sets[split]) for split in SPLITS)
         if divides_one_pool(self.contents, self.drawing, total, self.seeds["train"]):
@@ -192,15 +195,15 @@ class Splits:
             return [digest_of(sample.values()) for sample in samples]
 
     @cached_property
-    def identity(self) -> dict[str, Sequence[Any]]:
-        """Each split's length, and a digest of a spread of its samples."""
-        return {
-            split: [
-                len(samples),
-                xxh3_64("".join(self.digests(split, MOST_IDENTIFYING)).encode()).hexdigest(),
-            ]
-            for split, samples in self.sets.items()
-        }
+    def spreads(self) -> dict[str, tuple[str, Sketch]]:
+        """A digest and a sketch of a spread of each split's samples."""
+        found = {}
+        for split in self.sets:
+            with seeded(0):
+                samples = list(self.singly(split, self.spread(split, MOST_IDENTIFYING, IDENTIFYING_BYTES)))
+            digests = "".join(digest_of(sample.values()) for sample in samples)
+            found[split] = xxh3_64(digests.encode()).hexdigest(), Sketch(samples)
+        return found
 
     @cached_property
     def extremes(self) -> dict[str, list[int]]:

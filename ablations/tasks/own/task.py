@@ -16,6 +16,7 @@ from ablations.config.schema import CONF, Values, imported
 from ablations.data.imagery import evenly
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
+from ablations.identity.sketch import first_digest
 from ablations.models.initialisation import digests
 from ablations.operators.soundness import counted_flops_check, soundness_checks
 from ablations.store.study import Check
@@ -105,15 +106,29 @@ class OwnTask(Task):
         module.initial_weights = digests(module.network)
         module.to(device)
 
+    @cached_property
+    def identity(self) -> Values:
+        """Each split's length, and a digest of a spread of its samples."""
+        return {
+            split: [len(self.splits.sets[split]), first_digest(Path(self.config.out), *spread)]
+            for split, spread in self.splits.spreads.items()
+        }
+
+    def data_files(self) -> list[str]:
+        return list(self.splits.files)
+
+    def mixes_samples(self, module: StageModule) -> bool:
+        return self.subject.mixes_samples()
+
     def data_identity(self, stage: str) -> Values:
-        return {split: self.splits.identity[split] for split in SPLITS}
+        return {split: self.identity[split] for split in SPLITS}
 
     def test_identity(self) -> Values | None:
-        return {split: self.splits.identity[split] for split in self.tests} or None
+        return {split: self.identity[split] for split in self.tests} or None
 
     def data_fingerprint(self) -> str:
         """A digest of the held-out samples alone, so that arms that augment differently still pair."""
-        return fingerprint({split: own for split, own in self.splits.identity.items() if split != "train"})
+        return fingerprint({split: own for split, own in self.identity.items() if split != "train"})
 
     def validation_metric(self, stage: str, test_metric: str) -> str:
         return f"val/{test_metric.rpartition('/')[2]}"

@@ -9,8 +9,10 @@ from omegaconf import DictConfig
 
 from ablations.config.constructors import building, construct
 from ablations.config.keys import plain, with_values
+from ablations.data.chips import Chips
 from ablations.data.fixed_masks import MaskedScene
 from ablations.data.imagery import Imagery, Statistics
+from ablations.data.scan import ScannedImagery
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.models.attention import SparseAttention
@@ -58,6 +60,7 @@ class SpectralTask(GridTask):
             raise InputError(
                 "task=spectral cannot use video or synthetic grids. Set data=indian_pines, scene or chips."
             )
+        self.hashes_all_data = isinstance(self.imagery, ScannedImagery)
         self.imagery = with_train_bands(self.imagery, config.data)
         shared(type(self.imagery).check_trainable, self.imagery)
         self.notices = list(dict.fromkeys(self.imagery.notices))  # it may have been checked before
@@ -93,7 +96,7 @@ class SpectralTask(GridTask):
                 f"trainer.accumulate = {pieces} cannot share. "
                 f"Make finetune.norm_pieces a multiple of {pieces}."
             )
-        self.notices += self.overlap()
+        self.notices += [text for text in self.overlap() if text not in self.notices]
         self.stored: SpectralEncoder | None = None
         self.source: Inputs | None = None
         if config.init_from:
@@ -244,7 +247,9 @@ class SpectralTask(GridTask):
         return [] if "finetune" not in self.stages or read == REAL_TOKENS else [head_check(subject, read)]
 
     def overlap(self) -> list[str]:
-        """What fixed masks let training see of the test pixels."""
+        """What fixed masks, or chips with `allow_leaks`, let training see of the held-out pixels."""
+        if isinstance(self.imagery, Chips):
+            return self.imagery.shared_ground()
         if not isinstance(self.imagery, MaskedScene):
             return []
         stages = [self.config[stage] for stage in self.stages]

@@ -25,6 +25,7 @@ MOST_SEARCHED_CELLS = 10**7  # of training, in which the Leakage check looks for
 
 class SyntheticTask(CellTask):
     schema = SCHEMA
+    hashes_all_data = True
 
     def __init__(self, config: DictConfig, hardware: Hardware) -> None:
         super().__init__(config, hardware)

@@ -21,6 +21,7 @@ from ablations.store.result import Scores, Series
 from ablations.store.study import Check
 from ablations.task import Task, build_data, shared
 from ablations.tasks.video.batches import VideoBatches
+from ablations.tasks.video.flights import Flights
 from ablations.tasks.video.footage import Footage
 from ablations.tasks.video.module import VideoModule
 from ablations.tasks.video.pictures import draw_attempt
@@ -45,6 +46,7 @@ class VideoTask(Task):
         footage, chunk = self.footage, config.model.chunk
         if not isinstance(footage, Footage):
             raise InputError(NEEDS_FOOTAGE)
+        self.hashes_all_data = isinstance(footage, Flights)
         contexts = {"context": (footage.short or footage).context, "test_context": footage.context}
         for key, context in contexts.items():
             if context % chunk:
