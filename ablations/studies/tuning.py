@@ -150,7 +150,7 @@ class Tuner:
         start = OmegaConf.select(arm.settings.config, self.key)
         raise InputError(
             f"plan.tune would try {self.key}={fraction:.2g}, but the value was typed as an integer.\n"
-            f"Type it as {start}.0."
+            f"Type it as {self.key}={start}.0."
         )
 
     def counts_whole(self, settings: Settings) -> bool:

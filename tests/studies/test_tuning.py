@@ -170,7 +170,7 @@ def test_a_number_that_was_typed_as_an_integer_is_never_rounded_to_0(tmp_path, m
     (tmp_path / "scaled.py").write_text(SCALED)
     monkeypatch.chdir(tmp_path)
     words = "task=own", "own.module=scaled", "+own.options={scale:1,depth:1}", *QUICK, "fit.steps=1"
-    with pytest.raises(ablations.InputError, match=r"Type it as 1\.0"):
+    with pytest.raises(ablations.InputError, match=r"own.options.scale=1\.0"):
         ablations.study(*words, "plan.tune=own.options.scale")
     assert not run_folders(tmp_path / "runs/pilots")
     ablations.study(*words, "plan.tune=own.options.depth")  # which takes no fraction
