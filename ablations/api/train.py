@@ -83,6 +83,7 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
     from ablations.runs.runner import execute
     from ablations.task import forget_files
     from ablations.training.hardware import local_hardware
+    from ablations.training.randomness import CPU
 
     forget_files()
     run = Run.checked(settings, local_hardware(config.trainer))
@@ -100,6 +101,8 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
         require_sound(config.arm, run.arm_checks() + run.task.split_checks())
     if config.trainer.accumulate == "auto":
         run = run.with_values({"trainer.accumulate": fewest_pieces([run], trains_here=True)})
+    if run.hardware.accelerator == "cpu":  # so that a refused back end leaves nothing in `out`
+        run.task.backend(CPU)
     announce_stale([run])
     enter(run := run.with_values(revisions(run)))
     result = execute(run, tags={})

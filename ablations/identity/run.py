@@ -217,7 +217,8 @@ class Identity:
 
     def refuse_other_manifest(self, folder: Path, part: str, stored: Manifest | None) -> None:
         """Refuse work that does not belong to its revision, as when it was copied from another `out`."""
-        if stored and (now := self.manifest(part)) and (change := difference(stored, now)):
+        now = self.manifest(part) if stored and stored.family == self.families[part] else None
+        if stored and now and (change := difference(stored, now)):
             raise InputError(
                 f"{folder} was made before a change in {change}. Move it away, or add fresh=true."
             )

@@ -23,6 +23,7 @@ from ablations.store.manifest import TEST, Manifest
 from ablations.training.batches import Batch
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import Hardware
+from ablations.training.memory import make_room_for
 from ablations.training.module import StageModule
 from ablations.training.randomness import CPU, seeded
 from ablations.training.ranks import Ranks
@@ -59,13 +60,16 @@ def measure(run: Run, stage: str) -> Iterator[Manifest]:
     if changes := {key: new for key, new in changes.items() if run.resolved_values.get(key, new) != new}:
         task = type(task)(with_values(run.config, changes), run.hardware)
     with seeded(0):
-        module = task.module(stage)
+        make_room_for(module := task.module(stage))
     keys = {key: value for key, value in run.resolved_values.items() if is_under(key, task.batch_keys())}
     found = Measurement(module, [task.data_identity(stage), stage, keys], task.hashes_all_data)
     with found.attempt():
         found.read_training_data(task.data_files())
     with found.attempt():
         task.initialise(module, None, CPU)
+    with found.attempt():
+        module.prepare(task.recipe(stage, LR), activation_checkpointing=False, compile=False)
+    with found.attempt():
         found.run_model()
     with found.attempt():
         if task.mixes_samples(module):
@@ -77,7 +81,6 @@ def measure(run: Run, stage: str) -> Iterator[Manifest]:
         with each.attempt():
             each.run_scoring(split, Sampling(ranks, run.config.evaluation, measurement=each))
     with found.attempt():
-        module.prepare(task.recipe(stage, LR), activation_checkpointing=False, compile=False)
         found.run_recipe(type(module) if task.has_users_model() else StageModule)
     for each, part in (found, stage), (test, TEST):
         tables = each.exact, each.numbers, each.data, each.rough

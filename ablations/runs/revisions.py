@@ -53,9 +53,9 @@ def announce_stale(runs: Collection[Run], tune_seeds: Collection[int] = ()) -> N
         if first := next((part for part, change in found.items() if change), None):
             changes[f"{run.config.arm}: a change in {found[first]} makes the stored runs stale."] = None
             seconds.update(stale_work(run, list(found)[list(found).index(first) :], tune_seeds))
-    if (hours := sum(seconds.values()) / 3600) > MAX_UNASKED_HOURS and next(
-        iter(runs)
-    ).config.stale == "stop":
+    if (hours := sum(seconds.values()) / 3600) > MAX_UNASKED_HOURS and next(iter(runs)).config.get(
+        "stale"
+    ) != "retrain":
         raise InputError(
             f"{printable(next(iter(changes)))}\nThe stale work took {hours:.1f} hours. "
             "Undo the change, or add stale=retrain to train new runs beside the old."

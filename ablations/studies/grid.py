@@ -207,7 +207,7 @@ def refuse_disagreement(plan: Values, points: list[Settings]) -> None:
     def shared(point: Settings, plan: Values) -> Values:
         return flatten(
             {"plan": plan}
-            | {key: point.config[key] for key in ("out", "fresh", "stale", "parallel", "detach")}
+            | {key: point.config.get(key) for key in ("out", "fresh", "stale", "parallel", "detach")}
         )
 
     read_already = {key: plan[key] for key in ("arms", "ladder") if key in plan}

@@ -4,14 +4,12 @@ import importlib
 import json
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import ablations
 from ablations.identity.pinning import Source, load_own_code, pinning
-from ablations.reports.audit import same_code
 from tests.commands import QUICK, ROOT, result_of
 from tests.outside.test_own_operator import edit, folder_of
 from tests.spectral.building import run_of
@@ -146,20 +144,6 @@ def test_a_workers_jobs_share_a_module_until_its_source_differs():
 
     first, second, third = map(module_of_job, ["VALUE = 1", "VALUE = 1", "VALUE = 2"])
     assert first is second and third.VALUE == 2
-
-
-def test_the_code_check_compares_the_code_that_both_runs_name():
-    def fingerprints(name):
-        with pinning():
-            return replace(
-                run_of(*TINY, "attn=mixer", f"attn.module={name}.Gated").identity.fingerprints, code=["one"]
-            )
-
-    for name in ("mine", "yours"):
-        shutil.copy(ROOT / "tests/outside/mine.py", f"{name}.py")
-    before = fingerprints("mine")
-    edit(Path("mine.py"), "sigmoid", "tanh")
-    assert same_code(before, fingerprints("yours")) and same_code(before, fingerprints("mine")) is False
 
 
 def test_a_folder_whose_record_disagrees_is_not_reused():

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from ablations.runs.measuring import Sampling
 from ablations.store.curves import read_curves
 from ablations.tasks.spectral.modules import Segmentation
 from tests.commands import evaluate, only_run, refusal, result_of, run_folders, train
@@ -147,9 +148,10 @@ def test_a_failed_run_keeps_its_cause_and_is_retried(finished, tmp_path, monkeyp
 def test_a_validation_that_a_stop_cut_short_is_made_up_on_resuming(finished, tmp_path, monkeypatch, capsys):
     real = Segmentation.score
 
-    def preempted(self, *rest):
-        signal.raise_signal(signal.SIGTERM)
-        return real(self, *rest)
+    def preempted(self, split, evaluator):
+        if not isinstance(evaluator, Sampling):
+            signal.raise_signal(signal.SIGTERM)
+        return real(self, split, evaluator)
 
     for _ in range(2):  # the second stop falls in the repeat
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
@@ -164,9 +166,12 @@ def test_a_validation_that_a_stop_cut_short_is_made_up_on_resuming(finished, tmp
 
 def test_rates_are_chosen_on_validation_and_only_the_winner_is_tested(tmp_path, monkeypatch):
     splits, real = [], Segmentation.score
-    monkeypatch.setattr(
-        Segmentation, "score", lambda self, split, e: splits.append(split) or real(self, split, e)
-    )
+
+    def score(self, split, evaluator):
+        splits.extend([] if isinstance(evaluator, Sampling) else [split])  # a manifest's model is untrained
+        return real(self, split, evaluator)
+
+    monkeypatch.setattr(Segmentation, "score", score)
     rates = ("pretrain.lr=[1e-7,1e-3]", "finetune.lr=[1e30,1e-7,3e-3]")
     # Enough steps and samples for learning to show in the validation loss.
     train(tmp_path, *rates, "plan.metric=test/unseen/loss", "finetune.steps=12", "evaluation.val_samples=24")

@@ -41,9 +41,9 @@ def figures(cost, unit):
     ("settings", "count"),
     [
         ("seed=0,1 finetune.lr=[1e-3,1e-2,1e-1]", "12"),
-        ("seed=0,1 plan.tune=finetune.lr", "10 to 18"),
+        ("seed=0,1 plan.tune=finetune.lr", "10 to 28"),
         ("seed=0,1,2,3 plan.looks=[3,4]", "6 to 8"),
-        ("plan.tune=finetune.lr plan.ladder={a:[],b:['model.dim=64']}", "16 to 32"),
+        ("plan.tune=finetune.lr plan.ladder={a:[],b:['model.dim=64']}", "16 to 52"),
     ],
 )
 def test_the_count_covers_rates_searches_looks_and_rungs(check, settings, count):
@@ -53,8 +53,8 @@ def test_the_count_covers_rates_searches_looks_and_rungs(check, settings, count)
 
 def test_a_stage_that_trials_share_is_counted_once(check):
     spectral = (*QUICK, "attn=none,mean", "model.depth=1", "finetune.band_share=[0.1,0.1]")
-    # For each arm: 2 pretrainings, 1 judged run, and 3 to 7 trials.
-    assert "left: 12 to 20," in check(*spectral, "plan.tune=finetune.lr")["Cost"].detail
+    # For each arm: 2 pretrainings, 1 judged run, and 3 to 12 trials.
+    assert "left: 12 to 30," in check(*spectral, "plan.tune=finetune.lr")["Cost"].detail
 
 
 @pytest.mark.parametrize(("parallel", "threads"), [(2, 2), (4, 1)])

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 from dataclasses import replace
 
@@ -13,9 +14,10 @@ from ablations.errors import InputError
 from ablations.reports import write_report
 from ablations.reports.cautions import all_cautions
 from ablations.reports.findings import analyse
-from ablations.store.study import Question, find_study
+from ablations.store.study import Question, Trial, find_study
 from ablations.studies.looks import as_far_as_needed
 from ablations.studies.prespecification import with_late_pairs
+from ablations.studies.search import search
 from ablations.studies.statistics import critical_value, decide, estimate, last_look, significance
 from tests.commands import QUICK, arms, grid_of, refusal, run_folders, train
 from tests.reports.made_up import METRIC, edit, make_study, run_of
@@ -46,6 +48,32 @@ def test_looks_give_at_most_five_percent_of_false_verdicts(comparisons, looks):
         return decide(estimate(own[:look], comparisons, looks), look, question) != "inconclusive"
 
     assert [any(map(is_false, study)) for study in differences[:200].tolist()] == false[:200].tolist()
+
+
+@pytest.mark.parametrize("curvature", [0, 0.3, 10])
+def test_tuning_adds_no_false_verdicts_on_the_values_that_it_chose(curvature):
+    """Two arms of one curve against the learning rate, each searched with noise of its own."""
+    random, question, looks, studies = (
+        np.random.default_rng(0),
+        Question("", METRIC, "max", 0.0),
+        FIVE[:3],
+        2000,
+    )
+
+    def quality(lr):
+        return -curvature * (math.log(lr, 3) - 2.25) ** 2
+
+    def tuned():
+        _, best, _ = search(1.0, "max", lambda lr: Trial(lr, [], "finished", quality(lr) + random.normal()))
+        return quality(best.value)
+
+    false = 0
+    for gap in (tuned() - tuned() for _ in range(studies)):
+        differences = random.normal(gap, 2**0.5, looks[-1]).tolist()
+        look = last_look(differences, 1, looks, question)
+        verdict = decide(estimate(differences[:look], 1, looks), look, question)
+        false += (verdict == "better" and gap <= 0) or (verdict == "worse" and gap >= 0)
+    assert false / studies <= 0.05 + 2 * math.sqrt(0.05 * 0.95 / studies)
 
 
 @pytest.fixture

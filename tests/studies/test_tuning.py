@@ -8,6 +8,7 @@ import pytest
 
 import ablations
 from ablations.launchers import local
+from ablations.runs.measuring import Sampling
 from ablations.store.study import Trial, find_study
 from ablations.studies.search import search
 from ablations.tasks.synthetic.module import SkillModule
@@ -69,6 +70,8 @@ def planted(monkeypatch):
     tested = []
 
     def score(module, split, evaluator):
+        if isinstance(evaluator, Sampling):  # for a manifest
+            return {}
         if split == "test":
             tested.append(module.batches.seed)
             return {"test/accuracy": len(tested) % 7 / 7, "test/loss": 1.0}

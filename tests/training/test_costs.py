@@ -56,7 +56,7 @@ def test_a_large_model_is_checked_and_trained_with_no_earlier_one_in_memory(tmp_
     monkeypatch.setattr(StageModule, "prepare", watched)
     wide = ("model.dim=512", "model.mlp_ratio=4", "model.depth=1", "finetune.steps=1")
     ablations.study(*QUICK, "task=synthetic", *wide, "attn=less,mean", "parallel=1", f"out={tmp_path}")
-    assert held == [0] * 4
+    assert held == [0] * 10  # each arm is measured, checked, trained, and timed twice
 
 
 def test_measuring_memory_teaches_batch_norm_nothing():
