@@ -1,5 +1,6 @@
 """A sketch of data: a hash that ignores the last bits of floats, since those depend on the processor."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -95,7 +96,7 @@ def listen() -> None:
     def hook(event: str, arguments: tuple) -> None:
         if WATCHERS and event == "open" and isinstance(path := arguments[0], str | Path):
             is_data = not str(path).startswith(NOT_DATA) and not str(path).endswith((".py", ".pyc"))
-            if is_data and "r" in (arguments[1] or "") and len(WATCHERS[-1]) < MAX_FILES:
+            if is_data and not arguments[2] & (os.O_WRONLY | os.O_CREAT) and len(WATCHERS[-1]) < MAX_FILES:
                 WATCHERS[-1] += {str(path)} - set(WATCHERS[-1])
 
     sys.addaudithook(hook)

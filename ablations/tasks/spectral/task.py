@@ -248,7 +248,7 @@ class SpectralTask(GridTask):
 
     def overlap(self) -> list[str]:
         """What fixed masks, or chips with `allow_leaks`, let training see of the held-out pixels."""
-        if isinstance(self.imagery, Chips):
+        if isinstance(self.imagery, Chips) and self.imagery.allow_leaks:
             return self.imagery.shared_ground()
         if not isinstance(self.imagery, MaskedScene):
             return []
