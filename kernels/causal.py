@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ablations.kernels.backends import readers
 from ablations.kernels.block_sparse import compute_dtype
-from ablations.kernels.selection import select_tiles
+from ablations.kernels.selection import best_tiles, select_tiles
 from ablations.kernels.selectors import PAIRWISE, Selector, blocks
 from ablations.kernels.summaries import SomeTiles, Tiles
 
@@ -49,10 +49,9 @@ def choose_tiles(q: Tensor, k: Tensor, tile: int, topk: int, sink: bool, selecto
         lists[..., 1] = own.clamp(max=1)[:, None] - 1
     free, numbers = lists.shape[4] - 1 - first, torch.arange(whole, device=q.device)
     # To a selector, each query is a tile of one token, and each tile of the sequence is a frame.
-    keys = Tiles(
-        k[:, :, : whole * tile].unflatten(2, (whole, tile)), numbers * 0 + tile, numbers, numbers * 0
-    )
-    if selector in PAIRWISE:
+    tiled = k[:, :, : whole * tile].unflatten(2, (whole, tile))
+    keys = Tiles(tiled, torch.full_like(numbers, tile), numbers, torch.zeros_like(numbers))
+    if selector in PAIRWISE:  # in short spans, since each scores only the tiles before its end
         spans = blocks(slice(0, queries), 4 * batch * heads * group * whole, q.device)
     else:  # masking would not do for the others: their scores could depend on later tiles
         spans = [
@@ -61,7 +60,8 @@ def choose_tiles(q: Tensor, k: Tensor, tile: int, topk: int, sink: bool, selecto
     for span in spans:
         if free > 0 and (end := (past + span.stop - 1) // tile) > first:
             frames = own[span].repeat_interleave(group)
-            tokens = Tiles(q[:, :, span].flatten(2, 3)[..., None, :], frames * 0 + 1, frames, frames * 0)
+            rows = q[:, :, span].flatten(2, 3)[..., None, :]
+            tokens = Tiles(rows, torch.ones_like(frames), frames, torch.zeros_like(frames))
             best = _best(tokens, SomeTiles(keys, numbers[first:end]), free, selector)
             best = (best + first * (best >= 0)).unflatten(2, (-1, group))
             lists[:, :, span, :, 1 + first : 1 + first + best.shape[4]] = best
@@ -74,8 +74,8 @@ def _best(tokens: Tiles, tiles: Tiles, count: int, selector: Selector) -> Tensor
         return select_tiles(tokens, tiles, count, selector)
     with torch.autocast(tokens.sizes.device.type, enabled=False):
         scores = selector(tokens, tiles).masked_fill(tiles.frames >= tokens.frames[:, None], -torch.inf)
-    best, numbers = scores.topk(min(count, len(tiles)))
-    return numbers.masked_fill_(best == -torch.inf, -1).expand(*tokens.tokens.shape[:3], -1)
+    shape = *tokens.tokens.shape[:3], len(tiles)
+    return best_tiles(lambda rows: scores[..., rows, :], shape, count, None, scores.device)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:

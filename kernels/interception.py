@@ -54,21 +54,15 @@ class AttentionCall(NamedTuple):
             return "another length"
         if self.attn_mask is None:
             return None if self.is_causal or queries == 1 else "not causal"
-        readable = self.query.ndim == 4 and not self.is_causal
-        return (
-            None
-            if readable and real_tokens(self.attn_mask, queries, self.key.shape[-2]) is not None
-            else "another mask"
-        )
+        if self.query.ndim != 4 or self.is_causal:
+            return "a mask"
+        return "a mask" if real_tokens(self.attn_mask, queries, self.key.shape[-2]) is None else None
 
     def unpacked(self, module: Any) -> Self:
         """To decode under a mask, `transformers` passes the heads of a group as that many queries."""
         group = getattr(module, "num_key_value_groups", 1) if getattr(module, "is_causal", False) else 1
-        if (
-            self.attn_mask is None
-            or self.attn_mask.shape[1:-1] != (1, 1)
-            or not self.query.shape[2] == group > 1
-        ):
+        one_row = self.attn_mask is not None and self.attn_mask.shape[1:-1] == (1, 1)
+        if not (one_row and group > 1 and self.query.shape[2] == group):
             return self
         return self._replace(query=self.query.flatten(1, 2)[:, :, None], enable_gqa=True)
 
@@ -93,9 +87,7 @@ class Interception(TorchFunctionMode):
         self.grid, self.prefix, self.tokens = tuple(grid), prefix, prefix + prod(grid)
         self.rerouted = 0
         self.left_calls: Counter[str] = Counter()  # by their shapes, and the reason
-        self._decoders: dict[
-            Any, bool
-        ] = {}  # a module -> whether its last call of several queries was causal
+        self._decoders: dict[Any, bool] = {}  # by module: was its last call of several queries causal?
 
     @property
     def left(self) -> int:

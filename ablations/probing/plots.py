@@ -1,5 +1,6 @@
 """A probe's figures, drawn as a study's are."""
 
+from dataclasses import replace
 from functools import partial
 from math import isfinite
 
@@ -96,6 +97,8 @@ def draw_layer_topk(axes: Axes, found: ProbeResult, base: Measurement, topk: lis
 def illustrate(found: ProbeResult) -> dict[str, Picture]:
     """The probe's pictures, by the stems of their files."""
     pictures = {}
+    if not found.layout.grid:  # dense attention's rises are 0
+        found = replace(found, trials=found.trials[1:])
     if trials := [trial for trial in found.trials if isfinite(trial.error)]:
         errors = heat_map(found, trials, "error", found.measure)
         pictures["heat-map"] = embed("Error by tile, selector and fraction kept", errors)
