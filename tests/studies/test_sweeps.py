@@ -7,17 +7,19 @@ from functools import cache
 import pytest
 
 import ablations
+from ablations.sweeps import associative_recall
 from tests.commands import QUICK, ROOT, grid_of
 
 # The SpectralEarth study runs among the data tests, on the files that they write.
 NAMES = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml") if path.stem != "abc_spectral_earth")
 DRAWN = ["abc", "memory_long"]
-SHORT = (*QUICK, "seed=0", "model.depth=1", "trainer.validations=1")
+SHORT = (*QUICK, "seed=0", "trainer.validations=1")
 NARROW = ["pretrain.steps=1", "finetune.band_share=[0.1,0.1]"]
 THIN = ["model.dim=48", "model.num_heads=3", "decoder.dim=32", "decoder.num_heads=2", "decoder.depth=1"]
 # Made thin, the middle rung would be the last one over again.
 ENDS = ["plan.ladder={mini:['model=mini'],base:['model=base']}", "plan.tune=null"]
 LESS_LONG = ["data.test_frames=24"]
+TWO_ARMS = "plan.arms={tile8:[],dense:['own.options.select=null']}"
 SHRUNK = {
     **dict.fromkeys(("abc", "abcd", "fusion_scale", "rank"), NARROW),
     "abc_scene": ["attn=less,mean", "pretrain.steps=0"],
@@ -30,6 +32,7 @@ SHRUNK = {
     "infill": ["attn=less,mean"],
     "infill_ladder": ["attn=less,mean", "plan.tune=null"],
     "choose_fusion_scale": ["fusion_init_scale=auto,0", "plan.tune=null"],
+    "associative_recall": ["plan.tune=null", "plan.ladder=null", TWO_ARMS],
     "choose_ltm": ["ltm.topk=4,8", "ltm.tile=[1,2,2]"],
 }
 
@@ -49,7 +52,8 @@ def studied(tmp_path_factory):
     @cache
     def run(name):
         steps = [] if "ladder" in name else ["finetune.steps=1"]  # a rung sets its own
-        return ablations.study(f"sweep={name}", *SHORT, *steps, *SHRUNK.get(name, []), f"out={out}")
+        small = [] if name == "associative_recall" else ["model.depth=1", *steps]  # it has its own model
+        return ablations.study(f"sweep={name}", *SHORT, *small, *SHRUNK.get(name, []), f"out={out}")
 
     return run
 
@@ -83,3 +87,11 @@ def test_the_long_study_plots_absence_and_time(studied):
     assert absence.y == [result.metrics[f"test/revisit/absence/{frames:g}/psnr"] for frames in absence.x]
     assert time.x == [1, 2, 4, 8, 16, 23] and min(time.y) > 0
     assert result.metrics["test/short/revisit/psnr"] != result.metrics["test/revisit/psnr"]
+
+
+def test_the_recall_study_asks_for_values_that_were_listed_once():
+    for tokens in associative_recall.data("val")[:4]:
+        listed, asked = tokens.view(-1, 2).split([associative_recall.PAIRS, associative_recall.ASKED])
+        values = dict(listed.tolist())
+        assert len(values) == len(listed) and len(asked.unique(dim=0)) == len(asked)
+        assert tokens[1:][associative_recall.ANSWERS].tolist() == [values[key] for key, _ in asked.tolist()]
