@@ -65,15 +65,18 @@ def leakage_check(splits: Splits) -> Check:
 
 
 def contents(splits: Splits, split: str, indices: list[int]) -> Contents:
-    found = Contents({}, defaultdict(list))
+    found, sizes = Contents({}, defaultdict(list)), {}
     with seeded(0):
         for index, fields in zip(indices, splits.singly(split, indices), strict=True):
             arrays = {name: value for name, value in tensors_of(fields).items() if value.numel() > 1}
             has_input = any(value.numel() >= SMALLEST_INPUT for value in arrays.values())
             found.digests[index] = digest_of((arrays if has_input else fields).values())
+            sizes[index] = max((value.numel() for value in arrays.values()), default=1)
             for name, sequence in sequences_in(arrays):
                 found.sequences[name].append(sequence)
-    return found
+    # Among samples of many lengths, the very short ones recur by chance, as a line that says "Yes." does.
+    shortest = min(SMALLEST_INPUT, np.median(list(sizes.values())) / 2)
+    return found._replace(digests={at: one for at, one in found.digests.items() if sizes[at] >= shortest})
 
 
 def is_augmented(splits: Splits) -> bool:
