@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,21 @@ from tests.commands import QUICK, ROOT, arms, refusal, train
 from tests.outside.test_own_code import users_folder, write  # noqa: F401
 
 TOY = (ROOT / "tests/own/toy.py").read_text()
+
+
+@pytest.fixture(autouse=True)
+def without_installed_kernels(monkeypatch):
+    """Hide the package `kernels` that transformers installs. Tests that want another write their own."""
+    find_spec = PathFinder.find_spec
+
+    def find(name, path=None, target=None):
+        spec = find_spec(name, path, target)
+        if name != "kernels" or not spec or "site-packages" not in str(spec.origin):
+            return spec
+        return find_spec(name, [place for place in path or sys.path if "site-packages" not in place], target)
+
+    monkeypatch.setattr(PathFinder, "find_spec", find)
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
 
 
 def python(code, *path):
