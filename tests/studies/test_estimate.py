@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -98,6 +99,19 @@ def test_a_pilot_measures_and_leaves_only_its_timings(check, tmp_path):
     assert [found[name].outcome for name in ("Jobs", "Locks", "Attention")] == ["passed"] * 3
     assert found["Attention"].detail == "full ran flash."
     assert [path.parent.name for path in tmp_path.rglob("*.*")] == ["timings"] * 2
+
+
+def test_a_pilot_times_the_modes_and_names_the_fastest(check, tmp_path, monkeypatch):
+    def slow(loss, options):
+        return lambda batch: time.sleep(0.05) or loss(batch)
+
+    monkeypatch.setattr(torch, "compile", slow)
+    modes = check("--pilot", *TINY, "trainer.compile=true")["Modes"]
+    assert (
+        "fastest with trainer.compile=false" in modes.detail
+        and len(re.findall(r"take \d", modes.detail)) == 2
+    )
+    assert len(list(tmp_path.glob("timings/*"))) == 4
 
 
 def test_a_pilot_names_what_fails(check, tmp_path, monkeypatch):
