@@ -23,6 +23,7 @@ from ablations.store.records import read_record
 from ablations.store.result import Progress
 from ablations.store.state import read_state
 from ablations.store.study import Study
+from ablations.training.hardware import RUNS_PER_GPU
 from ablations.training.signals import StopFlag, Stopped, stop_flag
 
 DIED = "Its process died. If memory ran out, lower parallel; otherwise parallel=1 may show the cause."
@@ -38,7 +39,11 @@ class Worker:
     def start(self, job: Job) -> Future[Ending]:
         if self.executor is None:
             environment = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(self.slot.threads))
-            environment |= {"CUDA_VISIBLE_DEVICES": self.slot.card} if self.slot.card else {}
+            if self.slot.gpu:
+                environment |= {
+                    "CUDA_VISIBLE_DEVICES": self.slot.gpu,
+                    RUNS_PER_GPU: str(self.slot.runs_per_gpu),
+                }
             listener, self.signals = Pipe(duplex=False)
             arguments = listener, self.slot.cores
             self.executor = ProcessPoolExecutor(1, initializer=prepare, initargs=arguments, env=environment)
@@ -109,7 +114,9 @@ class Pool:
         threads, count = self.workers[0].slot.threads, min(len(self.workers), len(jobs))
         share = "one thread" if threads == 1 else f"{threads} threads"
         say(f"\nTraining {count} at a time, each on {share}. Jobs: {len(jobs)}.")
-        if torch.cuda.is_initialized():  # the checks' models must leave the card to a worker
+        if (sharing := self.workers[0].slot.runs_per_gpu) > 1:
+            say(f"Up to {sharing} runs share a GPU, so their own times enter no comparison.")
+        if torch.cuda.is_initialized():  # the checks' models must leave the GPU to a worker
             gc.collect()
             torch.cuda.empty_cache()
         write_shared_stages(study, jobs)

@@ -1,5 +1,6 @@
 """`parallel`: how many runs this machine trains at once, and what each one gets."""
 
+import math
 import os
 import resource
 import sys
@@ -13,48 +14,62 @@ import psutil
 import pynvml
 import torch
 
+from ablations.runs.fitting import USABLE, gpu_bytes
 from ablations.runs.run import Run
 
 HEADROOM = 1.25  # testing may need more memory than the checks did
+CONTEXT_BYTES = 1e9  # of a GPU, for each process besides its tensors
 CGROUP, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
 class Slot:
     threads: int
-    card: str | None = None  # as CUDA_VISIBLE_DEVICES names it
-    cores: tuple[int, ...] = ()  # with a card, those of its data loader
+    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
+    cores: tuple[int, ...] = ()  # with a GPU, those of its data loader
+    runs_per_gpu: int = 1
 
 
 def make_slots(parallel: int | str, runs: Collection[Run]) -> list[Slot]:
     """Threads change a run's rounding, so they depend on neither free memory nor what is left to do."""
     cores, stated = loky.cpu_count(), "OMP_NUM_THREADS" in os.environ
-    cards = visible_cards() if any(run.hardware.accelerator == "gpu" for run in runs) else []
-    usual = len(cards) or max(cores // (torch.get_num_threads() if stated else 1), 1)
+    gpus = visible_gpus() if any(run.hardware.accelerator == "gpu" for run in runs) else []
+    usual = len(gpus) or max(cores // (torch.get_num_threads() if stated else 1), 1)
     count = min(parallel if isinstance(parallel, int) else usual, len(runs))
     threads = torch.get_num_threads() if stated or count == 1 else max(cores // count, 1)
+    in_memory = int(free_memory() / (HEADROOM * peak_memory_so_far()))
     if parallel == "auto":
-        count = max(min(count, int(free_memory() / (HEADROOM * peak_memory_so_far()))), 1)
-    if not cards:
+        count = max(min(count, in_memory), 1)
+    elif count > len(gpus) > 0:
+        count = max(min(count, cores, in_memory, len(gpus) * runs_that_fit(next(iter(runs)))), len(gpus))
+    if not gpus:
         return [Slot(threads)] * count
-    own = sorted(os.sched_getaffinity(0))
-    return [Slot(threads, cards[index % len(cards)], tuple(own[index::count])) for index in range(count)]
+    own, sharing = sorted(os.sched_getaffinity(0)), math.ceil(count / len(gpus))
+    return [Slot(threads, gpus[i % len(gpus)], tuple(own[i::count]), sharing) for i in range(count)]
 
 
-def visible_cards() -> list[str]:
+def runs_that_fit(run: Run) -> int:
+    """How many runs one GPU holds, by the most that the checks' steps have taken of it."""
+    if holds_first_gpu_alone():
+        return 1
+    needed = HEADROOM * torch.cuda.max_memory_reserved(0) + CONTEXT_BYTES
+    return int(USABLE * gpu_bytes(run, trains_here=True) / needed)
+
+
+def visible_gpus() -> list[str]:
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = named.split(",")[:count] if named else [str(index) for index in range(count)]
-    return cards[1:] if count > 1 and holds_first_card_alone() else cards
+    gpus = named.split(",")[:count] if named else [str(index) for index in range(count)]
+    return gpus[1:] if count > 1 and holds_first_gpu_alone() else gpus
 
 
-def holds_first_card_alone() -> bool:
+def holds_first_gpu_alone() -> bool:
     """Whether the checks have left this process on a GPU that admits no second one."""
     if not torch.cuda.is_initialized():
         return False
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
-        return pynvml.nvmlDeviceGetComputeMode(card) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
+        return pynvml.nvmlDeviceGetComputeMode(gpu) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     return False
 
 

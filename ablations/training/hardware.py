@@ -1,6 +1,8 @@
-"""What `trainer`'s `auto` values come to, on the machine that will train."""
+"""What `trainer`'s `auto` values come to, on the machine that will train, and how that computes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +10,8 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 from omegaconf import DictConfig
 
 from ablations.errors import InputError
+
+RUNS_PER_GPU = "ATTN_ARMS_RUNS_PER_GPU"  # a variable that the pool sets for its workers
 
 
 @dataclass(frozen=True)
@@ -42,3 +46,28 @@ def local_hardware(trainer: DictConfig) -> Hardware:
             "Use -m hydra/launcher=slurm_h100 with hydra.launcher.nodes."
         )
     return hardware
+
+
+def timing_conditions(trainer: DictConfig) -> dict[str, object]:
+    """What changes a step's time besides the hardware, where it is not the default."""
+    found = {key: trainer.get(key) for key in ("compile", "deterministic")}
+    found["runs_per_gpu"] = (sharing := int(os.environ.get(RUNS_PER_GPU, 1))) > 1 and sharing
+    return {key: value for key, value in found.items() if value}
+
+
+@contextmanager
+def deterministic_if(wanted: bool) -> Iterator[None]:
+    """Allow only kernels that repeat exactly, for a block."""
+    if not wanted:
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    cudnn, was_enabled = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
+    benchmarked, warned = cudnn.benchmark, torch.is_deterministic_algorithms_warn_only_enabled()
+    cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        cudnn.benchmark = benchmarked
+        torch.use_deterministic_algorithms(was_enabled, warn_only=warned)

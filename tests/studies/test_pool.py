@@ -85,12 +85,27 @@ def test_cores_are_shared_within_the_free_memory(monkeypatch, parallel, runs, fr
     ] == expected
 
 
-def test_each_visible_card_gets_a_run(monkeypatch):
+def test_each_visible_gpu_gets_a_run(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.setattr(slots.torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(slots, "peak_memory_so_far", lambda: 1)
     runs = [run_of("task=synthetic", "trainer.accelerator=gpu")] * 9
-    assert [slot.card for slot in slots.make_slots("auto", runs)] == ["5", "7"]
+    assert [slot.gpu for slot in slots.make_slots("auto", runs)] == ["5", "7"]
+
+
+@pytest.mark.parametrize(
+    ("cores", "step_gb", "exclusive", "count"),
+    [(64, 0.5, False, 8), (3, 0.5, False, 3), (64, 12, False, 4), (64, 70, False, 1), (64, 0.5, True, 1)],
+)
+def test_runs_share_a_gpu_as_its_memory_and_the_cores_allow(monkeypatch, cores, step_gb, exclusive, count):
+    monkeypatch.setattr(slots, "visible_gpus", lambda: ["0"])
+    monkeypatch.setattr(slots, "holds_first_gpu_alone", lambda: exclusive)
+    monkeypatch.setattr(slots, "peak_memory_so_far", lambda: 1)
+    monkeypatch.setattr(slots.loky, "cpu_count", lambda: cores)
+    monkeypatch.setattr(slots.torch.cuda, "max_memory_reserved", lambda device: step_gb * 1e9)
+    runs = [run_of("task=synthetic", "trainer.accelerator=gpu", "trainer.gpu_memory_gb=80")] * 20
+    assert [slot.runs_per_gpu for slot in slots.make_slots(8, runs)] == [count] * count
+    assert [slot.runs_per_gpu for slot in slots.make_slots("auto", runs)] == [1]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +131,7 @@ def test_a_gpu_that_admits_one_process_is_left_to_the_one_that_has_it(monkeypatc
     for name, call in {"Init": dict, "DeviceGetHandleByUUID": str, "DeviceGetComputeMode": modes.get}.items():
         monkeypatch.setattr(slots.pynvml, f"nvml{name}", call)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert slots.visible_cards() == ["1", "2"]
+    assert slots.visible_gpus() == ["1", "2"]
 
 
 @pytest.mark.parametrize("parallel", [1, 2])
