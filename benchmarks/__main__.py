@@ -14,6 +14,7 @@ NAMES = (
     "probe",
     "pretraining",
     "steps",
+    "compiled",
     "memory",
     "harness",
     "own",

@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in under 8 minutes: `make gpu-check` writes `runs/gpu-check.md`."""
+"""Everything that needs a GPU, in under 10 minutes: `make gpu-check` writes `runs/gpu-check.md`."""
 
 import os
 import shlex
@@ -16,8 +16,8 @@ import torch
 from benchmarks.timing import stamp
 
 RECORD = Path("runs/gpu-check.md")
-SECONDS = 460
-CHECK_SECONDS = 170  # of those, for the tests and smoke runs, which are not timed and so run side by side
+SECONDS = 570
+CHECK_SECONDS = 280  # of those, for the tests and smoke runs, which are not timed and so run side by side
 BENCHMARKS = ("arms", "ltm", "probe", "steps", "memory", "pretraining", "harness", "scaling")
 
 
@@ -53,6 +53,8 @@ def checks(out: str) -> list[list[str]]:
     arms = ["-c", "from ablations.commands.arms import main; main()"]
     vit = ["benchmarks.probe.vit", "--inputs=benchmarks.probe.images"]
     tested = [f"tests/{folder}" for folder in ("kernels", "models", "probing", "training")]
+    graphs = [*smoke, "trainer.compile=cuda_graphs", "trainer.accumulate=2", "model.depth=1"]
+    conv = ["finetune.head=conv", "finetune.norm_pieces=2"]
     return [
         ["-m", "pytest", "-q", "-m", "gpu", "-n4", *tested],
         [*arms, "probe", *vit, "--keep=0.25,1", "--backend=triton", f"--out={out}/probe"],
@@ -69,7 +71,21 @@ def checks(out: str) -> list[list[str]]:
         ],
         [*smoke, *wide, "attn=mixer", "attn.module=timm.layers.Attention"],
         [*smoke, "sweep=abc", "seed=2,3", "trainer.workers=2", "trainer.accumulate=2"],
-        [*arms, "check", "--pilot", "task=infill", "attn=less,full", f"out={out}"],
+        [*graphs, *wide, "attn=full", *conv],
+        [*graphs, *wide, "attn=sparse", "ltm=spectral_h100", "ltm.backend=triton", "pretrain.steps=0"],
+        *([*graphs, "task=video", f"memory={arm}", "ltm.tile=[1,4,4]"] for arm in ("ltm", "random")),
+        [*graphs, "task=video", "memory=dense"],
+        [
+            smoke[0],
+            "-m",
+            *smoke[1:],
+            "task=infill",
+            "attn=less,full",
+            "seed=0,1",
+            "parallel=4",
+            "trainer.deterministic=true",
+        ],
+        [*arms, "check", "--pilot", "task=infill", "attn=less,full", "model.depth=1", f"out={out}"],
     ]
 
 

@@ -49,8 +49,8 @@ def measure(device: torch.device) -> list[Row]:
     for block in (*literal.encoder.blocks, *literal.decoder.blocks):
         block.forward = partial(literal_block, block)
     on_gpu, batch = device.type == "cuda", BATCH[device.type]
-    if on_gpu:
-        fast.compile()
+    for block in (*fast.encoder.blocks, *fast.decoder.blocks) if on_gpu else ():
+        block.compile()  # all at once would take minutes
 
     image = torch.randn(batch, BANDS, SIDE, SIDE, device=device)
     nm, valid = torch.linspace(420, 2450, BANDS, device=device), image.isfinite()

@@ -72,7 +72,8 @@ COMMON_RULES: Values = {
     "evaluation": {"batch_size": COUNT, "val_samples": COUNT | NULL, "test_samples": COUNT | NULL},
     "trainer": {
         **dict.fromkeys(["devices", "nodes", "log_every", "checkpoint_every", "validations"], COUNT),
-        **dict.fromkeys(["activation_checkpointing", "compile"], SWITCH),
+        **dict.fromkeys(["activation_checkpointing", "deterministic"], SWITCH),
+        "compile": SWITCH | one_of("cuda_graphs"),
         "accelerator": one_of("auto", "cpu", "gpu"),
         "precision": one_of("auto", "fp32", "bf16"),
         "accumulate": COUNT | one_of("auto"),
@@ -164,6 +165,9 @@ class Schema:
     eval_rules: dict[str, Rule] = field(default_factory=dict)  # for its own options of eval.py
     # For `eval.py data=...`: the data to score, from the run's own, the group's, and the keys overridden.
     other_data: Callable[[Values, Values, Collection[str]], Values] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "added", {"trainer.deterministic": False} | self.added)
 
     def all_rules(self, stages: Collection[str]) -> dict[str, Rule]:
         return flatten(COMMON_RULES | dict.fromkeys(stages, STAGE_RULES)) | flatten(self.rules)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -84,11 +84,11 @@ class CompiledLoss(Callback):
                 module.eval()
                 errors = self.disagreements(compiled)
                 module.train()
-        for name, error in errors.items():
-            raise self.refusal(f"is not the eager one: {name} is off by {error:.1%}")
-        module.compiled = compiled
-        for step in (step for step in self.examples if 1 < step < module.recipe.steps):
-            for _ in range(self.passes):
+            if errors:
+                name, error = next(iter(errors.items()))
+                raise self.refusal(f"is not the eager one: {name} is off by {error:.1%}")
+            module.compiled = compiled
+            for step in [step for step in self.examples if 1 < step < module.recipe.steps] * self.passes:
                 self.loss_and_gradients([step])
 
     def disagreements(self, compiled: Callable) -> dict[str, float]:
@@ -115,13 +115,12 @@ class CompiledLoss(Callback):
     def loss_and_gradients(self, steps: list[int], seed: int = 0) -> dict[str, Tensor]:
         """Accumulate one micro-batch of each of these steps, as Lightning would. Nothing is left changed."""
         module, losses = self.module, []
-        bf16 = torch.autocast(module.device.type, torch.bfloat16, cache_enabled=False)
         with buffers_restored(module):
             for step in steps:
                 batch = module.on_device(module.batches.training(step, range(self.samples)))
                 self.begin(batch)
                 with seeded(derive_seed("trial", seed, step), module.device):
-                    with bf16 if self.precision == "bf16" else nullcontext():
+                    with self.autocast():
                         loss = module.training_loss(batch)
                     losses.append(loss.detach().float().clone())
                     loss.backward()
@@ -131,6 +130,11 @@ class CompiledLoss(Callback):
             gradient = torch.zeros(()) if weight.grad is None else weight.grad.to_dense().cpu()
             found[f"the gradient of {name}"], weight.grad = gradient, None
         return found
+
+    def autocast(self) -> AbstractContextManager:
+        """Exactly Lightning's, or its first step would compile again."""
+        bf16 = torch.autocast(self.module.device.type, torch.bfloat16, cache_enabled=False)
+        return bf16 if self.precision == "bf16" else nullcontext()
 
     def refusal(self, trouble: str) -> InputError:
         mode = "cuda_graphs" if self.cuda_graphs else "true"

@@ -17,6 +17,7 @@ from ablations.training.randomness import seed_device
 from ablations.training.ranks import Ranks
 
 T = TypeVar("T")
+Loaders = dict[tuple[str, int], tuple[Callable, DataLoader]]  # a split and its size -> `make` and its loader
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Evaluator:
     settings: DictConfig  # the config's `evaluation`
     around_first_batch: Callable[[], AbstractContextManager] = nullcontext
     # If given, it keeps each split's loader, and so its workers, for as long as `make` stays the same.
-    loaders: dict[tuple[str, int], tuple[Callable, DataLoader]] | None = None
+    loaders: Loaders | None = None
 
     def samples(self, split: str, count: int) -> list[int]:
         return evenly(count, self.settings.val_samples if split == "val" else self.settings.test_samples)

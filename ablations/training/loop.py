@@ -23,7 +23,7 @@ from ablations.store.records import checked_format
 from ablations.training.batches import DIGEST, DIGESTS, Batches, loader
 from ablations.training.compiled import CompiledLoss
 from ablations.training.effective_rank import measuring_ranks
-from ablations.training.evaluation import Evaluator
+from ablations.training.evaluation import Evaluator, Loaders
 from ablations.training.module import StageModule
 from ablations.training.signals import Stopped
 from ablations.training.stopwatch import BUSY_WINDOW_SECONDS, Stopwatch, busy_share
@@ -53,10 +53,11 @@ class History:
 
 class Loop(Callback):
     def __init__(self, module: StageModule, folder: Path, evaluator: Evaluator) -> None:
-        self.module, self.folder, self.evaluator = module, folder, replace(evaluator, loaders={})
+        self.module, self.folder, self.evaluator = module, folder, evaluator
         self.ranks, self.settings = evaluator.ranks, evaluator.ranks.settings
         self.checkpoint = folder / "resume.ckpt"
         self.history = History(consumed=0)
+        self.loaders: Loaders = {}  # those of validation
         self.stopped_by, self.has_saved = 0, False
         self.effective_ranks: dict[str, float] = {}  # at the latest validation; only rank 0 has them
         self.final_weights: dict[str, str] = {}  # digests, to tell whether a callback has changed them
@@ -102,6 +103,12 @@ class Loop(Callback):
 
     def run(self, listener: Listener, callbacks: list[Callback], loggers: list[Any]) -> dict[str, float]:
         """Train to the last step, and return the validation scores."""
+        try:
+            return self.train(listener, callbacks, loggers)
+        finally:
+            self.loaders.clear()  # which ends their workers
+
+    def train(self, listener: Listener, callbacks: list[Callback], loggers: list[Any]) -> dict[str, float]:
         module, self.listener, self.callbacks = self.module, listener, callbacks
         self.history.callbacks = sorted({*self.history.callbacks, *(type(one).__name__ for one in callbacks)})
         if self.validation_is_due():  # a stop cut it short
@@ -114,7 +121,6 @@ class Loop(Callback):
             raise Stopped(self.stopped_by)
         module.to(self.ranks.device)
         scores = self.validate()
-        self.evaluator = replace(self.evaluator, loaders=None)  # which ends their workers
         listener(module.step, self.add_points(scores | self.effective_ranks))
         return scores
 
@@ -259,7 +265,9 @@ class Loop(Callback):
 
     def validate(self) -> dict[str, float]:
         watch = partial(measuring_ranks, self.module.network, self.effective_ranks)
-        scores = self.module.eval().score("val", replace(self.evaluator, around_first_batch=watch))
+        scores = self.module.eval().score(
+            "val", replace(self.evaluator, around_first_batch=watch, loaders=self.loaders)
+        )
         if not all(map(math.isfinite, scores.values())):
             raise Diverged(f"the validation loss was not finite at step {self.module.step}")
         return scores

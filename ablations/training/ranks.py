@@ -51,6 +51,8 @@ class Ranks:
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", module=r"lightning\.")  # advice on a loop that users cannot change
+        # By torch's defaults, convolutions in fp32 would round to TF32 and matrix products would not.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.settings, self.hardware, self.stop = trainer, hardware, stop
         self.fabric = Fabric(**self.lightning_arguments())
         if hardware.nodes > 1 and isinstance(cluster_environment(hardware), SLURMEnvironment):

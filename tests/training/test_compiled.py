@@ -2,21 +2,24 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.testing import assert_close
 
 import ablations
 from ablations.training.compiled import CompiledLoss
-from ablations.training.loop import Loop
 from tests.commands import only_run, refusal, train
 from tests.models.building import ARM_FILES
-from tests.spectral.building import run_of
+from tests.own.folder import write
+from tests.training.building import killed_at, prepared, weights
 
-CPU = torch.device("cpu")
 SMALL = ("model.depth=1", "model.dim=16", "model.num_heads=1")
 MEAN = ("task=synthetic", "attn=mean", *SMALL)
+WEIGHTED = """
+def loss(model, batch, usual=loss):
+    losses = usual(model, batch)
+    return losses, torch.arange(losses.shape[1]).expand_as(losses) % 3
+"""
 
 
 @pytest.fixture
@@ -51,19 +54,6 @@ def with_backward(change):
     return aot_autograd(fw_compiler=forward, bw_compiler=backward)
 
 
-def prepared(*overrides, stage="finetune", mode=True, device=CPU):
-    run = run_of(*overrides)
-    module = run.task.module(stage)
-    run.task.initialise(module, None, device)
-    checkpointing = run.config.trainer.activation_checkpointing
-    module.prepare(run.task.recipe(stage, 1e-3), activation_checkpointing=checkpointing, compile=mode)
-    return module
-
-
-def weights(out):
-    return load_file(only_run(out) / "model.safetensors")
-
-
 CASES = {
     **{arm: ("task=synthetic", f"attn={arm}") for arm in ARM_FILES if arm != "mixer"},
     "mixer": ("task=synthetic", "attn=mixer", "attn.module=timm.layers.Attention"),
@@ -92,9 +82,7 @@ def test_a_loss_is_one_graph_for_all_its_steps_and_equals_the_eager_one(compile_
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_run_with_dropout_ends_alike_whether_eager_compiled_or_killed(
-    compile_with, tmp_path, monkeypatch, precision
-):
+def test_a_run_with_dropout_ends_alike_whether_eager_compiled_or_killed(compile_with, tmp_path, precision):
     words = (
         *MEAN,
         "model.depth=2",
@@ -104,22 +92,27 @@ def test_a_run_with_dropout_ends_alike_whether_eager_compiled_or_killed(
         f"trainer.precision={precision}",
     )
     train(tmp_path / "eager", *words)
-    graphs, real = compile_with(), Loop.end_step
+    graphs = compile_with()
     train(tmp_path / "unbroken", *words, "trainer.compile=true")
     assert len(graphs) == 1
 
-    def killed(loop, trainer):
-        assert loop.module.step < 2, "killed"
-        real(loop, trainer)
-
-    with monkeypatch.context() as patch, pytest.raises(AssertionError, match="killed"):
-        patch.setattr(Loop, "end_step", killed)
+    with killed_at(3):
         train(tmp_path / "killed", *words, "trainer.compile=true")
     assert list(tmp_path.glob("killed/stages/*/resume.ckpt"))
     train(tmp_path / "killed", *words, "trainer.compile=true")
     assert_close(weights(tmp_path / "killed"), weights(tmp_path / "unbroken"), atol=0, rtol=0)
     assert_close(weights(tmp_path / "unbroken"), weights(tmp_path / "eager"))
     assert only_run(tmp_path / "unbroken").name == only_run(tmp_path / "eager").name
+
+
+def test_a_users_weighted_loss_trains_as_the_eager_one(compile_with, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(WEIGHTED)
+    graphs, words = compile_with(), ("task=own", "own.module=toy", "trainer.accumulate=2")
+    for mode in ("false", "true"):
+        train(tmp_path / mode, *words, f"trainer.compile={mode}")
+    assert len(graphs) == 2  # the model counts its calls, which the first graph took for a constant
+    assert_close(weights(tmp_path / "true"), weights(tmp_path / "false"))
 
 
 def test_a_wrong_gradient_is_refused_even_behind_a_layer_that_starts_at_zero(compile_with):

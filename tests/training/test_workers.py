@@ -1,12 +1,16 @@
-"""Loader workers whose trainer dies."""
+"""Loader workers: those that validation keeps, and those whose trainer dies."""
 
 import errno
+import multiprocessing
 import signal
 import subprocess
 import sys
 
+import pytest
+
+from ablations.training import evaluation
 from ablations.training.workers import report_unless_hung_up
-from tests.commands import ROOT
+from tests.commands import ROOT, train
 
 # A worker hands each tensor over through a socket. The trainer dies at one call of that exchange.
 TRAINER = """
@@ -43,3 +47,16 @@ def test_a_worker_leaves_quietly_when_its_trainer_is_killed_or_ends_in_mid_epoch
 def test_other_faults_of_the_handover_are_still_reported(capsys):
     report_unless_hung_up(OSError, OSError(errno.EMFILE, "Too many open files"), None)
     assert "Too many open files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("task", ["task=synthetic", "pretrain.steps=0"])
+def test_all_validations_of_a_stage_share_their_workers(tmp_path, monkeypatch, task):
+    kept, real = [], evaluation.loader
+
+    def loader(*arguments, persistent):
+        kept.append((made := real(*arguments, persistent)).persistent_workers)
+        return made
+
+    monkeypatch.setattr(evaluation, "loader", loader)
+    train(tmp_path, task, "attn=mean", "model.depth=1", "trainer.workers=1", "trainer.validations=4")
+    assert kept.count(True) == 1 and not multiprocessing.active_children()
