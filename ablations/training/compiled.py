@@ -72,6 +72,7 @@ class CompiledLoss(Callback):
                 raise self.refusal(f"does not compile: {str(error).strip().splitlines()[0]}") from error
             finally:
                 module.compiled = None
+                torch.compiler.reset()  # which frees the memory of CUDA graphs
 
     def adopt(self, compiled: Callable) -> None:
         """Give the module this loss, if it differs from the eager one by no more than rounding would."""
