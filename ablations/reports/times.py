@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from ablations.reports.reading import ReportedRun
-from ablations.store.result import Result
+from ablations.store.result import EAGER, SHARED_GPU, Result
 from ablations.store.study import PlannedRun, Study
 
 UNSTEADY = 1.3  # the slowest seed's step over the fastest's
@@ -53,6 +53,11 @@ def why_apart(rungs: list[list[list[Result]]]) -> str:
         return "the runs were timed on different hardware"
     if len({run.backend for run in every} - {None}) > 1:
         return "the runs were timed on different back ends"
+    modes = {mode for run in every for stage in run.stages for mode in stage.modes or [EAGER]}
+    if any(SHARED_GPU in mode for mode in modes):
+        return "runs were timed side by side on one GPU"
+    if len(modes) > 1:
+        return f"the runs were timed in different modes ({'; '.join(sorted(modes))})"
     if any(is_unsteady(arm) for arms in rungs for arm in arms):
         return f"step times vary by over {UNSTEADY - 1:.0%} among an arm's seeds"
     return "" if all(map(took_turns, rungs)) else "the arms were timed one after another, and not in turns"

@@ -61,6 +61,8 @@ class Run:
     def checked(cls, settings: Settings, hardware: Hardware, group: str = "") -> "Run":
         """Build a run from a command's settings, and trace any mistake in them to its override."""
         config = settings.config
+        if config.trainer.compile == "cuda_graphs" and hardware.accelerator != "gpu":
+            raise InputError("trainer.compile=cuda_graphs needs a GPU. On a CPU, set trainer.compile=true.")
         if config.trainer.accumulate == "auto":  # until the built runs can be measured
             config = with_values(config, {"trainer.accumulate": 1})
         try:

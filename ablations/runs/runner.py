@@ -26,6 +26,7 @@ from ablations.store.manifest import TEST
 from ablations.store.result import MANIFEST, WEIGHTS, Result, Scores, StageResult, read_result
 from ablations.task import Task, load_weights
 from ablations.training.evaluation import Evaluator
+from ablations.training.hardware import determinism
 from ablations.training.loop import Diverged
 from ablations.training.module import StageModule
 from ablations.training.ranks import Ranks
@@ -39,7 +40,7 @@ def execute(run: Run, tags: Tags) -> Result:
 
 def attempt(run: Run, tags: Tags, work: Callable[[Chain, Result], Result]) -> Result:
     """Do the work in the run's folder, unless it has ended before. A failure is saved, and raised."""
-    with stop_flag() as stop:
+    with stop_flag() as stop, determinism(run.config.trainer):
         ranks = Ranks(run.config.trainer, run.hardware, stop)
         backend = run.task.backend(ranks.device)
         # A requeued job continues the fresh start that it has already made.

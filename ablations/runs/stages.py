@@ -139,6 +139,7 @@ class Chain:
                 scores=scores,
                 callbacks=history.callbacks,
                 seconds=history.seconds,
+                modes=history.modes,
                 step_seconds=statistics.median(history.step_seconds),
                 data_wait_seconds=statistics.median(history.wait_seconds) if history.wait_seconds else None,
                 busy_seconds=statistics.median(history.busy_seconds) if history.busy_seconds else None,

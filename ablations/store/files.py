@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+UNSYNCED = ("progress.json",)  # training writes these once a second, and must not wait for the disk
+
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
@@ -13,8 +15,9 @@ def atomically(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{uuid.uuid4().hex[:8]}.draft{path.suffix}")
     try:
         yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
+        if path.name not in UNSYNCED:
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         if error.errno and error.filename in (None, str(draft)):  # a failed write names no file

@@ -14,6 +14,7 @@ WEIGHTS = "model.safetensors"
 MANIFEST = "manifest.json"  # of a stage, written at its first step
 OWN_CODE = "operator"  # the folder with a copy of the user's code
 LEAST_BUSY = 0.8  # of a step. Below it, the card waits for the host
+EAGER, SHARED_GPU = "eager", "on a shared GPU"  # words of a stage's `modes`
 
 Scores = dict[str, float]
 
@@ -37,6 +38,7 @@ class StageResult:
     cause: str = ""
     scores: Scores = field(default_factory=dict)  # on validation
     seconds: float = 0.0
+    modes: list[str] = field(default_factory=list)  # each in which its steps were timed
     step_seconds: float = 0.0
     data_wait_seconds: float | None = None  # for each step. If None, it was counted into the step
     busy_seconds: float | None = None  # of a step, on a card
@@ -155,7 +157,8 @@ class Progress:
 
 def read_progress(folder: Path) -> Progress | None:
     path = folder / "progress.json"
-    return read_record(path, Progress) if path.exists() else None
+    # It is not synced, so a power cut can leave it empty.
+    return read_record(path, Progress) if path.exists() and path.stat().st_size else None
 
 
 def read_result(folder: Path) -> Result | None:

@@ -40,6 +40,11 @@ class GridRun(NamedTuple):
 def make_plan(grid: Grid, find_hardware: Callable[[DictConfig], Hardware]) -> tuple[Plan, list[GridRun]]:
     first, swept = grid.points[0], grid.swept
     stated = plain(first.config.plan)
+    if len({point.config.trainer.compile for point in grid.points}) > 1:
+        raise InputError(
+            "Times in different modes do not compare, so give all arms one value of trainer.compile. "
+            "`arms check --pilot` names the fastest."
+        )
     if stray := [key for key in swept if is_under(key, INCIDENTAL)]:
         raise InputError(
             f"{stray[0]} does not change what a run computes, so it cannot be swept. Give one value."

@@ -9,6 +9,7 @@ from ablations.runs.unfinished import cause_of
 from ablations.store.study import Plan, StepTimes
 from ablations.studies.costs import time_steps
 from ablations.studies.planning import GridRun
+from ablations.training.hardware import determinism
 
 ROUNDS = 5  # where a choice or a multiplier rests on the times
 PLOTTED_ROUNDS = 2  # where only a front does
@@ -38,4 +39,5 @@ def step_seconds(run: Run, stage: str) -> float:
     """The model is built for each turn, since all arms together may not fit the GPU."""
     module = run.task.module(stage)
     run.task.initialise(module, None, torch.device("cuda:0" if run.hardware.accelerator == "gpu" else "cpu"))
-    return time_steps(run, module)[0]
+    with determinism(run.config.trainer):
+        return time_steps(run, module)[0]

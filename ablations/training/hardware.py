@@ -10,6 +10,7 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 from omegaconf import DictConfig
 
 from ablations.errors import InputError
+from ablations.store.result import EAGER, SHARED_GPU
 
 RUNS_PER_GPU = "ATTN_ARMS_RUNS_PER_GPU"  # a variable that the pool sets for its workers
 
@@ -48,17 +49,19 @@ def local_hardware(trainer: DictConfig) -> Hardware:
     return hardware
 
 
-def timing_conditions(trainer: DictConfig) -> dict[str, object]:
-    """What changes a step's time besides the hardware, where it is not the default."""
-    found = {key: trainer.get(key) for key in ("compile", "deterministic")}
-    found["runs_per_gpu"] = (sharing := int(os.environ.get(RUNS_PER_GPU, 1))) > 1 and sharing
-    return {key: value for key, value in found.items() if value}
+def step_mode(trainer: DictConfig) -> str:
+    """What changes a step's time besides the hardware, in words for the record."""
+    mode = {False: EAGER, True: "compiled", "cuda_graphs": "CUDA graphs"}[trainer.compile]
+    is_shared = int(os.environ.get(RUNS_PER_GPU, 1)) > 1
+    return ", ".join(
+        [mode, *["deterministic"] * trainer.get("deterministic", False), *[SHARED_GPU] * is_shared]
+    )
 
 
 @contextmanager
-def deterministic_if(wanted: bool) -> Iterator[None]:
-    """Allow only kernels that repeat exactly, for a block."""
-    if not wanted:
+def determinism(trainer: DictConfig) -> Iterator[None]:
+    """Allow only kernels that repeat exactly for a block, if the settings ask for that."""
+    if not trainer.get("deterministic"):
         yield
         return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -24,6 +24,7 @@ from ablations.training.batches import DIGEST, DIGESTS, Batches, loader
 from ablations.training.compiled import CompiledLoss
 from ablations.training.effective_rank import measuring_ranks
 from ablations.training.evaluation import Evaluator, Loaders
+from ablations.training.hardware import step_mode
 from ablations.training.module import StageModule
 from ablations.training.signals import Stopped
 from ablations.training.stopwatch import BUSY_WINDOW_SECONDS, Stopwatch, busy_share
@@ -43,6 +44,7 @@ class History:
     points: list[Point] = field(default_factory=list)
     code: list[str] = field(default_factory=list)  # each version that has worked on the stage
     callbacks: list[str] = field(default_factory=list)  # likewise, the class of each callback
+    modes: list[str] = field(default_factory=list)  # likewise, each mode of its steps
     step_seconds: list[float] = field(default_factory=list)  # the mean of each logging interval
     wait_seconds: list[float] = field(default_factory=list)  # likewise: for data, and no part of a step
     busy_seconds: list[float] = field(default_factory=list)  # likewise: while a GPU ran a kernel
@@ -126,6 +128,7 @@ class Loop(Callback):
 
     def fit(self, loggers: list[Any]) -> None:
         module, settings, accumulate = self.module, self.settings, self.settings.accumulate
+        self.history.modes = sorted({*self.history.modes, step_mode(settings)})
         make = partial(micro_batch, module.batches, accumulate, self.ranks.rank, self.ranks.size)
         requests = range(module.step * accumulate, module.recipe.steps * accumulate)
         features: dict[str, Any] = {"barebones": True}
