@@ -15,6 +15,7 @@ NAMES = (
     "pretraining",
     "steps",
     "compiled",
+    "verifying",
     "memory",
     "harness",
     "own",

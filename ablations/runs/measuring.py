@@ -109,7 +109,7 @@ class Measurement:
         try:
             with seeded(0), torch.compiler.set_stance("force_eager"):
                 yield
-        except Exception:
+        except (Exception, SystemExit):
             self.measured = False
 
     def note(self, name: str, values: Iterable[float], is_rough: bool = False) -> None:

@@ -41,7 +41,8 @@ class Timings:
 
 
 def timings_file(run: Run, launcher: Launcher) -> Path:
-    identity = [run.folder.name, plain(run.resolved_config.trainer), run.resolved_values.get("ltm.backend")]
+    trainer = run.identity.without_added({"trainer": plain(run.resolved_config.trainer)})["trainer"]
+    identity = [run.folder.name, trainer, run.resolved_values.get("ltm.backend")]
     return run.out / "timings" / f"{fingerprint([*identity, launcher.machine])}.json"
 
 

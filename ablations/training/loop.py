@@ -42,7 +42,7 @@ class History:
     """What a stage has gathered so far. It is saved with the weights, so the two always agree."""
 
     points: list[Point] = field(default_factory=list)
-    code: list[str] = field(default_factory=list)  # each version that has worked on the stage
+    code: list[str] = field(default_factory=list)  # each platform that has worked on the stage
     callbacks: list[str] = field(default_factory=list)  # likewise, the class of each callback
     modes: list[str] = field(default_factory=list)  # likewise, each mode of its steps
     step_seconds: list[float] = field(default_factory=list)  # the mean of each logging interval
