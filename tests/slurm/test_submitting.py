@@ -67,9 +67,7 @@ def test_a_job_array_runs_the_code_and_config_of_its_submission(tmp_path, capsys
 
 
 def python_files(project):
-    return [
-        path for name in ("", "models", "kernels") for path in (project / "ablations" / name).rglob("*.py")
-    ]
+    return [path for name in ("", *LINKED) for path in (project / "ablations" / name).rglob("*.py")]
 
 
 def test_after_ctrl_c_the_same_command_waits_and_submits_only_what_was_lost(tmp_path, monkeypatch, capsys):
