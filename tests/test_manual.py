@@ -1,4 +1,4 @@
-"""The manual's links resolve, and its tutorial runs as it is printed."""
+"""The manual's links resolve, its guides keep their form, and its examples run as they are printed."""
 
 import re
 import shlex
@@ -9,6 +9,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
+import ablations
 from ablations.commands import train as train_command
 from tests.commands import QUICK, ROOT, arms, call, train
 
@@ -16,6 +17,28 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
 SOURCE_FOLDERS = ("ablations", "benchmarks", "conf", "kernels", "models", "sweeps", "tests")
 FEW_RUNS = ("attn=less,mean", "seed=0")
+GUIDE_LIST = (DOCS / "README.md").read_text().partition("## Guides")[2].partition("## Reference")[0]
+GUIDES = [DOCS / name for name in re.findall(r"\(([\w-]+\.md)\)", GUIDE_LIST)]
+MAX_WORDS = 12_000
+PADDED_MODEL = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Bigram(nn.Embedding):
+    def __init__(self):
+        super().__init__(20, 20)
+
+
+def model():
+    return Bigram()
+
+
+def data(split):
+    generator = torch.Generator().manual_seed(len(split))
+    return [torch.randint(20, (12 + index % 9,), generator=generator) for index in range(64)]
+"""
 
 
 def as_html(page):
@@ -46,6 +69,18 @@ def test_links_anchors_and_images_resolve(page):
 
 def test_the_index_lists_every_page():
     assert {page.name for page in DOCS.glob("*.md")} == {"README.md", *links(DOCS / "README.md")}
+
+
+def test_the_readme_and_the_guides_stay_short():
+    assert GUIDES and sum(len(page.read_text().split()) for page in [ROOT / "README.md", *GUIDES]) < MAX_WORDS
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+def test_a_guide_opens_with_a_command_and_its_output(page):
+    opening, block, _ = page.read_text().split("```", 2)
+    language, command, *rest = block.splitlines()
+    assert len(opening.split()) < 40 and language == "console" and command.startswith("$ ")
+    assert any(not line.startswith("$ ") for line in rest)
 
 
 def test_the_pages_that_the_source_names_exist():
@@ -94,6 +129,14 @@ def test_the_tutorial_runs_as_printed(tmp_path, monkeypatch, capsys):
     (table,) = Path("runs/studies").glob("*/paper.md")
     header, _, baseline, *_ = table.read_text().splitlines()
     assert header in page and baseline.startswith("| LESS (ours) |")
+
+
+def test_the_guides_collate_and_loss_train_a_padded_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    section = (DOCS / "own-model.md").read_text().partition("## Padding")[2]
+    collate, loss, *_ = re.findall(r"```python\n(.*?)```", section, re.S)
+    Path("padded_bigram.py").write_text(PADDED_MODEL + collate + loss)
+    assert ablations.train("task=own", "own.module=padded_bigram", *QUICK).metrics["test/loss"] > 0
 
 
 def test_a_run_on_other_data_suggests_a_study_of_its_own_task(tmp_path, capsys):
