@@ -12,9 +12,9 @@ from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
 from ablations.reports.factors import number, varied_keys
 from ablations.reports.findings import Finding, distinct, overrides_of
+from ablations.reports.formats import markdown_text
 from ablations.reports.ladders import UNITS
 from ablations.reports.reading import ReportedRun, Tuning, load_runs, load_tunings
-from ablations.reports.tables import markdown_text
 from ablations.reports.wandb_verdict import Verdict
 from ablations.reports.wording import COSTS, cost_of
 from ablations.runs.wandb_run import wandb_id

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean, median
+from typing import TypeVar
 
 from ablations.config.glossary import Glossary
 from ablations.console import printable
@@ -20,6 +21,9 @@ from ablations.studies.looks import as_far_as_needed
 from ablations.studies.pairing import is_pair
 from ablations.studies.prespecification import prespecified_pairs
 from ablations.studies.statistics import DECIDED, Estimate, Looks, confidence, decide, estimate, no_worse
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 @dataclass(frozen=True)
@@ -276,6 +280,13 @@ def counted_as(cost: str) -> str:
 
 def distinct(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
+
+
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    groups: dict[K, list[V]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 def all_known(answers: Iterable[bool | None]) -> bool | None:

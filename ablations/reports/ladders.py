@@ -1,5 +1,6 @@
 """A ladder's findings taken together: each arm's trend and compute multipliers, in words and in a figure."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,8 @@ from ablations.reports.figures import (
     reference_levels,
 )
 from ablations.reports.findings import Comparison, Finding, distinct
-from ablations.reports.tables import Table, cost_text, tabulate
+from ablations.reports.formats import Table
+from ablations.reports.tables import cost_text, not_counted, result_titles, rows_of
 from ablations.reports.wording import Mark, cost_of, digits_for, headline, listing, method, percent
 from ablations.studies.multipliers import Multiplier, compute_multiplier
 from ablations.studies.statistics import DECIDED, FEWEST_SEEDS, NO_VERDICT, confidence
@@ -171,44 +173,33 @@ def ladder_sentences(ladder: Ladder, mark: Mark = str) -> list[str]:
 
 def tabulate_rungs(ladder: Ladder) -> Table:
     """A ladder's table, in which each arm's rungs stand together."""
-    tables = [tabulate(finding) for finding in ladder.rungs]
-    rows: dict[tuple[bool, str], list[list[str]]] = {}
+    top, rows = ladder.top, defaultdict(list)
     straight = "With two rungs the baseline's curve is a straight line, which can bias a multiplier."
     notes = [straight] if len(ladder.rungs) == 2 and ladder.climbs else []
-    for rung, (finding, table) in enumerate(zip(ladder.rungs, tables, strict=True)):
-        for index, (name, *scores) in enumerate(row[:5] for row in table.rows):
-            is_reference, cells = index >= len(finding.arms), ["", "", ""]
-            if not is_reference:
-                cells[0] = cost_text(finding.arms[index], "train_flops")
-            for place, cost in enumerate(UNITS if name in ladder.climbs and not is_reference else (), 1):
-                found = ladder.multipliers[name, cost][rung]
-                cells[place] = multiplier_text(found)
-                if found.reason:
+    for rung, finding in enumerate(ladder.rungs):
+        digits = digits_for(finding)
+        for row in rows_of(finding):
+            cells = [finding.question.rung or "", *row.cells(digits), cost_text(row.arm, "train_flops")]
+            for cost in UNITS:
+                found = row.arm and row.name in ladder.climbs and ladder.multipliers[row.name, cost][rung]
+                cells.append(multiplier_text(found) if found else "")
+                if found and found.reason:
                     lacks = "has no interval" if found.value else "is lacking"
                     notes.append(f"A multiplier {lacks} where {found.reason}.")
-            rows.setdefault((is_reference, name), []).append([finding.question.rung or "", *scores, *cells])
+            rows[row.key].append(cells)
     lines = []
-    for (is_reference, name), own in sorted(rows.items(), key=lambda item: item[0][0]):
-        if is_reference and all(row[1:] == own[0][1:] for row in own):
-            own = [["", *own[0][1:]]]
-        lines += [["" if index else name, *row] for index, row in enumerate(own)]
-    top, header = ladder.top, tables[-1].header[1:5]
+    for (is_reference, name), rungs in sorted(rows.items(), key=lambda item: item[0][0]):
+        if is_reference and all(cells[1:] == rungs[0][1:] for cells in rungs):
+            rungs = [["", *rungs[0][1:]]]
+        lines += [["" if index else name, *cells] for index, cells in enumerate(rungs)]
     caption = (
         f"{top.ladder_heading and f'{top.ladder_heading}. '}{method(top)} A multiplier is the training cost "
         f"at which {top.baseline} reaches the arm's score, over the arm's own, with a 95% interval: above 1, "
         "the arm is the cheaper way there. Training FLOPs count the forward passes of all steps."
     )
-    return Table(
-        ["Arm", "Rung", *header, "Training FLOPs", *(f"Multiplier, {unit}" for unit in UNITS.values())],
-        lines,
-        caption,
-        [
-            f"{f.question.rung}, {one}"
-            for f, own in zip(ladder.rungs, tables, strict=True)
-            for one in own.absences
-        ],
-        distinct(notes),
-    )
+    costs = ["Training FLOPs", *(f"Multiplier, {unit}" for unit in UNITS.values())]
+    absences = [f"{rung.question.rung}, {one}" for rung in ladder.rungs for one in not_counted(rung)]
+    return Table(["Arm", "Rung", *result_titles(top), *costs], lines, caption, absences, distinct(notes))
 
 
 def tabulate_trends(ladder: Ladder) -> Table:

@@ -5,9 +5,10 @@ from markupsafe import Markup, escape
 
 from ablations.reports import wording
 from ablations.reports.analysis import Analysis
+from ablations.reports.formats import TEXT_COLUMNS
 from ablations.reports.gallery import MOST_DETAILED, Illustrations
 from ablations.reports.ladders import ladder_tables
-from ablations.reports.tables import TEXT_COLUMNS, tabulate
+from ablations.reports.tables import tabulate
 from ablations.reports.tuning import tuning_tables
 from ablations.studies.statistics import estimate
 

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 
 from ablations.errors import InputError
-from ablations.reports import tables
 from ablations.reports.findings import Finding, asked_instead, distinct
-from ablations.reports.tables import LATEX, markdown_text
+from ablations.reports.formats import Table, to_latex, to_markdown, to_sheet
+from ablations.reports.tables import cost_text, rows_of
 from ablations.reports.wording import cost_of, digits_for, interval_level, listing
 from ablations.store.study import Plan
 from ablations.studies.statistics import estimate
@@ -16,109 +15,94 @@ from ablations.studies.statistics import estimate
 KINDS = ("score", "chosen", "difference", "verdict", "seeds")
 USUAL_KINDS = ("score", "chosen")
 
-Row = tuple[str, bool]  # a name, and whether it is a simple reference's
+Key = tuple[bool, str]  # of a row
 
 
 @dataclass(frozen=True)
 class Column:
     group: str
     title: str
-    texts: dict[Row, str]
-    bold: Collection[Row] = ()
-    numbers: dict[str, dict[Row, object]] = field(default_factory=dict)  # a sheet's columns, in its place
-
-    @property
-    def heading(self) -> str:
-        return f"{self.group}: {self.title}" if self.group else self.title
+    texts: dict[Key, str]
+    numbers: dict[str, dict[Key, object]] = field(default_factory=dict)  # a sheet's columns, in its place
+    bold: Collection[Key] = ()
 
 
 def score_column(finding: Finding, title: str) -> Column:
-    metric, digits = finding.question.metric, digits_for(finding)
-    scores = {(arm.label, False): estimate(arm.scores(metric)) for arm in finding.arms}
-    texts = {row: digits.spread(score) for row, score in scores.items()}
-    for arm in finding.arms:
-        if not arm.is_complete(metric):
-            texts[arm.label, False] += f" ({len(arm.scores(metric))}/{len(arm.runs)})"
-    for name, own in finding.references(metric).items():
-        scores[name, True], texts[name, True] = estimate(own), tables.reference_text(own, digits)
-    bold = {(arm.label, False) for arm in finding.leaders if not finding.withheld}
-    numbers: dict[str, dict[Row, object]] = {
-        "mean": {row: score.mean for row, score in scores.items()},
-        "sd": {row: score.deviation for row, score in scores.items()},
-        "seeds": {row: score.n for row, score in scores.items()},
-        "best": {row: row in bold for row in scores},
+    digits, rows = digits_for(finding), rows_of(finding)
+    texts = {row.key: row.score_text(digits) for row in rows}
+    for row in rows:
+        if row.arm and not row.arm.is_complete(finding.question.metric):
+            texts[row.key] += f" ({len(row.scores)}/{len(row.arm.runs)})"
+    bold = {(False, arm.label) for arm in finding.leaders if not finding.withheld}
+    numbers: dict[str, dict[Key, object]] = {
+        "mean": {row.key: estimate(row.scores).mean for row in rows},
+        "sd": {row.key: estimate(row.scores).deviation for row in rows},
+        "seeds": {row.key: len(row.scores) for row in rows},
+        "best": {row.key: row.key in bold for row in rows},
     }
-    return Column(finding.question.group, title, texts, bold, numbers)
+    return Column(finding.question.group, title, texts, numbers, bold)
 
 
 def columns_of(finding: Finding, kind: str) -> list[Column]:
-    group, arms = finding.question.group, {(arm.label, False): arm for arm in finding.arms}
     if kind == "score":
         return [score_column(finding, finding.axis_title.removeprefix("test "))]
     if kind in finding.metrics:
         question = asked_instead(finding.question, kind, finding.glossary)
         return [score_column(replace(finding, question=question), finding.glossary.metric_title(kind))]
+    group, rows = finding.question.group, [row for row in rows_of(finding) if row.arm]
+    arms = {row.key: row.arm for row in rows if row.arm}
     if kind == "chosen":
         return [
-            Column(
-                group,
-                key,
-                {
-                    row: ", ".join(f"{one:.3g}" for one in arm.chosen.get(key, ()))
-                    for row, arm in arms.items()
-                },
-            )
-            for key in distinct(key for arm in finding.arms for key in arm.chosen)
+            Column(group, name, {key: values_text(arm.chosen.get(name, ())) for key, arm in arms.items()})
+            for name in distinct(name for arm in finding.arms for name in arm.chosen)
         ]
     if kind == "seeds":
-        return [
-            Column(
-                group,
-                "Seeds",
-                {row: str(len(arm.scores(finding.question.metric))) for row, arm in arms.items()},
-            )
-        ]
+        return [Column(group, "Seeds", {row.key: str(len(row.scores)) for row in rows})]
     if kind == "verdict":
-        return [Column(group, "Verdict", {row: tables.role(arm, finding) for row, arm in arms.items()})]
+        return [Column(group, "Verdict", {row.key: row.role for row in rows})]
     if kind == "difference":
-        found = {row: tables.difference_of(arm, finding) for row, arm in arms.items()}
-        texts = dict(zip(found, map(digits_for(finding).difference, found.values()), strict=True))
-        ends = {
-            end: {row: getattr(one, end) for row, one in found.items()} for end in ("mean", "low", "high")
-        }
-        return [Column(group, f"Difference [{interval_level(finding)} CI]", texts, numbers=ends)]
-    texts = {row: tables.cost_text(arm, kind) for row, arm in arms.items()}
-    numbers: dict[str, dict[Row, object]] = {"": {row: arm.cost(kind) for row, arm in arms.items()}}
+        digits = digits_for(finding)
+        texts = {row.key: digits.difference(row.difference) for row in rows}
+        ends = {end: {row.key: vars(row.difference)[end] for row in rows} for end in ("mean", "low", "high")}
+        return [Column(group, f"Difference [{interval_level(finding)} CI]", texts, ends)]
+    texts = {key: cost_text(arm, kind) for key, arm in arms.items()}
+    numbers: dict[str, dict[Key, object]] = {"": {key: arm.cost(kind) for key, arm in arms.items()}}
     if any(arm.is_unverified(kind) for arm in finding.arms):
-        numbers["unverified"] = {row: arm.is_unverified(kind) for row, arm in arms.items()}
-    return [Column(group, cost_of(kind).title, texts, numbers=numbers)] if any(texts.values()) else []
+        numbers["unverified"] = {key: arm.is_unverified(kind) for key, arm in arms.items()}
+    return [Column(group, cost_of(kind).title, texts, numbers)] if any(texts.values()) else []
+
+
+def values_text(values: Sequence[float]) -> str:
+    return ", ".join(f"{value:.3g}" for value in values)
+
+
+def scopes(finding: Finding) -> set[str]:
+    """The names by which `--columns` keeps this finding."""
+    return {finding.question.group, finding.question.by, finding.question.rung or ""} - {""}
 
 
 def pick_columns(plan: Plan, findings: list[Finding], names: Sequence[str]) -> list[Column]:
     """The columns of the paper's table. `names` are quantities to show, and groups or rungs to keep."""
     runs = [run for finding in findings for run in finding.finished] if names else []
     costs, metrics = distinct(n for run in runs for n in run.costs), {n for run in runs for n in run.metrics}
-    places = [{f.question.group, f.question.by, f.question.rung or ""} - {""} for f in findings]
     kinds = [name for name in names if name in KINDS or name in costs or name in metrics]
     wanted = [name for name in names if name not in kinds]
-    if unknown := [name for name in wanted if not any(name in own for own in places)]:
-        options = ", ".join([*KINDS, *costs, *distinct(name for own in places for name in sorted(own))])
+    if unknown := [name for name in wanted if not is_column(name, findings)]:
+        options = ", ".join([*KINDS, *costs, *distinct(name for f in findings for name in sorted(scopes(f)))])
         raise InputError(f"There is no column {unknown[0]!r}. Name a metric, or one of: {options}.")
     usual = distinct([*USUAL_KINDS, *[plan.cost or "flops", "step_seconds"] * (plan.choose == "cheapest")])
-    picked = [f for f, own in zip(findings, places, strict=True) if not wanted or own & set(wanted)]
+    picked = [finding for finding in findings if not wanted or scopes(finding) & set(wanted)]
     return [column for finding in picked for kind in kinds or usual for column in columns_of(finding, kind)]
 
 
 def is_column(name: str, findings: list[Finding]) -> bool:
-    places = {own for f in findings for own in (f.question.group, f.question.by, f.question.rung)}
     held = (name in run.costs or name in run.metrics for finding in findings for run in finding.finished)
-    return name in KINDS or name in places or any(held)
+    return name in KINDS or any(name in scopes(finding) for finding in findings) or any(held)
 
 
 def caption_of(findings: list[Finding], columns: list[Column]) -> str:
-    findings = [
-        f for f in findings if any(column.group == f.question.group for column in columns)
-    ] or findings
+    groups = {column.group for column in columns}
+    findings = [finding for finding in findings if finding.question.group in groups] or findings
     directions = distinct(
         f"{f.metric_title} ({'higher' if f.question.direction == 'max' else 'lower'} is better)"
         for f in findings
@@ -141,52 +125,31 @@ def caption_of(findings: list[Finding], columns: list[Column]) -> str:
     return text + (" Not prespecified." if any(f.prespecified is False for f in findings) else "")
 
 
-def to_latex(columns: list[Column], rows: list[Row], caption: str, label: str) -> list[str]:
-    head = [tables.latex_row(["Arm", *(column.title for column in columns)])]
-    if any(column.group for column in columns):
-        names, rules, start = [""], "", 2
-        for group, own in groupby(columns, lambda column: column.group):
-            width = len(list(own))
-            names.append(rf"\multicolumn{{{width}}}{{c}}{{{group.translate(LATEX)}}}")
-            rules, start = rules + rf"\cmidrule(lr){{{start}-{start + width - 1}}}", start + width
-        head = [" & ".join(names) + r" \\", rules, *head]
-    body = []
-    for index, row in enumerate(rows):
-        if index and row[1] != rows[index - 1][1]:
-            body.append(r"\midrule")
-        texts = [(column.texts.get(row, "").translate(LATEX), row in column.bold) for column in columns]
-        cells = [rf"\textbf{{{text}}}" if bold else text for text, bold in texts]
-        body.append(" & ".join([row[0].translate(LATEX), *cells]) + r" \\")
-    return tables.latex_table("l" + "r" * len(columns), head, body, caption, label)
-
-
-def to_markdown(columns: list[Column], rows: list[Row], caption: str) -> str:
-    def cell(column: Column, row: Row) -> str:
-        text = markdown_text(column.texts.get(row, ""))
-        return f"**{text}**" if row in column.bold else text
-
-    body = [[markdown_text(row[0]), *(cell(column, row) for column in columns)] for row in rows]
-    table = tables.markdown_table(["Arm", *(column.heading for column in columns)], body)
-    return f"{table}\n\n**Table.** {markdown_text(caption)}\n"
-
-
-def to_csv(columns: list[Column], rows: list[Row]) -> str:
+def to_csv(columns: list[Column], keys: list[Key]) -> str:
     sheet = [
-        (f"{column.heading} {part}".strip(), values)
+        (f"{column.group and f'{column.group}: '}{column.title} {part}".strip(), values)
         for column in columns
         for part, values in (column.numbers or {"": dict(column.texts)}).items()
     ]
-    header: list[object] = ["arm", *(title for title, _ in sheet)]
-    return tables.to_sheet([header, *([row[0], *(values.get(row) for _, values in sheet)] for row in rows)])
+    rows = ([key[1], *(values.get(key) for _, values in sheet)] for key in keys)
+    return to_sheet([["arm", *(title for title, _ in sheet)], *rows])
 
 
 def paper_files(
     name: str, findings: list[Finding], columns: list[Column], cautions: list[str]
 ) -> dict[str, str]:
-    rows = sorted(dict.fromkeys(row for column in columns for row in column.texts), key=lambda row: row[1])
-    caption, label = caption_of(findings, columns), "tab:" + "-".join(re.findall("[A-Za-z0-9]+", name))
+    keys = sorted(dict.fromkeys(key for column in columns for key in column.texts), key=lambda key: key[0])
+    table = Table(
+        ["Arm", *(column.title for column in columns)],
+        [[key[1], *(column.texts.get(key, "") for column in columns)] for key in keys],
+        caption_of(findings, columns),
+        groups=["", *(column.group for column in columns)],
+        bold={(keys.index(key), x) for x, column in enumerate(columns, 1) for key in column.bold},
+        rule_above=next((y for y, (is_reference, _) in enumerate(keys) if is_reference), 0),
+        label="tab:" + "-".join(re.findall("[A-Za-z0-9]+", name)),
+    )
     return {
-        "paper.tex": tables.latex_file(to_latex(columns, rows, caption, label), cautions),
-        "paper.md": to_markdown(columns, rows, caption),
-        "paper.csv": to_csv(columns, rows),
+        "paper.tex": to_latex([table], cautions),
+        "paper.md": to_markdown([], [table], []),
+        "paper.csv": to_csv(columns, keys),
     }

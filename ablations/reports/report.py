@@ -12,11 +12,12 @@ from ablations.console import console, printable
 from ablations.errors import InputError
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import analyse
+from ablations.reports.formats import to_latex, to_markdown
 from ablations.reports.gallery import illustrate_study, write_figures
 from ablations.reports.ladders import ladder_tables
 from ablations.reports.page import render_page
 from ablations.reports.paper import is_column, paper_files, pick_columns
-from ablations.reports.tables import tabulate, to_csv, to_latex, to_markdown
+from ablations.reports.tables import tabulate, to_csv
 from ablations.reports.terminal import print_report
 from ablations.reports.tuning import tuning_tables
 from ablations.store.files import write_text

@@ -5,8 +5,9 @@ from rich.padding import Padding
 from ablations.console import console, print_columns
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding
+from ablations.reports.formats import TEXT_COLUMNS, Table
 from ablations.reports.ladders import ladder_tables
-from ablations.reports.tables import TEXT_COLUMNS, Table, tabulate
+from ablations.reports.tables import tabulate
 from ablations.reports.tuning import tuning_tables
 from ablations.reports.wording import MOST_EXPLAINED, digits_for, explain, headline
 

@@ -14,8 +14,8 @@ from ablations.console import printable
 from ablations.reports.audit import arm_name
 from ablations.reports.figures import INK, Entries, add_legend, draw_levels, wrap
 from ablations.reports.findings import Arm, Finding, distinct
+from ablations.reports.formats import Table
 from ablations.reports.reading import Tuning
-from ablations.reports.tables import Table
 from ablations.reports.wording import cost_of, counted, listing
 from ablations.store.study import Search
 

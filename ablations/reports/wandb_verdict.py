@@ -1,5 +1,6 @@
 """A study's answer in W&B: one run with the verdicts, the paired differences and the references."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.launchers.queue import read_submissions
-from ablations.reports import tables
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding, analyse
+from ablations.reports.formats import to_markdown
 from ablations.reports.gallery import illustrate_study
+from ablations.reports.tables import rows_of, tabulate
 from ablations.reports.wording import headline
 from ablations.runs.wandb_run import WandbRun, by_step, final_values, study_tags
 from ablations.store.curves import read_curves
@@ -25,7 +27,7 @@ COLUMNS = ["group", "arm", "seeds", "score", "difference", "low", "high", "verdi
 class Verdict:
     def __init__(self, study: Study) -> None:
         self.study, self.analysis = study, Analysis(study, analyse(study))
-        self.rows = [row for finding in self.analysis.findings for row in rows_of(finding)]
+        self.rows = [row for finding in self.analysis.findings for row in logged_rows(finding)]
         # An offline run cannot be changed, so a new answer is a new run.
         self.id = fingerprint([study.folder.name, self.rows])
 
@@ -45,7 +47,7 @@ class Verdict:
 
     def markdown(self, finding: Finding) -> str:
         openings = [*self.analysis.openings(), headline(finding)]
-        return tables.to_markdown(openings, [tables.tabulate(finding)], self.analysis.cautions)
+        return to_markdown(openings, [tabulate(finding)], self.analysis.cautions)
 
     def log(self) -> None:
         study, headlines = self.study, " ".join(map(headline, self.analysis.findings))
@@ -64,15 +66,10 @@ class Verdict:
         run.close(finished=True)
 
 
-def rows_of(finding: Finding) -> list[list[Any]]:
-    rows, (metric, group) = list[list[Any]](), (finding.question.metric, finding.question.group)
-    for arm in finding.arms:
-        score, change = estimate(arm.scores(metric)), tables.difference_of(arm, finding)
-        role = tables.role(arm, finding)
-        rows.append([group, arm.label, score.n, score.mean, change.mean, change.low, change.high, role])
-    for name, scores in finding.references(metric).items():
-        rows.append([group, name, len(scores), estimate(scores).mean, None, None, None, "reference"])
-    return rows
+def logged_rows(finding: Finding) -> Iterator[list[Any]]:
+    for row in rows_of(finding):
+        group, score, change = finding.question.group, estimate(row.scores), row.difference
+        yield [group, row.name, score.n, score.mean, change.mean, change.low, change.high, row.role]
 
 
 def log_study(study: Study) -> None:
