@@ -14,7 +14,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from ablations.config.glossary import Direction
-from ablations.reports.figures import FAINT, INK, Entries, add_legend, wrap
+from ablations.reports.figures import FAINT, INK, Entries, add_legend, finish, wrap
 
 Cell = tuple[str, str]  # row, column
 
@@ -138,10 +138,8 @@ def draw_pareto(
     if any(dot.unverified for dot in dots):
         entries.append((axes.plot([], [], "o", mfc="white", mec=INK, ms=5)[0], "unverified cost"))
     cost_axis(axes, costs, show_cost, log=0 < 5 * min(costs) < max(costs))
-    axes.set(xlabel=cost_title, ylabel=wrap(score_title, 36))
     axes.margins(y=0.12)
-    axes.grid(axis="y")
-    add_legend(axes, entries)
+    finish(axes, entries, xlabel=cost_title, ylabel=wrap(score_title, 36))
     name_dots(axes, dots, front)
 
 
@@ -163,10 +161,8 @@ def name_dots(axes: Axes, dots: Sequence[Dot], front: Sequence[Dot]) -> None:
         half = NAME_SIZE * np.array([0.31 * max(map(len, lines)), 0.62 * len(lines)])
         tried = place + gaps[:, None] * ways + half * np.clip(2 * ways, -1, 1)
         covered = np.clip(half + halves - abs(tried[:, None] - centres), 0, None).prod(2).sum(1)
-        outside = (np.clip(frame[0] - tried + half, 0, None) + np.clip(tried + half - frame[1], 0, None)).sum(
-            1
-        )
-        best = int(np.argmin(covered + 20 * outside + gaps / 20))
+        overhang = np.clip(frame[0] - tried + half, 0, None) + np.clip(tried + half - frame[1], 0, None)
+        best = int(np.argmin(covered + 20 * overhang.sum(1) + gaps / 20))
         centres, halves = np.vstack([centres, tried[best]]), np.vstack([halves, half])
         line = {"arrowstyle": "-", "color": dot.colour, "lw": 0.5, "shrinkA": 0, "shrinkB": 3}
         axes.annotate(

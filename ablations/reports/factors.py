@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from statistics import fmean
 
 from matplotlib.axes import Axes
 
@@ -11,13 +10,14 @@ from ablations.reports import charts
 from ablations.reports.colours import SHIPPED, family_of
 from ablations.reports.figures import (
     Entries,
-    add_legend,
     band_entry,
     draw_band,
     draw_levels,
-    reference_levels,
+    finish,
+    mean_and_std,
+    tick_at,
 )
-from ablations.reports.findings import Arm, Finding, distinct
+from ablations.reports.findings import Arm, Finding, distinct, grouped
 from ablations.reports.wording import cost_of, digits_for
 from ablations.studies.statistics import estimate
 
@@ -34,11 +34,9 @@ def number(text: str | None) -> float | None:
 
 def varied_keys(overrides: Mapping[str, Mapping[str, str]]) -> list[str]:
     """The keys whose overrides differ among the labels, except the key that names the operator."""
-    values, names = defaultdict(set), {family_of(label) for label in overrides}
-    for own in overrides.values():
-        for key, value in own.items():
-            values[key].add(value)
-    return [key for key, own in values.items() if len(own) > 1 and not own <= names | SHIPPED.keys()]
+    names = {family_of(label) for label in overrides} | SHIPPED.keys()
+    by_key = grouped(item for settings in overrides.values() for item in settings.items())
+    return [key for key, values in by_key.items() if len(set(values)) > 1 and not set(values) <= names]
 
 
 def factors_of(finding: Finding) -> list[str]:
@@ -69,13 +67,10 @@ def curves_of(finding: Finding) -> dict[str, dict[float, Arm]]:
 def draw_curve(axes: Axes, finding: Finding) -> None:
     (key,), curves, metric = factors_of(finding), curves_of(finding), finding.question.metric
     entries: Entries = []
-    colours = {
-        name: SHIPPED.get(name, list(own.values())[len(own) // 2].colour) for name, own in curves.items()
-    }
     for name, curve in curves.items():
-        entries.append(
-            (draw_band(axes, {x: arm.scores(metric) for x, arm in curve.items()}, colours[name]), name)
-        )
+        colour = SHIPPED.get(name, list(curve.values())[len(curve) // 2].colour)
+        points = [(x, score) for x, arm in curve.items() for score in arm.scores(metric)]
+        entries.append((draw_band(axes, mean_and_std(points), colour), name))
     on_curves = {arm.label for curve in curves.values() for arm in curve.values()}
     for index, arm in enumerate([arm for arm in finding.arms if arm.label not in on_curves][:MOST_LEVELS]):
         if (score := estimate(arm.scores(metric))).mean is not None:
@@ -83,7 +78,7 @@ def draw_curve(axes: Axes, finding: Finding) -> None:
             dashes = (0, (5, 1.5, *(1, 1.5) * index)) if key in arm.settings else "-"
             axes.axhspan(score.mean - reach, score.mean + reach, color=colour, alpha=0.1, lw=0)
             entries.append((axes.axhline(score.mean, color=colour, lw=1.3, ls=dashes), arm.label))
-    entries += draw_levels(axes, reference_levels(finding), finding.question.sign)
+    entries += draw_levels(axes, finding.reference_means(), finding.question.sign)
     places = sorted({place for curve in curves.values() for place in curve})
     positive = [place for place in places if place > 0]
     if places[0] >= 0 and positive[-1] >= 10 * positive[0]:
@@ -92,12 +87,8 @@ def draw_curve(axes: Axes, finding: Finding) -> None:
         else:
             axes.set_xscale("symlog", linthresh=positive[0], linscale=0.6)
             axes.set_xlim(-0.2 * positive[0], 1.3 * positive[-1])
-    ticks = places[:: math.ceil(len(places) / 10)]
-    axes.set_xticks(ticks, [f"{place:g}" for place in ticks])
-    axes.minorticks_off()
-    axes.set(xlabel=key, ylabel=finding.axis_title)
-    axes.grid(axis="y")
-    add_legend(axes, [*entries, band_entry()])
+    tick_at(axes, places[:: math.ceil(len(places) / 10)])
+    finish(axes, [*entries, band_entry()], xlabel=key, ylabel=finding.axis_title)
 
 
 def grids_of(finding: Finding) -> dict[str, dict[charts.Cell, Arm]]:
@@ -156,17 +147,11 @@ def draw_front(axes: Axes, finding: Finding, cost: str) -> None:
             arm.label: " / ".join(arm.settings[key] for key in keys) for arm in own if arm.label == arm.name
         }
         axes.set_title(f"{name}, by {' / '.join(keys)}")
-    dots = [
-        charts.Dot(
-            names.get(arm.label, arm.label),
-            arm.cost(cost) or 0,
-            fmean(arm.scores(finding.question.metric)),
-            estimate(arm.scores(finding.question.metric)).deviation or 0,
-            arm.colour,
-            arm.is_unverified(cost),
-        )
-        for arm in arms
-    ]
+    dots = []
+    for arm in arms:
+        score, name = estimate(arm.scores(finding.question.metric)), names.get(arm.label, arm.label)
+        point = arm.cost(cost) or 0, score.mean or 0, score.deviation or 0
+        dots.append(charts.Dot(name, *point, arm.colour, arm.is_unverified(cost)))
     title = cost_of(cost).title + (" per sample" if cost in ("flops", "padded_flops") else "")
     charts.draw_pareto(
         axes,

@@ -1,10 +1,12 @@
-"""The report's plots. Each stands alone, so a narrow page can stack them and a paper can take one."""
+"""What all plots share: their style and formats, legends, bands over seeds and reference lines.
+
+Each plot stands alone, so a narrow page can stack them and a paper can take one.
+"""
 
 import io
 import textwrap
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -16,12 +18,9 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
-from ablations.reports.findings import Arm, Finding
-from ablations.reports.reading import CurveName
-from ablations.reports.wording import interval_level
-from ablations.studies.statistics import estimate
+from ablations.reports.findings import grouped
 
 INK, FAINT, MARGIN = "#30363f", "#e6e9ed", "#edf1f6"
 STYLE: Any = {
@@ -51,9 +50,7 @@ SAVING: dict[str, Any] = {  # without dates, so that the same runs give the same
     "png": {"dpi": 200, "pil_kwargs": {"compress_level": 3}},
 }
 WIDTH, HEIGHT = 4.6, 2.6  # inches, before the legend
-MOST_POINTS = 150
 MOST_IN_LEGEND, MOST_BANDS = 16, 8
-MOST_UNFINISHED = 5  # runs of one arm in a plot of curves
 
 Entries = list[tuple[Any, str]]  # of a legend
 
@@ -104,12 +101,9 @@ def wrap(label: str, width: int = 24) -> str:
 
 def shortened(entries: Entries) -> Entries:
     """The names that start with one word share an entry, and what is still too many is counted."""
-    alike = defaultdict(list)
-    for entry in entries:
-        alike[entry[1].partition(" ")[0]].append(entry)
     kept = [
-        (own[len(own) // 2][0], f"{word} … ({len(own)} arms)" if len(own) > 1 else own[0][1])
-        for word, own in alike.items()
+        (alike[len(alike) // 2][0], f"{word} … ({len(alike)} arms)" if len(alike) > 1 else alike[0][1])
+        for word, alike in grouped((entry[1].partition(" ")[0], entry) for entry in entries).items()
     ]
     if len(kept) > MOST_IN_LEGEND:
         kept[MOST_IN_LEGEND - 1 :] = [(Line2D([], [], ls=""), f"{len(kept) - MOST_IN_LEGEND + 1} more")]
@@ -130,6 +124,18 @@ def add_legend(axes: Axes, entries: Entries) -> None:
         figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
 
+def finish(axes: Axes, entries: Entries, **settings: Any) -> None:
+    """Give a plot its grid and legend, and the `settings` of `Axes.set`."""
+    axes.set(**settings)
+    axes.grid(axis="y")
+    add_legend(axes, entries)
+
+
+def tick_at(axes: Axes, values: Sequence[float]) -> None:
+    axes.set_xticks(values, [f"{value:g}" for value in values])
+    axes.minorticks_off()
+
+
 def draw_levels(axes: Axes, levels: Mapping[str, float], sign: int) -> Entries:
     """The simple references as level lines. One that lies far off the axis is only in the legend."""
     low, high = sorted(sign * limit for limit in axes.get_ylim())
@@ -143,152 +149,23 @@ def draw_levels(axes: Axes, levels: Mapping[str, float], sign: int) -> Entries:
     return entries
 
 
-def reference_levels(finding: Finding) -> dict[str, float]:
-    return {name: float(np.mean(own)) for name, own in finding.references(finding.question.metric).items()}
+def mean_and_std(points: ArrayLike) -> np.ndarray:
+    """Each x in rising order, with the mean and standard deviation of its y: [n, 2] -> [3, distinct x]."""
+    x, y = np.reshape(points, (-1, 2)).T
+    x, index, counts = np.unique(x, return_inverse=True, return_counts=True)
+    mean = np.bincount(index, y) / counts
+    variance = np.bincount(index, (y - mean[index]) ** 2) / np.maximum(counts - 1, 1)
+    return np.stack([x, mean, np.sqrt(variance)])
 
 
-def draw_band(axes: Axes, scores: Mapping[float, list[float]], colour: str, banded: bool = True) -> Line2D:
-    """The mean of each place's scores, with one standard deviation on each side."""
-    places = sorted(scores)
-    found = [estimate(scores[place]) for place in places]
-    mean, deviation = np.array([(one.mean, one.deviation or 0) for one in found]).T
+def draw_band(axes: Axes, curve: np.ndarray, colour: str, banded: bool = True, **line: Any) -> Line2D:
+    """A curve from `mean_and_std`, with one standard deviation on each side."""
+    x, mean, std = curve
     if banded:
-        axes.fill_between(places, mean - deviation, mean + deviation, color=colour, alpha=0.15, lw=0)
-    return axes.plot(places, mean, "o-", color=colour, lw=1.5, ms=4)[0]
+        axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.15, lw=0)
+    line = {"marker": "o", "ms": 4} | line
+    return axes.plot(x, mean, color=colour, lw=1.5, **line)[0]
 
 
 def band_entry(meaning: str = "± 1 s.d.") -> tuple[Patch, str]:
     return Patch(color=INK, alpha=0.15, lw=0), meaning
-
-
-def draw_differences(axes: Axes, finding: Finding) -> None:
-    question = finding.question
-    margin = axes.axvspan(-question.margin, question.margin, color=MARGIN, zorder=0)
-    axes.axvline(0, color=finding.arms[0].colour, linewidth=1)
-    for row, comparison in enumerate(finding.comparisons.values()):
-        colour, difference = comparison.arm.colour, comparison.difference
-        dots = comparison.differences(question.metric)
-        axes.plot(dots, row + np.linspace(0.14, 0.32, len(dots)), "o", color=colour, ms=4, alpha=0.55, mew=0)
-        if difference.low is not None and difference.high is not None:
-            axes.plot(
-                [difference.low, difference.high], [row - 0.06] * 2, "|-", color=colour, lw=2, ms=7, mew=1.5
-            )
-        if difference.mean is not None:
-            axes.plot(difference.mean, row - 0.06, "D", color=colour, ms=7, mec="white")
-    rows = len(finding.comparisons)
-    axes.set_yticks(range(rows), [wrap(label) for label in finding.comparisons])
-    axes.set_ylim(rows - 0.45, -0.55)
-    axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
-    axes.use_sticky_edges = False
-    axes.xaxis.set_major_locator(MaxNLocator(5))
-    better = "right" if question.direction == "max" else "left"
-    late = "; not prespecified" if finding.prespecified is False else ""
-    axes.set_xlabel(wrap(f"{finding.axis_title} minus {finding.baseline} ({better} is better{late})", 44))
-    seed = Line2D([], [], ls="", marker="o", color=INK, ms=4, alpha=0.55, mew=0)
-    mean = Line2D([], [], marker="D", color=INK, lw=2, mec="white")
-    add_legend(axes, [(seed, "seed"), (mean, f"mean, {interval_level(finding)} CI"), (margin, "margin")])
-
-
-def draw_scores(axes: Axes, finding: Finding, kind: str, subsets: dict[str, str]) -> None:
-    """Every seed and each arm's mean, on each of `subsets`: {title: metric}."""
-    entries: Entries = []
-    offsets = np.linspace(-0.4, 0.4, len(finding.arms) + 2)[1:-1]
-    for arm, offset in zip(finding.arms, offsets, strict=True):
-        scores = {place + offset: arm.scores(metric) for place, metric in enumerate(subsets.values())}
-        if held := {place: values for place, values in scores.items() if values}:
-            places = np.repeat(list(held), [len(values) for values in held.values()])
-            axes.plot(
-                places, np.concatenate(list(held.values())), "o", color=arm.colour, ms=3.5, alpha=0.4, mew=0
-            )
-            means = [np.mean(values) for values in held.values()]
-            (mark,) = axes.plot(list(held), means, "D", color=arm.colour, ms=6.5, mec="white")
-            entries.append((mark, arm.label))
-    levels: dict[str, dict[int, float]] = {}
-    for place, metric in enumerate(subsets.values()):
-        for name, values in finding.references(metric).items():
-            levels.setdefault(name, {})[place] = float(np.mean(values))
-    for index, (name, level) in enumerate(levels.items()):
-        centres, dashes = np.array(list(level)), (0, (1 + 3 * index, 2))
-        lines = axes.hlines(list(level.values()), centres - 0.4, centres + 0.4, INK, dashes, linewidth=1)
-        entries.append((lines, name))
-    axes.set_xticks(range(len(subsets)), list(subsets))
-    axes.set_xlim(-0.5, len(subsets) - 0.5)
-    axes.set_ylabel(finding.axis_title)
-    axes.set_xlabel(kind)
-    axes.grid(axis="y")
-    add_legend(axes, entries)
-
-
-def average_curve(arm: Arm, name: CurveName) -> np.ndarray:
-    """Steps, and the mean and deviation over the seeds that logged each: [3, points]."""
-    steps, values = np.concatenate(
-        [run.curves[name] for run in arm.finished.values() if name in run.curves]
-    ).T
-    logged, index, counts = np.unique(steps, return_inverse=True, return_counts=True)
-    mean = np.bincount(index, values) / counts
-    deviation = np.sqrt(np.bincount(index, (values - mean[index]) ** 2) / np.maximum(counts - 1, 1))
-    curve = np.stack([logged, mean, deviation])
-    if len(logged) <= MOST_POINTS:
-        return curve
-    starts = np.linspace(0, len(logged), MOST_POINTS + 1).astype(int)
-    return np.add.reduceat(curve, starts[:-1], axis=1) / np.diff(starts)
-
-
-def curve_title(finding: Finding, name: CurveName) -> str:
-    stage, metric = name
-    split = "training" if metric.startswith("train/") else "validation"
-    return f"{finding.glossary.stages.get(stage, stage)}: {split} {finding.glossary.measure_title(metric)}"
-
-
-def draw_curves(axes: Axes, finding: Finding, name: CurveName) -> None:
-    entries: Entries = []
-    for arm in finding.arms:
-        # A mean over runs that end at different steps would jump where one ends.
-        begun = [run.curves[name].T for run in arm.runs.values() if not run.finished and name in run.curves]
-        lines = [axes.plot(*curve, "--", color=arm.colour, lw=1)[0] for curve in begun[:MOST_UNFINISHED]]
-        entries += [(line, f"{arm.label}, unfinished") for line in lines[:1]]
-        if any(name in run.curves for run in arm.finished.values()):
-            steps, mean, deviation = average_curve(arm, name)
-            if len(finding.arms) <= MOST_BANDS:
-                axes.fill_between(
-                    steps, mean - deviation, mean + deviation, color=arm.colour, alpha=0.15, lw=0
-                )
-            marks = "o-" if len(steps) < 12 else "-"
-            (line,) = axes.plot(steps, mean, marks, color=arm.colour, lw=1.5, ms=3)
-            entries.append((line, arm.label))
-    axes.set(title=curve_title(finding, name), xlabel="step")
-    axes.set_ylabel(finding.glossary.axis_title(name[1]).partition(" ")[2])
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    axes.grid(axis="y")
-    add_legend(axes, entries)
-
-
-def draw_gradient_norm(axes: Axes, finding: Finding, name: CurveName, stage: str) -> None:
-    draw_curves(axes, finding, name)
-    axes.set(title=f"{stage}: gradient norm", ylabel="norm, before clipping")
-    axes.set_ylim(bottom=0)
-
-
-def draw_ranks(axes: Axes, finding: Finding, blocks: list[CurveName], stage: str) -> None:
-    """Each block's effective rank at the last validation."""
-    entries: Entries = []
-    for arm in finding.arms:
-        runs = arm.finished.values()
-        ranks = {
-            place: estimate([run.curves[block][-1, 1] for run in runs if block in run.curves])
-            for place, block in enumerate(blocks)
-        }
-        if held := {place: (rank.mean, rank.deviation or 0) for place, rank in ranks.items() if rank.n}:
-            means, deviations = np.array(list(held.values())).T
-            axes.vlines(list(held), means - deviations, means + deviations, arm.colour, alpha=0.4)
-            (line,) = axes.plot(list(held), means, "o-", color=arm.colour, lw=1.5, ms=4)
-            entries.append((line, arm.label))
-    names = [metric.rpartition("/")[2].replace("blocks.", "").split(".") for _, metric in blocks]
-    # The name of a stack stands under its first block.
-    labels = [f"{index}\n{'.'.join(stack)}" if index == "0" else index for *stack, index in names]
-    axes.set_xticks(range(len(blocks)), labels)
-    axes.set(title=f"{stage}: effective rank", xlabel="block", ylabel="rank", xlim=(-0.5, len(blocks) - 0.5))
-    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    axes.grid(axis="y")
-    add_legend(axes, entries)

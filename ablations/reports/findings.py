@@ -250,12 +250,16 @@ class Finding:
 
         All arms hold the same, so they are read from one.
         """
-        scores: dict[str, list[float]] = {}
-        for run in max((arm.finished.values() for arm in self.arms), key=len, default=()):
-            for name, metrics in run.result.baselines.items():
-                if metric in finite(metrics):
-                    scores.setdefault(printable(name), []).append(metrics[metric])
-        return scores
+        runs = max((arm.finished.values() for arm in self.arms), key=len, default=())
+        methods = (method for run in runs for method in run.result.baselines.items())
+        return grouped(
+            (printable(name), scores[metric]) for name, scores in methods if metric in finite(scores)
+        )
+
+    def reference_means(self, metric: str = "") -> dict[str, float]:
+        return {
+            name: fmean(scores) for name, scores in self.references(metric or self.question.metric).items()
+        }
 
     @property
     def plan_error(self) -> str:

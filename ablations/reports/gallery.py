@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from ablations.console import printable
-from ablations.reports import charts, confusion, factors, figures, ladders, overview, series, tuning
+from ablations.reports import charts, factors, figures, ladders, overview, plots, tuning
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding, distinct
 from ablations.reports.reading import CurveName
@@ -80,21 +80,15 @@ class Gallery:
     curves: list[Drawing] = field(default_factory=list)
     inside: list[Drawing] = field(default_factory=list)
     costs: list[Drawing] = field(default_factory=list)
-    series: list[tuple[Drawing, str]] = field(default_factory=list)  # the task's own, with captions
+    series: list[Drawing] = field(default_factory=list)  # the task's
+    captions: list[str] = field(default_factory=list)  # of `series`
     confusion: Drawing | None = None
     predictions: list[Picture] = field(default_factory=list)
 
     @property
     def plots(self) -> list[Drawing]:
         single = filter(None, [self.differences, self.search, self.scores, self.confusion])
-        return [
-            *single,
-            *self.factors,
-            *self.curves,
-            *self.inside,
-            *self.costs,
-            *(one for one, _ in self.series),
-        ]
+        return [*single, *self.factors, *self.curves, *self.inside, *self.costs, *self.series]
 
 
 def telling_curves(finding: Finding) -> list[CurveName]:
@@ -115,9 +109,9 @@ def look_inside(finding: Finding) -> Iterator[Drawing]:
     for stage in distinct(stage for stage, _ in held):
         title = finding.glossary.stages.get(stage, stage)
         if (name := (stage, GRADIENT_NORM)) in held:
-            yield Drawing(f"{title}: gradient norm", figures.draw_gradient_norm, finding, name, title)
+            yield Drawing(f"{title}: gradient norm", plots.draw_gradient_norm, finding, name, title)
         if blocks := [name for name in held if name[0] == stage and name[1].startswith(EFFECTIVE_RANK)]:
-            yield Drawing(f"{title}: effective rank", figures.draw_ranks, finding, blocks, title)
+            yield Drawing(f"{title}: effective rank", plots.draw_ranks, finding, blocks, title)
 
 
 def factor_pictures(finding: Finding) -> Iterator[Drawing]:
@@ -149,6 +143,10 @@ def predictions(finding: Finding) -> list[Picture]:
     return pictures
 
 
+def against(cost: str) -> str:
+    return f"Quality against {cost_of(cost).title}"
+
+
 def illustrate(finding: Finding, detailed: bool, chosen_cost: str | None) -> Gallery:
     """The pictures of one finding.
 
@@ -159,29 +157,29 @@ def illustrate(finding: Finding, detailed: bool, chosen_cost: str | None) -> Gal
         rows = len(finding.comparisons)
         lines = max(figures.wrap(label).count("\n") + 1 for label in finding.comparisons)
         size = figures.WIDTH, 0.7 + rows * (0.55 if rows <= 6 else 0.1 + 0.15 * lines)
-        gallery.differences = Drawing("Paired differences", figures.draw_differences, finding, size=size)
+        gallery.differences = Drawing("Paired differences", plots.draw_differences, finding, size=size)
     if not detailed:
         return gallery
     gallery.factors, gallery.inside = list(factor_pictures(finding)), list(look_inside(finding))
     for name in telling_curves(finding):
-        gallery.curves.append(Drawing(figures.curve_title(finding, name), figures.draw_curves, finding, name))
+        gallery.curves.append(Drawing(plots.curve_title(finding, name), plots.draw_curves, finding, name))
     for cost in distinct([*PLOTTED_COSTS, *filter(None, [chosen_cost])]):
         if arms := factors.costed_arms(finding, cost):
-            title, size = f"Quality against {cost_of(cost).title}", charts.pareto_size(len(arms))
             section = gallery.factors if cost == chosen_cost else gallery.costs
-            section.append(Drawing(title, factors.draw_front, finding, cost, size=size))
+            section.append(
+                Drawing(against(cost), factors.draw_front, finding, cost, size=charts.pareto_size(len(arms)))
+            )
     kind, gallery.subsets = finding.glossary.breakdown(finding.question.metric, finding.metrics)
     if gallery.subsets:
-        gallery.scores = Drawing(f"Scores by {kind}", figures.draw_scores, finding, kind, gallery.subsets)
-    for one in series.offered(finding):
-        gallery.series.append(
-            (Drawing(printable(one.title), series.draw_series, finding, one), printable(one.caption))
-        )
-    classes, pooled = confusion.pooled_confusions(finding)
+        gallery.scores = Drawing(f"Scores by {kind}", plots.draw_scores, finding, kind, gallery.subsets)
+    for title, (*_, series) in plots.series_of(finding.arms).items():
+        gallery.series.append(Drawing(printable(title), plots.draw_series, finding, series))
+        gallery.captions.append(printable(series.caption))
+    classes, pooled = plots.pooled_confusions(finding)
     if pooled:
         size = 1.6 + 2.1 * len(pooled), max(2.5, 0.6 + 0.12 * len(classes))
         gallery.confusion = Drawing(
-            "Confusion matrices", confusion.draw_confusions, classes, pooled, size=size, panels=len(pooled)
+            "Confusion matrices", plots.draw_confusions, classes, pooled, size=size, panels=len(pooled)
         )
     gallery.predictions = predictions(finding)
     return gallery
@@ -217,9 +215,7 @@ def illustrate_study(analysis: Analysis) -> Illustrations:
         found.galleries[finding.question.group].search = Drawing("Tuning", tuning.draw_search, finding)
     for ladder in analysis.ladders:
         found.ladders[ladder.top.ladder_heading] = [
-            Drawing(
-                f"Quality against {cost_of(cost).title}", ladders.draw_ladder, ladder, cost, size=(4.8, 3.1)
-            )
+            Drawing(against(cost), ladders.draw_ladder, ladder, cost, size=(4.8, 3.1))
             for cost in ladders.UNITS
             if ladders.scores_by_cost(ladder, cost)
         ]
@@ -245,5 +241,5 @@ def write_figures(folder: Path, pictures: Illustrations, earlier: list[str]) -> 
         path.unlink()
     for name, picture in pictures.by_file_name().items():
         for kind in ("pdf", "png"):
-            with atomically(folder / f"{name}.{kind}") as draft:
-                draft.write_bytes(getattr(picture.plot, kind))
+            with atomically(folder / f"{name}.{kind}") as temporary:
+                temporary.write_bytes(getattr(picture.plot, kind))

@@ -11,13 +11,14 @@ from matplotlib.axes import Axes
 from ablations.reports.charts import cost_axis
 from ablations.reports.figures import (
     MOST_BANDS,
-    add_legend,
+    Entries,
     band_entry,
     draw_band,
     draw_levels,
-    reference_levels,
+    finish,
+    mean_and_std,
 )
-from ablations.reports.findings import Comparison, Finding, distinct
+from ablations.reports.findings import Comparison, Finding, distinct, grouped
 from ablations.reports.formats import Table
 from ablations.reports.tables import cost_text, not_counted, result_titles, rows_of
 from ablations.reports.wording import Mark, cost_of, digits_for, headline, listing, method, percent
@@ -245,27 +246,27 @@ def multiplier_entries(ladder: Ladder) -> list[dict[str, Any]]:
     ]
 
 
-def scores_by_cost(ladder: Ladder, cost: str) -> dict[str, dict[float, list[float]]]:
-    """For each arm, its scores at the cost of each rung."""
-    found: dict[str, dict[float, list[float]]] = {}
-    for finding in [] if ladder.top.why_withheld(cost) else ladder.rungs:
-        for arm in finding.arms:
-            if (own := arm.cost(cost)) and (scores := arm.scores(finding.question.metric)):
-                found.setdefault(arm.label, {})[own] = scores
-    return found
+def scores_by_cost(ladder: Ladder, cost: str) -> dict[str, list[tuple[float, float]]]:
+    """For each arm, each of its scores with the cost of its rung."""
+    return grouped(
+        (arm.label, (spent, score))
+        for finding in ladder.rungs
+        for arm in finding.arms
+        if not finding.why_withheld(cost) and (spent := arm.cost(cost))
+        for score in arm.scores(finding.question.metric)
+    )
 
 
 def draw_ladder(axes: Axes, ladder: Ladder, cost: str) -> None:
     top, lines = ladder.top, scores_by_cost(ladder, cost)
-    arms, entries = [arm for finding in ladder.rungs for arm in finding.arms], []
-    for label, scores in lines.items():
-        own = [arm for arm in arms if arm.label == label]
-        line = draw_band(axes, scores, own[0].colour, len(lines) <= MOST_BANDS)
-        if unverified := any(arm.is_unverified(cost) for arm in own):
+    arms = grouped((arm.label, arm) for finding in ladder.rungs for arm in finding.arms)
+    banded, entries = len(lines) <= MOST_BANDS, Entries()
+    for label, points in lines.items():
+        line = draw_band(axes, mean_and_std(points), arms[label][0].colour, banded)
+        if unverified := any(arm.is_unverified(cost) for arm in arms[label]):
             line.set_markerfacecolor("white")
         entries.append((line, f"{label} (unverified)" if unverified else label))
-    entries += draw_levels(axes, reference_levels(ladder.reached), top.question.sign)
-    cost_axis(axes, [place for scores in lines.values() for place in scores], cost_of(cost).show, log=True)
-    axes.set(title=top.ladder_heading, xlabel=cost_of(cost).title, ylabel=top.axis_title)
-    axes.grid(axis="y")
-    add_legend(axes, entries + [band_entry()] * (len(lines) <= MOST_BANDS))
+    entries += draw_levels(axes, ladder.reached.reference_means(), top.question.sign)
+    entries += [band_entry()] * banded
+    cost_axis(axes, [spent for points in lines.values() for spent, _ in points], cost_of(cost).show, log=True)
+    finish(axes, entries, title=top.ladder_heading, xlabel=cost_of(cost).title, ylabel=top.axis_title)

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
-from ablations.reports.figures import INK, Entries, add_legend, band_entry, wrap
+from ablations.reports.figures import INK, Entries, band_entry, finish, tick_at, wrap
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.wording import COSTS, digits_for
 from ablations.store.study import Study
@@ -49,8 +49,7 @@ def draw_panel(axes: Axes, finding: Finding, labels: list[str]) -> None:
             color=VERDICT_COLOURS.get(verdict, INK),
             weight="bold" if verdict in VERDICT_COLOURS else "normal",
         )
-    for name, scores in list(finding.references(metric).items())[:1]:
-        level = float(np.mean(scores))
+    for name, level in list(finding.reference_means().items())[:1]:
         axes.axvline(level, color=INK, lw=0.8, ls=(0, (2, 2)))
         axes.annotate(name, (level, -0.62), (3, 0), textcoords="offset points", va="center", fontsize=8)
     meaning = finding.glossary.groups.get(finding.heading)
@@ -95,12 +94,10 @@ def draw_trend(axes: Axes, findings: list[Finding], key: str, places: list[float
             unverified = cost and any(arm.is_unverified(cost) for arm in arms.values())
             entries.append((line, f"{label} (unverified)" if unverified else label))
     axes.set_xscale("log")
-    axes.set_xticks(places, [f"{place:g}" for place in places])
     if cost:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: COSTS[cost].show(value)))
-    axes.minorticks_off()
-    axes.set(xlabel=key, ylabel=COSTS[cost].title if cost else findings[0].axis_title)
-    axes.grid(axis="y")
-    add_legend(axes, [*entries, band_entry("range of seeds")])
+    tick_at(axes, places)
+    title = COSTS[cost].title if cost else findings[0].axis_title
+    finish(axes, [*entries, band_entry("range of seeds")], xlabel=key, ylabel=title)

@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator
 
 from ablations.console import printable
 from ablations.reports.audit import arm_name
-from ablations.reports.figures import INK, Entries, add_legend, draw_levels, wrap
+from ablations.reports.figures import INK, Entries, draw_levels, finish, wrap
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.formats import Table
 from ablations.reports.reading import Tuning
@@ -186,10 +186,8 @@ def draw_search(axes: Axes, finding: Finding) -> None:
     entries += draw_levels(axes, fullest.references, sign)
     entries += [(Line2D([], [], ls="", marker=marker, color=INK), name) for name, marker in marks.items()]
     axes.set(xscale="log", title=wrap(finding.heading, 44), xlabel=fullest.key)
-    axes.set_ylabel(finding.glossary.axis_title(fullest.search.metric))
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.minorticks_off()
-    axes.grid(axis="y")
-    add_legend(axes, entries)
+    finish(axes, entries, ylabel=finding.glossary.axis_title(fullest.search.metric))
