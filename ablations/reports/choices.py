@@ -8,7 +8,7 @@ from typing import Any
 
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.tables import cost_text
-from ablations.reports.wording import Mark, cost_of, listing
+from ablations.reports.wording import Mark, cost_of, if_late, listing, to_be
 from ablations.store.study import Study
 from ablations.studies.statistics import FEWEST_SEEDS, MOST_SEEDS, NO_VERDICT, seeds_needed
 
@@ -36,17 +36,16 @@ class Choice:
             if comparison.verdict in NO_VERDICT:
                 return f"its verdict is '{comparison.verdict}'"
             return f"its interval against {finding.baseline} reaches past the margin"
-        for rival in (one for one in finding.arms if one is not arm):
+        rivals = [one for one in finding.arms if one is not arm]
+        for rival in rivals:
             if gate := finding.compare(rival, arm).withheld:
                 return f"its comparison with {rival.label} is {gate.verdict}"
             if not rival.is_complete(finding.question.metric):
                 return f"{rival.label} is incomplete"
         if self.rule == "best":
-            verdicts = {
-                one.label: finding.compare(one, arm).verdict for one in finding.arms if one is not arm
-            }
+            verdicts = {one.label: finding.compare(one, arm).verdict for one in rivals}
             if ahead := [label for label, verdict in verdicts.items() if verdict == "better"]:
-                return f"{listing(ahead)} {'is' if len(ahead) == 1 else 'are'} better there"
+                return f"{listing(ahead)} {to_be(ahead)} better there"
             if set(verdicts.values()) == {"too few seeds"}:
                 return "there are too few seeds"
         return ""
@@ -61,10 +60,8 @@ class Choice:
         if self.arm is None:
             return ""
         # A search's value takes the place of the one that it began with.
-        values = self.arm.overrides | {
-            key: repr(own[0]) for key, own in self.arm.chosen.items() if len(own) == 1
-        }
-        return shlex.join(f"{key}={value}" for key, value in values.items())
+        tuned = {key: repr(values[0]) for key, values in self.arm.chosen.items() if len(values) == 1}
+        return shlex.join(f"{key}={value}" for key, value in (self.arm.overrides | tuned).items())
 
 
 def on_validation(finding: Finding, metric: str, seeds: list[int]) -> Finding:
@@ -84,9 +81,8 @@ def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
     complete = [arm for arm in validated.arms if arm.is_complete(metric)]
     costs = {arm.label: own for arm in complete if (own := arm.cost(cost)) is not None}
     eligible = {arm.label for arm in complete} if rule == "best" else costs.keys()
-    choice = replace(
-        choice, metric=metric, left_out=[tested[label] for label in tested if label not in eligible]
-    )
+    left_out = [arm for arm in finding.arms if arm.label not in eligible]
+    choice = replace(choice, metric=metric, left_out=left_out)
     if not complete:
         return replace(choice, reason="no arm has finished all of its runs")
     if rule == "best":
@@ -110,12 +106,8 @@ def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
     for label in (label for label, own in costs.items() if own < costs[cheapest.label]):
         difference = comparisons[label].difference
         if difference.n and (room := question.margin + question.sign * (difference.mean or 0)) > 0:
-            spread = difference.deviation
-            needed = (
-                seeds_needed(room, spread, validated.family)
-                if spread and difference.n >= FEWEST_SEEDS
-                else FEWEST_SEEDS
-            )
+            std = difference.deviation if difference.n >= FEWEST_SEEDS else None
+            needed = seeds_needed(room, std, validated.family) if std else FEWEST_SEEDS
             undecided[label] = needed and max(needed, difference.n + 1)
     return replace(choice, arm=tested[cheapest.label], undecided=undecided)
 
@@ -135,13 +127,12 @@ def choices_of(study: Study, findings: list[Finding]) -> list[Choice]:
 
 def costs_beside(arm: Arm, finding: Finding, cost: str) -> str:
     """The cost that chose the arm and its measured step time, each against the baseline's."""
-    baseline, parts = finding.arms[0], []
-    for name in distinct([cost, "step_seconds"]):
-        if (ours := cost_text(arm, name)) and (theirs := cost_text(baseline, name)):
-            parts += (
-                [] if finding.why_withheld(name) else [f"{cost_of(name).title}: {ours} against {theirs}."]
-            )
-    return " ".join(parts)
+    return " ".join(
+        f"{cost_of(name).title}: {ours} against {theirs}."
+        for name in distinct([cost, "step_seconds"])
+        if not finding.why_withheld(name)
+        if (ours := cost_text(arm, name)) and (theirs := cost_text(finding.arms[0], name))
+    )
 
 
 def merit(choice: Choice, arm: Arm, mark: Mark) -> str:
@@ -160,7 +151,7 @@ def choice_sentence(choice: Choice, mark: Mark = str) -> str:
     if arm is None:
         return f"{lead}There is no choice, since {choice.reason}."
     name, why = mark(arm.label) + (choice.overrides and f" ({choice.overrides})"), merit(choice, arm, mark)
-    late = " (not prespecified)" if finding.prespecified is False else ""
+    late = if_late(finding)
     if objection := choice.objection:
         return f"{lead}Validation picks {name}: {why}; but test does not confirm it, since {objection}{late}."
     if choice.rule == "cheapest" and arm.label == finding.baseline:
@@ -186,9 +177,8 @@ def choice_remarks(choice: Choice, mark: Mark = str) -> str:
         )
     if choice.left_out:
         lack = "a run" if choice.rule == "best" else "a run or that cost"
-        remarks.append(
-            f"Left out, for want of {lack}: {listing(mark(one.label) for one in choice.left_out)}."
-        )
+        names = listing(mark(one.label) for one in choice.left_out)
+        remarks.append(f"Left out, for want of {lack}: {names}.")
     return " ".join([*[f"{finding.heading}:"] * bool(remarks and finding.heading), *remarks])
 
 

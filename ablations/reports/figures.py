@@ -158,13 +158,14 @@ def mean_and_std(points: ArrayLike) -> np.ndarray:
     return np.stack([x, mean, np.sqrt(variance)])
 
 
-def draw_band(axes: Axes, curve: np.ndarray, colour: str, banded: bool = True, **line: Any) -> Line2D:
+def draw_band(
+    axes: Axes, curve: np.ndarray, colour: str, banded: bool = True, marker: str = "o", ms: float = 4
+) -> Line2D:
     """A curve from `mean_and_std`, with one standard deviation on each side."""
     x, mean, std = curve
     if banded:
         axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.15, lw=0)
-    line = {"marker": "o", "ms": 4} | line
-    return axes.plot(x, mean, color=colour, lw=1.5, **line)[0]
+    return axes.plot(x, mean, color=colour, lw=1.5, marker=marker, ms=ms)[0]
 
 
 def band_entry(meaning: str = "± 1 s.d.") -> tuple[Patch, str]:

@@ -146,9 +146,8 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        return (
-            self.withheld.verdict if self.withheld else decide(self.difference, self.planned, self.question)
-        )
+        gate = self.withheld
+        return gate.verdict if gate else decide(self.difference, self.planned, self.question)
 
     @property
     def no_worse(self) -> bool:
@@ -177,6 +176,11 @@ class Finding:
 
     def compare(self, arm: Arm, other: Arm) -> Comparison:
         return Comparison(arm, other, self.question, self.family, self.looks, self.study, self.as_planned)
+
+    @property
+    def where(self) -> str:
+        """The words that name its group after an arm or a verb."""
+        return self.heading and f" on {self.heading}"
 
     def why_withheld(self, cost: str) -> str:
         """Why this cost may enter no front, multiplier or choice."""
@@ -220,14 +224,8 @@ class Finding:
         metric = self.question.metric
         chosen_by = [stage.chosen_by for run in self.finished[:1] for stage in run.result.stages[-1:]]
         nearest = [f"{one.rpartition('/')[0]}/{metric.rpartition('/')[2]}" for one in chosen_by]
-        return next(
-            (
-                one
-                for one in [re.sub("^test/", "val/", metric), *nearest]
-                if one.startswith("val/") and one in self.metrics
-            ),
-            None,
-        )
+        candidates = [re.sub("^test/", "val/", metric), *nearest]
+        return next((one for one in candidates if one.startswith("val/") and one in self.metrics), None)
 
     @property
     def axis_title(self) -> str:
@@ -246,10 +244,7 @@ class Finding:
         return all_known(comparison.prespecified for comparison in self.comparisons.values())
 
     def references(self, metric: str) -> dict[str, list[float]]:
-        """Each simple method's scores, one for each seed.
-
-        All arms hold the same, so they are read from one.
-        """
+        """Each simple method's score at each seed. All arms hold the same, so they are read from one."""
         runs = max((arm.finished.values() for arm in self.arms), key=len, default=())
         methods = (method for run in runs for method in run.result.baselines.items())
         return grouped(
@@ -264,12 +259,10 @@ class Finding:
     @property
     def plan_error(self) -> str:
         """What the plan asks for that the runs cannot answer."""
-        where = f" on {self.heading}" if self.heading else ""
+        where, baseline = self.where, self.baseline
         if len(self.arms) > 1 and not self.comparisons:
             labels = ", ".join(arm.label for arm in self.arms)
-            return (
-                f"The plan's baseline '{self.baseline}' is not among the arms{where}. Name one of: {labels}."
-            )
+            return f"The plan's baseline '{baseline}' is not among the arms{where}. Name one of: {labels}."
         if self.finished and self.question.metric not in self.metrics:
             choices = ", ".join(metric for metric in self.metrics if self.glossary.measure(metric))
             advice = f"Name one of: {choices}." if choices else "They hold no metric at all."
@@ -330,6 +323,11 @@ def renamed(labels: dict[str, str], names: Mapping[str, str]) -> dict[str, str]:
     return shown
 
 
+def heading_without_rung(study: Study, question: Question) -> str:
+    heading = study.heading(question.group)
+    return heading.removesuffix(question.rung).removesuffix("rung=").rstrip() if question.rung else heading
+
+
 def analyse(
     study: Study,
     metric: str | None = None,
@@ -345,11 +343,7 @@ def analyse(
     labels = told_apart(run.label for run in study.runs)
     shown, baseline = renamed(labels, names or {}), baseline or study.plan.baseline
     bys, rungs = told_apart(one.by for one in questions), told_apart(one.rung or "" for one in questions)
-    stated = {one.by: study.heading(one.group) for one in questions if not one.rung} | {
-        one.by: study.heading(one.group).removesuffix(one.rung).removesuffix("rung=").rstrip()
-        for one in questions
-        if one.rung
-    }
+    stated = {one.by: heading_without_rung(study, one) for one in questions}
     headings = told_apart(stated.values())
     runs, tunings = with_step_times(study, load_runs(study)), load_tunings(study)
     groups = as_far_as_needed(study).arms()

@@ -87,8 +87,7 @@ class Ladder:
 
 def ladders_of(findings: list[Finding]) -> list[Ladder]:
     """The study's ladders: one for each value of `plan.by`."""
-    groups = distinct(finding.question.by for finding in findings if finding.question.rung)
-    ladders = [[finding for finding in findings if finding.question.by == by] for by in groups]
+    ladders = grouped((one.question.by, one) for one in findings if one.question.rung).values()
     family = sum(len(rungs[-1].comparisons) for rungs in ladders)
     return [Ladder(rungs, family) for rungs in ladders]
 
@@ -145,17 +144,12 @@ def cost_clause(ladder: Ladder, label: str, mark: Mark) -> str:
 
 def ladder_sentences(ladder: Ladder, mark: Mark = str) -> list[str]:
     """A sentence for each arm: its verdicts, their trend and its multiplier."""
-    if (
-        not ladder.climbs
-        or any(f.plan_error for f in ladder.rungs)
-        or not any(f.finished for f in ladder.rungs)
-    ):
-        return [headline(next((f for f in ladder.rungs if f.plan_error), ladder.top), mark)]
+    faulty = [rung for rung in ladder.rungs if rung.plan_error]
+    if faulty or not ladder.climbs or not ladder.reached.finished:
+        return [headline(faulty[0] if faulty else ladder.top, mark)]
     lead, sentences = ladder.top.ladder_heading and f"{ladder.top.ladder_heading}: ", []
     for label, climb in ladder.climbs.items():
-        rungs: dict[str, list[str | None]] = {}
-        for one in climb:
-            rungs.setdefault(RELATIONS[one.verdict], []).append(one.question.rung)
+        rungs = grouped((RELATIONS[one.verdict], one.question.rung) for one in climb)
         every = "every rung" if climb[0].verdict in DECIDED else "any rung"
         claims = [
             f"{relation} {'it' if index else mark(ladder.top.baseline)} "

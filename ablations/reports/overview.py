@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from ablations.reports.figures import INK, Entries, band_entry, finish, tick_at, wrap
 from ablations.reports.findings import Arm, Finding, distinct
-from ablations.reports.wording import COSTS, digits_for
+from ablations.reports.wording import COSTS, digits_for, if_late
 from ablations.store.study import Study
 
 MOST_PANELS, MOST_ARMS = 4, 12
@@ -53,9 +53,8 @@ def draw_panel(axes: Axes, finding: Finding, labels: list[str]) -> None:
         axes.axvline(level, color=INK, lw=0.8, ls=(0, (2, 2)))
         axes.annotate(name, (level, -0.62), (3, 0), textcoords="offset points", va="center", fontsize=8)
     meaning = finding.glossary.groups.get(finding.heading)
-    late = " (not prespecified)" if finding.prespecified is False else ""
     axes.set_title("\n".join(filter(None, [wrap(finding.heading, 28), meaning and f"({meaning})"])))
-    axes.set(xlabel=wrap(f"{finding.axis_title}{late}", 30), ylim=(len(labels) - 0.45, -0.85))
+    axes.set(xlabel=wrap(finding.axis_title + if_late(finding), 30), ylim=(len(labels) - 0.45, -0.85))
     axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
     axes.tick_params(axis="y", length=0, labelsize=10)
 

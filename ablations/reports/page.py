@@ -5,6 +5,7 @@ from markupsafe import Markup, escape
 
 from ablations.reports import wording
 from ablations.reports.analysis import Analysis
+from ablations.reports.findings import distinct, grouped
 from ablations.reports.formats import TEXT_COLUMNS
 from ablations.reports.gallery import MOST_DETAILED, Illustrations
 from ablations.reports.ladders import ladder_tables
@@ -12,9 +13,8 @@ from ablations.reports.tables import tabulate
 from ablations.reports.tuning import tuning_tables
 from ablations.studies.statistics import estimate
 
-MARK = (
-    "\x02{}\x03".format
-)  # names hold no control characters, so two of them can mark where one starts and ends
+# Names hold no control characters, so two of them can mark where one starts and ends.
+MARK = "\x02{}\x03".format
 
 
 def emphasised(sentence: str) -> Markup:
@@ -25,10 +25,9 @@ def render_page(analysis: Analysis, pictures: Illustrations) -> str:
     findings = analysis.findings
     headlines = [] if analysis.ladders else [wording.headline(finding, MARK) for finding in findings]
     openings = analysis.openings(MARK)
-    environments: dict[str, dict[str, None]] = {}
-    for run in (run for finding in findings for run in finding.finished):
-        for name, text in run.environment.items():
-            environments.setdefault(name, {})[text] = None
+    environments = grouped(
+        fact for one in findings for run in one.finished for fact in run.environment.items()
+    )
     runs = {run.folder: run for finding in findings for arm in finding.arms for run in arm.runs.values()}
     templates = Environment(
         loader=PackageLoader("ablations.reports"),
@@ -48,7 +47,7 @@ def render_page(analysis: Analysis, pictures: Illustrations) -> str:
         runs=list(runs.values()),
         verification=analysis.verification,
         cautions=analysis.cautions,
-        environments=environments,
+        environments={name: distinct(texts) for name, texts in environments.items()},
         wording=wording,
         ladder_tables=ladder_tables,
         tuning_tables=tuning_tables(findings),

@@ -28,9 +28,7 @@ class ReportedRun:
     status: str
     cause: str = ""
     log: str = ""
-    result: Result = field(
-        default_factory=lambda: Result(status="failed", metrics={})
-    )  # empty unless finished
+    result: Result = field(default_factory=lambda: Result(status="failed", metrics={}))  # if unfinished
     curves: dict[CurveName, np.ndarray] = field(default_factory=dict)  # [points, 2]: step, value
     curves_problem: str = ""
 
@@ -50,20 +48,18 @@ class ReportedRun:
 
     @cached_property
     def environment(self) -> dict[str, str]:
-        hardware, git = self.result.provenance.hardware, self.result.provenance.git
+        result, provenance = self.result, self.result.provenance
+        git, operator = provenance.git, result.fingerprints.operator
         edits = " with uncommitted changes" if git.diff else ""
+        hardware = (f"{v}" if key == "device" else f"{key}: {v}" for key, v in provenance.hardware.items())
+        backends = {name for stage in result.stages for name in stage.attention_backends}
         described = {
-            "Hardware": ", ".join(
-                f"{v}" if key == "device" else f"{key}: {v}" for key, v in hardware.items()
-            ),
-            "Kernel back end": self.result.backend,
-            "Attention back end": ", ".join(
-                sorted({n for s in self.result.stages for n in s.attention_backends})
-            ),
-            "Own operator": self.result.fingerprints.operator
-            and f"{self.result.arm} {self.result.fingerprints.operator}",
+            "Hardware": ", ".join(hardware),
+            "Kernel back end": result.backend,
+            "Attention back end": ", ".join(sorted(backends)),
+            "Custom operator": operator and f"{result.arm} {operator}",
             "Commit": git.commit and git.commit[:12] + edits,
-            "Versions": ", ".join(map(" ".join, self.result.provenance.versions.items())),
+            "Versions": ", ".join(map(" ".join, provenance.versions.items())),
         }
         return {name: printable(text) for name, text in described.items() if text}
 

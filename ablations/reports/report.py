@@ -49,10 +49,8 @@ def drawn_before(study: Study) -> list[str]:
 def kept_style(study: Study) -> Style:
     if not (path := study.folder / "paper.json").exists():
         return Style()
-    style, labels = (
-        read_record(path, Style, "Delete it, and name them again."),
-        {run.label for run in study.runs},
-    )
+    style = read_record(path, Style, "Delete it, and name them again.")
+    labels = {run.label for run in study.runs}
     return Style({label: name for label, name in style.names.items() if label in labels}, style.columns)
 
 
@@ -130,7 +128,5 @@ def draw_figures(
     study: Study, metric: str | None, baseline: str | None, rename: Mapping[str, str] | None
 ) -> dict[str, Figure]:
     """The report's plots, by their names in `figures/`."""
-    pictures = illustrate_study(
-        analysis_of(study, metric, baseline, kept_style(study).names | dict(rename or {}))
-    )
-    return {name: picture.figure() for name, picture in pictures.by_file_name().items()}
+    analysis = analysis_of(study, metric, baseline, kept_style(study).names | dict(rename or {}))
+    return {name: picture.figure() for name, picture in illustrate_study(analysis).by_file_name().items()}

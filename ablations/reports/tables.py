@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ablations.reports.findings import Arm, Comparison, Finding
+from ablations.reports.findings import Arm, Comparison, Finding, grouped
 from ablations.reports.formats import Table, to_sheet
 from ablations.reports.wording import (
     COSTS,
@@ -64,14 +64,13 @@ def result_titles(finding: Finding) -> list[str]:
 
 
 def absences(arm: Arm, finding: Finding) -> list[str]:
-    metric = finding.question.metric
-    seeds: dict[str, list[int]] = {}
+    metric, causes = finding.question.metric, []
     for seed, run in arm.runs.items():
         if not run.finished:
-            seeds.setdefault(f"{run.status} ({run.cause})" if run.cause else run.status, []).append(seed)
+            causes.append((f"{run.status} ({run.cause})" if run.cause else run.status, seed))
         elif metric not in run.metrics and metric in finding.metrics:
-            seeds.setdefault(f"finished without a finite {metric}", []).append(seed)
-    return [f"{name_seeds(affected)}: {reason}" for reason, affected in seeds.items()]
+            causes.append((f"finished without a finite {metric}", seed))
+    return [f"{name_seeds(seeds)}: {cause}" for cause, seeds in grouped(causes).items()]
 
 
 def not_counted(finding: Finding) -> list[str]:

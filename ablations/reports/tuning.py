@@ -1,8 +1,6 @@
-"""How each arm was tuned: what `plan.tune` tried and chose, and what a reader must know of it."""
+"""How each arm was tuned: what `plan.tune` tried and chose, as a table and a plot."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,13 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator
 
-from ablations.console import printable
-from ablations.reports.audit import arm_name
 from ablations.reports.figures import INK, Entries, draw_levels, finish, wrap
 from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.formats import Table
 from ablations.reports.reading import Tuning
-from ablations.reports.wording import cost_of, counted, listing
+from ablations.reports.wording import listing, time_text
 from ablations.store.study import Search
 
 
@@ -55,97 +51,24 @@ def tuning_tables(findings: list[Finding]) -> list[Table]:
     rows = [["Group", "Rung", "Arm", tunings[0][2].key, "Trials", "Range", "Diverged", "Steps", "Time"]]
     for finding, arm, tuning in tunings:
         search, values, question = tuning.search, [trial.value for trial in tuning.trials], finding.question
+        is_first = arm is next(one for one in finding.arms if one.tuning)
         rows.append(
             [
-                *([question.by, question.rung or ""] if arm is first_tuned(finding) else ["", ""]),
+                *([question.by, question.rung or ""] if is_first else ["", ""]),
                 arm.label,
                 chosen_text(search),
                 str(len(values) or ""),
                 f"{min(values):.3g} to {max(values):.3g}" if values else "",
                 str(len(values) - len(tuning.scores) or ""),
                 f"{tuning.steps:,}" if tuning.steps else "",
-                cost_of("train_seconds").show(tuning.seconds) if tuning.steps else "",
+                time_text(tuning.seconds) if tuning.steps else "",
             ]
         )
     filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
     header, *rows = map(list, zip(*filled, strict=True))
     metrics = listing(distinct(f.glossary.metric_title(tuning.search.metric) for f, _, tuning in tunings))
     caption = f"Each arm's search, by {metrics}, on seeds that the verdict does not use."
-    return [Table(header, rows, f"{caption} Steps and time are those of the pilots that finished.")]
-
-
-def first_tuned(finding: Finding) -> Arm:
-    return next(arm for arm in finding.arms if arm.tuning)
-
-
-def search_troubles(finding: Finding, tuning: Tuning) -> Iterator[str]:
-    """What is doubtful about a search, as sentences with a gap for the arms' names."""
-    search, scores = tuning.search, list(tuning.scores.values())
-    sign = 1 if search.direction == "max" else -1
-    if search.chosen is None:
-        if chosen_text(search) == "none":
-            yield "No trial finished for {arms}, so {key} has no value there. Start the search from another."
-        else:
-            yield "The search of {key} is still open for {arms}. The same command goes on with it."
-        return
-    references = tuning.references.values()
-    if scores and references and max(sign * one for one in scores) <= max(sign * one for one in references):
-        yield "On validation, for {arms}, no trial of {key} beat the best simple reference."
-    glossary, question = finding.glossary, finding.question
-    measure = glossary.measure(search.metric)
-    margin = (
-        measure.margin if measure and measure is not glossary.measure(question.metric) else question.margin
-    )
-    if len(scores) > 1 and len(scores) == len(tuning.trials) and max(scores) - min(scores) <= margin:
-        yield (
-            "All trials of {key} scored within the margin of each other for {arms}. Either it hardly matters "
-            "there, or the search began too far off to find its way."
-        )
-
-
-def unequal_tuning(finding: Finding) -> Iterator[str]:
-    where = f" on {finding.heading}" if finding.heading else ""
-    tried: dict[str, dict[tuple[float, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for arm in finding.arms:
-        for stage in (stage for run in list(arm.finished.values())[:1] for stage in run.result.stages):
-            rates = tuple(candidate.lr for candidate in stage.candidates)
-            tried[stage.name][rates if len(rates) > 1 else ()].append(arm.label)
-    for stage_name, lists in tried.items():
-        if len(lists) > 1:
-            efforts = "; ".join(
-                f"{listing(labels)} tried {counted(len(rates) or 1, 'rate')}"
-                + (f" ({listing(f'{rate:g}' for rate in rates)})" if rates else "")
-                for rates, labels in lists.items()
-            )
-            yield (
-                f"The arms were tuned unequally in {printable(stage_name)}{where}: {efforts}. "
-                "That favours the wider search, and no cost counts it. plan.tune gives all arms the same."
-            )
-
-
-def named(arms: list[Arm], finding: Finding) -> list[str]:
-    if len(arms) == len(finding.arms) > 2:
-        return ["every arm" + (finding.heading and f" on {finding.heading}")]
-    return [arm_name(arm, finding.heading) for arm in arms]
-
-
-def tuning_cautions(findings: list[Finding]) -> Iterator[str]:
-    for finding in findings:
-        yield from unequal_tuning(finding)
-    if not (tunings := tunings_of(findings)):
-        return
-    troubles: dict[str, dict[int, list[Arm]]] = defaultdict(lambda: defaultdict(list))  # by finding
-    for index, finding in enumerate(findings):
-        for _, arm, tuning in tunings_of([finding]):
-            for trouble in search_troubles(finding, tuning):
-                troubles[trouble][index].append(arm)
-    key = tunings[0][2].key
-    for trouble, places in troubles.items():
-        names = (name for index, arms in places.items() for name in named(arms, findings[index]))
-        yield trouble.format(key=key, arms=listing(names))
-    if untuned := distinct(arm.label for finding in findings for arm in finding.arms if not arm.tuning):
-        yield f"The arms were tuned unequally: {key} does not apply to {listing(untuned)}."
-    yield f"The intervals are those of the chosen values of {key}: they leave out the luck of the search."
+    return [Table(header, rows, f"{caption} Steps and time are those of the runs that finished.")]
 
 
 def worst_on_axis(tunings: list[Tuning], sign: int) -> float:

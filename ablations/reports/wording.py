@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from ablations.config.keys import flatten
 from ablations.console import printable
-from ablations.reports.findings import Comparison, Finding, distinct
+from ablations.reports.findings import Comparison, Finding, distinct, grouped
 from ablations.studies.statistics import (
     FEWEST_SEEDS,
     MOST_SEEDS,
@@ -35,9 +36,8 @@ CLAIMS = {
 
 def scaled(value: float, units: dict[str, float]) -> str:
     """Three digits in the largest unit that fits, of `units` in rising order."""
-    unit = max(
-        (name for name in units if value >= units[name]), key=units.__getitem__, default=next(iter(units))
-    )
+    smallest, *larger = units
+    unit = [smallest, *(name for name in larger if value >= units[name])][-1]
     amount = value / units[unit]
     return f"{amount:.{0 if amount >= 100 or not unit else 1 if amount >= 10 else 2}f} {unit}".strip()
 
@@ -47,20 +47,21 @@ class Cost(NamedTuple):
     show: Callable[[float], str]
 
 
-COUNTS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18}
+count_text = partial(scaled, units={"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18})
+time_text = partial(scaled, units={"ms": 1e-3, "s": 1, "h": 3600})
 COSTS = {
-    "parameters": Cost("Parameters", lambda value: scaled(value, COUNTS)),
-    "flops": Cost("FLOPs", lambda value: scaled(value, COUNTS)),
-    "padded_flops": Cost("Padded FLOPs", lambda value: scaled(value, COUNTS)),
+    "parameters": Cost("Parameters", count_text),
+    "flops": Cost("FLOPs", count_text),
+    "padded_flops": Cost("Padded FLOPs", count_text),
     "tile_density": Cost("Tile density", lambda value: f"{100 * value:.3g}%"),
-    "step_seconds": Cost("Step time", lambda value: scaled(value, {"ms": 1e-3, "s": 1})),
-    "busy_seconds": Cost("Card busy", lambda value: scaled(value, {"ms": 1e-3, "s": 1})),
-    "data_wait_seconds": Cost("Data wait", lambda value: scaled(value, {"ms": 1e-3, "s": 1})),
-    "peak_memory_bytes": Cost("Peak memory", lambda value: scaled(value, {"MB": 1e6, "GB": 1e9})),
+    "step_seconds": Cost("Step time", time_text),
+    "busy_seconds": Cost("Card busy", time_text),
+    "data_wait_seconds": Cost("Data wait", time_text),
+    "peak_memory_bytes": Cost("Peak memory", partial(scaled, units={"MB": 1e6, "GB": 1e9})),
 }
 TRAINING_COSTS = {
-    "train_flops": Cost("Training FLOPs", lambda value: scaled(value, COUNTS)),
-    "train_seconds": Cost("Training time", lambda value: scaled(value, {"ms": 1e-3, "s": 1, "h": 3600})),
+    "train_flops": Cost("Training FLOPs", count_text),
+    "train_seconds": Cost("Training time", time_text),
 }
 
 Mark = Callable[[str], str]  # sets off the arms' names, which are often plain words
@@ -89,15 +90,9 @@ class Digits:
         deviation = "" if score.deviation is None else f" ± {self.plain(score.deviation)}"
         return self.plain(score.mean) + deviation
 
-    def interval(self, difference: Estimate) -> str:
-        return (
-            ""
-            if difference.low is None
-            else f"[{self.signed(difference.low)}, {self.signed(difference.high)}]"
-        )
-
-    def difference(self, difference: Estimate) -> str:
-        return f"{self.signed(difference.mean)} {self.interval(difference)}".strip()
+    def difference(self, change: Estimate) -> str:
+        interval = "" if change.low is None else f" [{self.signed(change.low)}, {self.signed(change.high)}]"
+        return self.signed(change.mean) + interval
 
 
 def digits_for(finding: Finding, metric: str = "") -> Digits:
@@ -134,6 +129,14 @@ def interval_level(finding: Finding) -> str:
     return percent(confidence(finding.family, finding.looks) if finding.comparisons else confidence(1))
 
 
+def to_be(subjects: Sized) -> str:
+    return "is" if len(subjects) == 1 else "are"
+
+
+def if_late(finding: Finding) -> str:
+    return " (not prespecified)" if finding.prespecified is False else ""
+
+
 def headline(finding: Finding, mark: Mark = str) -> str:
     """The verdict in a sentence."""
     lead = f"{finding.heading}: on" if finding.heading else "On"
@@ -144,14 +147,13 @@ def headline(finding: Finding, mark: Mark = str) -> str:
         return f"{lead} there is no verdict, because no run has finished."
     if not finding.comparisons:
         return f"{lead} there is nothing to compare: {mark(finding.arms[0].label)} is the only arm."
-    claims = []
-    for verdict, claim in CLAIMS.items():
-        if labels := [label for label, each in finding.comparisons.items() if each.verdict == verdict]:
-            be = "is" if len(labels) == 1 else "are"
-            claims.append(
-                claim.format(arms=listing(map(mark, labels)), be=be, baseline=mark(finding.baseline))
-            )
-    return f"{lead} {'; '.join(claims)}{' (not prespecified)' if finding.prespecified is False else ''}."
+    arms = grouped((one.verdict, mark(label)) for label, one in finding.comparisons.items())
+    claims = (
+        claim.format(arms=listing(names), be=to_be(names), baseline=mark(finding.baseline))
+        for verdict, claim in CLAIMS.items()
+        if (names := arms.get(verdict))
+    )
+    return f"{lead} {'; '.join(claims)}{if_late(finding)}."
 
 
 def outlook(comparison: Comparison) -> dict[str, float | None]:
@@ -191,9 +193,8 @@ def explain(comparison: Comparison, digits: Digits) -> str:
     needs = f"{about(ahead['seeds_for_margin'])} seeds to detect one of {margin:g}, the margin"
     if abs(difference.mean or 0) > margin:
         needs = f"{about(ahead['seeds_for_mean'])} seeds to detect one of the size seen here"
-        needs += (
-            f", or {about(ahead['seeds_for_margin'])} for one of {margin:g}, the margin" if margin else ""
-        )
+        if margin:
+            needs += f", or {about(ahead['seeds_for_margin'])} for one of {margin:g}, the margin"
     return (
         f"{change}, but the interval holds zero and reaches past the margin. This study could have detected "
         f"a difference of {digits.plain(ahead['detectable'])} ({POWER:.0%} power). A new one needs {needs}."
@@ -215,17 +216,15 @@ def method(finding: Finding) -> str:
     question = finding.question
     direction = "higher" if question.direction == "max" else "lower"
     text = f"Mean ± standard deviation of {finding.metric_title} over seeds; {direction} is better."
-    for comparison in list(finding.comparisons.values())[:1]:
-        correction = (
-            f", Bonferroni-corrected for {comparison.family} comparisons" if comparison.family > 1 else ""
-        )
+    if finding.comparisons:
+        correction = f", Bonferroni-corrected for {finding.family} comparisons" if finding.family > 1 else ""
         text += (
             f" Differences from {finding.baseline} are paired by seed, with t intervals{correction}."
             f" The margin of equivalence is ±{question.margin:g}."
         )
-        if len(comparison.looks) > 1:
+        if len(finding.looks) > 1:
             text += (
-                f" The study was to be judged after {listing(comparison.looks, 20)} seeds, so the "
+                f" The study was to be judged after {listing(finding.looks, 20)} seeds, so the "
                 "intervals are at Pocock's level. An arm stops at its first verdict, and its difference "
                 "uses only its own seeds."
             )

@@ -251,5 +251,5 @@ def test_unequal_lists_of_rates_are_a_caution(tmp_path, rates, fair):
             {"lr": lr, "status": "finished"} for lr in (rates if run.label == "less" else [0.1, 0.01])
         ]
         edit(study, run.label, run.seed, stages=[{"name": "finetune", "lr": 0.1, "candidates": candidates}])
-    assert any("full tried 2 rates" in caution for caution in record_of(study)["cautions"]) != fair
+    assert any("full tried 2 learning rates" in caution for caution in record_of(study)["cautions"]) != fair
     assert list(ablations.load_results(study.folder)["chosen/finetune.lr"][5:]) == [0.1] * 5

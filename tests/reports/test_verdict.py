@@ -212,7 +212,7 @@ def test_a_long_wait_for_data_in_any_stage_is_a_caution(tmp_path, wait, flagged)
 def test_a_card_that_waits_for_the_host_is_a_caution(tmp_path, busy, flagged):
     study = make_study(tmp_path, steps=1)
     edit(study, "full", 2, stages=[{"name": "finetune", "lr": 0.01, "step_seconds": 1, "busy_seconds": busy}])
-    assert ["In full, the card waited" in caution for caution in audited(study)[1]] == [True] * flagged
+    assert ["In full, the GPU waited" in caution for caution in audited(study)[1]] == [True] * flagged
 
 
 def test_a_smoke_study_says_that_its_verdicts_mean_nothing(tmp_path):
