@@ -19,7 +19,7 @@ from ablations.reports.figures import FAINT, INK, Entries, add_legend, finish, w
 Cell = tuple[str, str]  # row, column
 
 NAME_SIZE = 7.5  # points
-MOST_NAMED = 48  # among more points, only those on the front are named
+MAX_NAMED = 48  # among more points, only those on the front are named
 
 
 class Dot(NamedTuple):
@@ -95,7 +95,7 @@ def pareto_front(dots: Sequence[Dot], direction: Direction = "max") -> list[Dot]
 
 
 def pareto_size(dots: int) -> tuple[float, float]:
-    return (4.6, 2.6) if dots <= 6 or dots > MOST_NAMED else (6.4, 3.8) if dots <= 16 else (9.0, 5.6)
+    return (4.6, 2.6) if dots <= 6 or dots > MAX_NAMED else (6.4, 3.8) if dots <= 16 else (9.0, 5.6)
 
 
 def cost_axis(axes: Axes, costs: Sequence[float], show: Callable[[float], str], log: bool) -> None:
@@ -144,22 +144,22 @@ def draw_pareto(
 
 
 def name_dots(axes: Axes, dots: Sequence[Dot], front: Sequence[Dot]) -> None:
-    """Write each dot's name in the nearest free place, with a line to it if that is far."""
+    """Write each dot's name in the nearest free position, with a line to it if that is far."""
     figure = cast(Figure, axes.figure)
     ConstrainedLayoutEngine().execute(figure)
     in_points = 72 / figure.dpi
-    places = axes.transData.transform([(dot.cost, dot.score) for dot in dots]) * in_points
+    positions = axes.transData.transform([(dot.cost, dot.score) for dot in dots]) * in_points
     frame = axes.bbox.get_points() * in_points
-    centres, halves = places, np.full_like(places, 4)  # of the boxes that are taken: [boxes, 2]
+    centres, halves = positions, np.full_like(positions, 4)  # of the boxes that are taken: [boxes, 2]
     angles = np.array([0, 8, 4, 12, 2, 6, 14, 10, 1, 7, 15, 9, 3, 5, 13, 11]) * math.pi / 8
     ways = np.tile(np.stack([np.cos(angles), np.sin(angles)], 1), (12, 1))  # [candidates, 2]
     gaps = np.repeat(5 + 7 * np.arange(12), len(angles))
-    for dot, place in sorted(zip(dots, places, strict=True), key=lambda pair: pair[0] not in front):
-        if len(dots) > MOST_NAMED and dot not in front:
+    for dot, position in sorted(zip(dots, positions, strict=True), key=lambda pair: pair[0] not in front):
+        if len(dots) > MAX_NAMED and dot not in front:
             break
         lines = wrap(dot.name).split("\n")
         half = NAME_SIZE * np.array([0.31 * max(map(len, lines)), 0.62 * len(lines)])
-        tried = place + gaps[:, None] * ways + half * np.clip(2 * ways, -1, 1)
+        tried = position + gaps[:, None] * ways + half * np.clip(2 * ways, -1, 1)
         covered = np.clip(half + halves - abs(tried[:, None] - centres), 0, None).prod(2).sum(1)
         overhang = np.clip(frame[0] - tried + half, 0, None) + np.clip(tried + half - frame[1], 0, None)
         best = int(np.argmin(covered + 20 * overhang.sum(1) + gaps / 20))
@@ -168,7 +168,7 @@ def name_dots(axes: Axes, dots: Sequence[Dot], front: Sequence[Dot]) -> None:
         axes.annotate(
             "\n".join(lines),
             (dot.cost, dot.score),
-            tried[best] - place,
+            tried[best] - position,
             textcoords="offset points",
             arrowprops=line if gaps[best] > gaps[0] else None,
             bbox={"pad": 0.5, "fc": "white", "lw": 0, "alpha": 0.75},

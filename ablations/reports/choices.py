@@ -79,7 +79,7 @@ def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
         return replace(choice, reason=f"no finished run holds {finding.measure_title} on validation")
     validated = on_validation(finding, metric, seeds)
     complete = [arm for arm in validated.arms if arm.is_complete(metric)]
-    costs = {arm.label: own for arm in complete if (own := arm.cost(cost)) is not None}
+    costs = {arm.label: spent for arm in complete if (spent := arm.cost(cost)) is not None}
     eligible = {arm.label for arm in complete} if rule == "best" else costs.keys()
     left_out = [arm for arm in finding.arms if arm.label not in eligible]
     choice = replace(choice, metric=metric, left_out=left_out)
@@ -103,7 +103,7 @@ def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
         key=lambda arm: (costs[arm.label], -question.sign * fmean(arm.scores(metric))),
     )
     undecided = {}
-    for label in (label for label, own in costs.items() if own < costs[cheapest.label]):
+    for label in (label for label, spent in costs.items() if spent < costs[cheapest.label]):
         difference = comparisons[label].difference
         if difference.n and (room := question.margin + question.sign * (difference.mean or 0)) > 0:
             std = difference.deviation if difference.n >= FEWEST_SEEDS else None

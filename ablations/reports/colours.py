@@ -1,4 +1,4 @@
-"""One colour for each arm, the same on the page and on the dashboard. A shipped arm always has its own."""
+"""One colour for each arm, the same on the page and on the dashboard. A built-in arm always has its own."""
 
 from collections import defaultdict
 
@@ -13,7 +13,7 @@ GREY = "#55606e"
 BLUE, RED, GREEN, PINK, ORANGE, SKY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
 INDIGO, WINE, OLIVE, SAND, BLACK = "#332288", "#882255", "#999933", "#ddcc77", "#000000"
 PALETTE = [BLUE, RED, GREEN, PINK, ORANGE, SKY, INDIGO, WINE, OLIVE, BLACK, SAND, "#bbbbbb"]
-SHIPPED = {
+BUILT_IN = {
     "less": GREY,
     "full": BLUE,
     "additive": RED,
@@ -47,17 +47,17 @@ def shades(colour: str, count: int) -> list[str]:
 
 
 def assign_colours(study: Study) -> dict[str, str]:
-    """The settings of a shipped arm get shades of its colour. Those of a user's may be unlike models."""
+    """The settings of a built-in arm get shades of its colour. Those of a user's may be unlike models."""
     families = defaultdict(list)
     for label in dict.fromkeys(run.label for run in study.runs):
-        families[family_of(label) if family_of(label) in SHIPPED else label].append(label)
-    colours = {name: SHIPPED[name] for name in families if name in SHIPPED}
+        families[family_of(label) if family_of(label) in BUILT_IN else label].append(label)
+    colours = {name: BUILT_IN[name] for name in families if name in BUILT_IN}
     if GREY not in colours.values():
-        colours |= {name: GREY for name in families if name == study.plan.baseline and name not in SHIPPED}
+        colours |= {name: GREY for name in families if name == study.plan.baseline and name not in BUILT_IN}
     others = [name for name in families if name not in colours]
     free = [colour for colour in PALETTE if colour not in colours.values()]
     if len(others) > len(free):
-        free = [to_hex(colormaps["viridis"](place)) for place in np.linspace(0, 0.92, len(others))]
+        free = [to_hex(colormaps["viridis"](position)) for position in np.linspace(0, 0.92, len(others))]
     colours |= zip(others, free, strict=False)
     return {
         label: shade

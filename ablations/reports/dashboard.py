@@ -62,7 +62,8 @@ def held_by_all(collections: Iterable[Iterable[Any]]) -> list[Any]:
 
 def scatter(title: str, y: str, key: str, runs: list[ReportedRun]) -> Panel:
     """Against a setting, on a log axis if its numbers span a decade."""
-    values = [own for run in runs if (own := number(str(flatten(run.result.config).get(key)))) is not None]
+    numbers = (number(str(flatten(run.result.config).get(key))) for run in runs)
+    values = [value for value in numbers if value is not None]
     return Panel("scatter", title, y, settings=(key,), log_x=0 < 10 * min(values, default=0) <= max(values))
 
 
@@ -77,7 +78,7 @@ def factor_panels(study: Study, metric: str, runs: list[ReportedRun]) -> list[Pa
     panels = [
         scatter(f"Quality against {key}", metric, key, runs)
         for key in keys
-        if sum(number(value) is not None for value in {own.get(key) for own in settings.values()}) > 1
+        if sum(number(value) is not None for value in {arm.get(key) for arm in settings.values()}) > 1
     ]
     if len(keys) > 1:
         panels.append(Panel("parallel", f"Quality by {' and '.join(keys)}", metric, settings=tuple(keys)))
@@ -144,7 +145,7 @@ def pilots_view(study: Study, tunings: dict[tuple[str, str], Tuning], tuning: Tu
         Panel("curve", f"{stage}: {metric}", f"{stage}/{metric}", f"{stage}/step"),
     ]
     name = f"{study.folder.name}-pilots"
-    pilots = [one for (own, _), other in tunings.items() if own == group for one in other.pilots]
+    pilots = [one for (within, _), other in tunings.items() if within == group for one in other.pilots]
     ids = [wandb_id(pilot.folder, pilot, name) for pilot in pilots]
     return View(f"{group} pilots".strip(), {"study": name, "id": ids}, {"Tuning": panels})
 
@@ -176,7 +177,7 @@ def lay_out_study(study: Study) -> list[View]:
     runs, questions, verdict = load_runs(as_far_as_needed(study)), study.plan.questions, Verdict(study)
 
     def runs_of(*asked: Question) -> list[ReportedRun]:
-        return [run for place, run in runs.items() if any(place.group == one.group for one in asked)]
+        return [run for planned, run in runs.items() if any(planned.group == one.group for one in asked)]
 
     ladders = [[q for q in questions if q.by == by] for by in distinct(q.by for q in questions if q.rung)]
     tunings = load_tunings(study)
@@ -314,7 +315,7 @@ def save_views(study: Study, views: list[View], entity: str | None, project: str
 
 def publish(study: Study, *, dry_run: bool, entity: str | None, project: str | None) -> None:
     """Create or update the study's views. `entity` and `project` default to those that its runs logged to."""
-    # W&B's runs heed the variable by themselves, but its account's default entity does not.
+    # W&B's runs follow the variable by themselves, but its account's default entity does not.
     entity = entity or study.wandb.get("entity") or os.environ.get("WANDB_ENTITY")
     project = project or study.wandb.get("project")
     if not (project or dry_run):

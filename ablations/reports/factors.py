@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from matplotlib.axes import Axes
 
 from ablations.reports import charts
-from ablations.reports.colours import SHIPPED, family_of
+from ablations.reports.colours import BUILT_IN, family_of
 from ablations.reports.figures import (
     Entries,
     band_entry,
@@ -21,8 +21,8 @@ from ablations.reports.findings import Arm, Finding, distinct, grouped
 from ablations.reports.wording import cost_of, digits_for
 from ablations.studies.statistics import estimate
 
-MOST_LEVELS = 6  # arms beside a curve that have no number
-MOST_FULL_NAMES = 6  # on a Pareto front
+MAX_LEVELS = 6  # arms beside a curve that have no number
+MAX_FULL_NAMES = 6  # on a Pareto front
 
 
 def number(text: str | None) -> float | None:
@@ -34,7 +34,7 @@ def number(text: str | None) -> float | None:
 
 def varied_keys(overrides: Mapping[str, Mapping[str, str]]) -> list[str]:
     """The keys whose overrides differ among the labels, except the key that names the operator."""
-    names = {family_of(label) for label in overrides} | SHIPPED.keys()
+    names = {family_of(label) for label in overrides} | BUILT_IN.keys()
     by_key = grouped(item for settings in overrides.values() for item in settings.items())
     return [key for key, values in by_key.items() if len(set(values)) > 1 and not set(values) <= names]
 
@@ -68,26 +68,26 @@ def draw_curve(axes: Axes, finding: Finding) -> None:
     (key,), curves, metric = factors_of(finding), curves_of(finding), finding.question.metric
     entries: Entries = []
     for name, curve in curves.items():
-        colour = SHIPPED.get(name, list(curve.values())[len(curve) // 2].colour)
+        colour = BUILT_IN.get(name, list(curve.values())[len(curve) // 2].colour)
         points = [(x, score) for x, arm in curve.items() for score in arm.scores(metric)]
         entries.append((draw_band(axes, mean_and_std(points), colour), name))
     on_curves = {arm.label for curve in curves.values() for arm in curve.values()}
-    for index, arm in enumerate([arm for arm in finding.arms if arm.label not in on_curves][:MOST_LEVELS]):
+    for index, arm in enumerate([arm for arm in finding.arms if arm.label not in on_curves][:MAX_LEVELS]):
         if (score := estimate(arm.scores(metric))).mean is not None:
-            colour, reach = SHIPPED.get(family_of(arm.name), arm.colour), score.deviation or 0
+            colour, std = BUILT_IN.get(family_of(arm.name), arm.colour), score.deviation or 0
             dashes = (0, (5, 1.5, *(1, 1.5) * index)) if key in arm.settings else "-"
-            axes.axhspan(score.mean - reach, score.mean + reach, color=colour, alpha=0.1, lw=0)
+            axes.axhspan(score.mean - std, score.mean + std, color=colour, alpha=0.1, lw=0)
             entries.append((axes.axhline(score.mean, color=colour, lw=1.3, ls=dashes), arm.label))
     entries += draw_levels(axes, finding.reference_means(), finding.question.sign)
-    places = sorted({place for curve in curves.values() for place in curve})
-    positive = [place for place in places if place > 0]
-    if places[0] >= 0 and positive[-1] >= 10 * positive[0]:
-        if places[0]:
+    values = sorted({value for curve in curves.values() for value in curve})
+    positive = [value for value in values if value > 0]
+    if values[0] >= 0 and positive[-1] >= 10 * positive[0]:
+        if values[0]:
             axes.set_xscale("log")
         else:
             axes.set_xscale("symlog", linthresh=positive[0], linscale=0.6)
             axes.set_xlim(-0.2 * positive[0], 1.3 * positive[-1])
-    tick_at(axes, places[:: math.ceil(len(places) / 10)])
+    tick_at(axes, values[:: math.ceil(len(values) / 10)])
     finish(axes, [*entries, band_entry()], xlabel=key, ylabel=finding.axis_title)
 
 
@@ -104,7 +104,7 @@ def grids_of(finding: Finding) -> dict[str, dict[charts.Cell, Arm]]:
 
 def in_order(values: Iterable[str]) -> list[str]:
     """Sort values: numbers in rising order, and then the others as the study gave them."""
-    return sorted(distinct(values), key=lambda text: math.inf if (own := number(text)) is None else own)
+    return sorted(distinct(values), key=lambda text: math.inf if (value := number(text)) is None else value)
 
 
 def grid_axes(grid: Mapping[charts.Cell, Arm]) -> tuple[list[str], list[str]]:
@@ -141,11 +141,10 @@ def costed_arms(finding: Finding, cost: str) -> list[Arm]:
 
 def draw_front(axes: Axes, finding: Finding, cost: str) -> None:
     arms, keys, names = costed_arms(finding, cost), factors_of(finding), {}
-    if len(arms) > MOST_FULL_NAMES and keys and len(swept := families(finding, keys)) == 1:
-        ((name, own),) = swept.items()
-        names = {
-            arm.label: " / ".join(arm.settings[key] for key in keys) for arm in own if arm.label == arm.name
-        }
+    if len(arms) > MAX_FULL_NAMES and keys and len(swept := families(finding, keys)) == 1:
+        ((name, family),) = swept.items()
+        unrenamed = (arm for arm in family if arm.label == arm.name)
+        names = {arm.label: " / ".join(arm.settings[key] for key in keys) for arm in unrenamed}
         axes.set_title(f"{name}, by {' / '.join(keys)}")
     dots = []
     for arm in arms:

@@ -50,7 +50,7 @@ SAVING: dict[str, Any] = {  # without dates, so that the same runs give the same
     "png": {"dpi": 200, "pil_kwargs": {"compress_level": 3}},
 }
 WIDTH, HEIGHT = 4.6, 2.6  # inches, before the legend
-MOST_IN_LEGEND, MOST_BANDS = 16, 8
+MAX_IN_LEGEND, MAX_BANDS = 16, 8
 
 Entries = list[tuple[Any, str]]  # of a legend
 
@@ -105,14 +105,14 @@ def shortened(entries: Entries) -> Entries:
         (alike[len(alike) // 2][0], f"{word} … ({len(alike)} arms)" if len(alike) > 1 else alike[0][1])
         for word, alike in grouped((entry[1].partition(" ")[0], entry) for entry in entries).items()
     ]
-    if len(kept) > MOST_IN_LEGEND:
-        kept[MOST_IN_LEGEND - 1 :] = [(Line2D([], [], ls=""), f"{len(kept) - MOST_IN_LEGEND + 1} more")]
+    if len(kept) > MAX_IN_LEGEND:
+        kept[MAX_IN_LEGEND - 1 :] = [(Line2D([], [], ls=""), f"{len(kept) - MAX_IN_LEGEND + 1} more")]
     return kept
 
 
 def add_legend(axes: Axes, entries: Entries) -> None:
     """Add a legend from explicit entries: Matplotlib would drop a label that starts with `_`."""
-    if entries := shortened(entries) if len(entries) > MOST_IN_LEGEND else entries:
+    if entries := shortened(entries) if len(entries) > MAX_IN_LEGEND else entries:
         figure = cast(Figure, axes.figure)
         labels = [wrap(label, 30) for _, label in entries]
         longest = max(map(len, "\n".join(labels).split("\n")))

@@ -215,8 +215,8 @@ class Finding:
     @property
     def other_metrics(self) -> list[str]:
         """The other metrics of the same split as the plan's."""
-        own, validated = self.question.metric, self.question.metric.startswith("val/")
-        return [one for one in self.metrics if one != own and one.startswith("val/") == validated]
+        primary, validated = self.question.metric, self.question.metric.startswith("val/")
+        return [one for one in self.metrics if one != primary and one.startswith("val/") == validated]
 
     @property
     def validation_metric(self) -> str | None:
@@ -360,12 +360,12 @@ def analyse(
                 labels[label],
                 label,
                 colours[label],
-                {place.seed: runs[place] for place in sorted(places, key=lambda place: place.seed)},
+                {run.seed: runs[run] for run in sorted(seeds, key=lambda run: run.seed)},
                 overrides_of(study, label),
                 tunings.get((planned.group, label)),
-                as_planned and all_known(in_time.get(place, True) for place in places),
+                as_planned and all_known(in_time.get(run, True) for run in seeds),
             )
-            for label, places in sorted(groups[planned.group].items(), key=lambda arm: arm[0] != baseline)
+            for label, seeds in sorted(groups[planned.group].items(), key=lambda arm: arm[0] != baseline)
         ]
         rung, by_heading = rungs[planned.rung or ""], headings[stated[planned.by]]
         group = " ".join(filter(None, [bys[planned.by], rung]))

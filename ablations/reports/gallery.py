@@ -22,9 +22,9 @@ from ablations.store.curves import EFFECTIVE_RANK, GRADIENT_NORM
 from ablations.store.files import atomically
 
 # Beyond these the page would be slow to make and too long to read.
-MOST_DETAILED = 6
-MOST_SEARCHES = 18
-MOST_PREDICTIONS = 12
+MAX_DETAILED = 6
+MAX_SEARCHES = 18
+MAX_PREDICTIONS = 12
 PLOTTED_COSTS = ("parameters", "flops", "step_seconds", "peak_memory_bytes")
 
 
@@ -91,7 +91,7 @@ class Gallery:
         return [*single, *self.factors, *self.curves, *self.inside, *self.costs, *self.series]
 
 
-def telling_curves(finding: Finding) -> list[CurveName]:
+def main_curves(finding: Finding) -> list[CurveName]:
     """For each stage, the training loss and the validation score that is nearest to the primary metric."""
     held = dict.fromkeys(name for arm in finding.arms for run in arm.runs.values() for name in run.curves)
     twin = finding.question.metric.replace("test/", "val/", 1)
@@ -131,7 +131,7 @@ def predictions(finding: Finding) -> list[Picture]:
             for seed, run in arm.finished.items()
             if (path := run.folder / "prediction.png").is_file()
         }
-        for arm in finding.arms[:MOST_PREDICTIONS]
+        for arm in finding.arms[:MAX_PREDICTIONS]
     }
     shared = [seed for paths in images.values() for seed in paths]
     pictures = []
@@ -161,7 +161,7 @@ def illustrate(finding: Finding, detailed: bool, chosen_cost: str | None) -> Gal
     if not detailed:
         return gallery
     gallery.factors, gallery.inside = list(factor_pictures(finding)), list(look_inside(finding))
-    for name in telling_curves(finding):
+    for name in main_curves(finding):
         gallery.curves.append(Drawing(plots.curve_title(finding, name), plots.draw_curves, finding, name))
     for cost in distinct([*PLOTTED_COSTS, *filter(None, [chosen_cost])]):
         if arms := factors.costed_arms(finding, cost):
@@ -207,11 +207,11 @@ class Illustrations:
 def illustrate_study(analysis: Analysis) -> Illustrations:
     study, findings = analysis.study, analysis.findings
     tops = [ladder.reached for ladder in analysis.ladders]
-    detailed = {finding.question for finding in (tops or findings)[:MOST_DETAILED]}
+    detailed = {finding.question for finding in (tops or findings)[:MAX_DETAILED]}
     cost = (study.plan.cost or "flops") if study.plan.choose == "cheapest" else None
     found = Illustrations({f.question.group: illustrate(f, f.question in detailed, cost) for f in findings})
     searched = [f for f in findings if any(arm.tuning and arm.tuning.scores for arm in f.arms)]
-    for finding in searched[:MOST_SEARCHES]:
+    for finding in searched[:MAX_SEARCHES]:
         found.galleries[finding.question.group].search = Drawing("Tuning", tuning.draw_search, finding)
     for ladder in analysis.ladders:
         found.ladders[ladder.top.ladder_heading] = [

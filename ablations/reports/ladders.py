@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from ablations.reports.charts import cost_axis
 from ablations.reports.figures import (
-    MOST_BANDS,
+    MAX_BANDS,
     Entries,
     band_entry,
     draw_band,
@@ -66,14 +66,13 @@ class Ladder:
     @cached_property
     def trends(self) -> dict[str, Trend]:
         def advantages(one: Comparison) -> dict[int, float]:
-            return {seed: one.question.sign * own for seed, own in one.by_seed(one.question.metric).items()}
+            return {seed: one.question.sign * gap for seed, gap in one.by_seed(one.question.metric).items()}
 
-        return {
-            label: judge_trend(
-                [one.verdict for one in own], advantages(own[0]), advantages(own[-1]), self.family
-            )
-            for label, own in self.climbs.items()
-        }
+        trends = {}
+        for label, climb in self.climbs.items():
+            verdicts = [one.verdict for one in climb]
+            trends[label] = judge_trend(verdicts, advantages(climb[0]), advantages(climb[-1]), self.family)
+        return trends
 
     @cached_property
     def multipliers(self) -> dict[tuple[str, str], list[Multiplier]]:
@@ -153,8 +152,8 @@ def ladder_sentences(ladder: Ladder, mark: Mark = str) -> list[str]:
         every = "every rung" if climb[0].verdict in DECIDED else "any rung"
         claims = [
             f"{relation} {'it' if index else mark(ladder.top.baseline)} "
-            f"on {listing(own, 6) if len(rungs) > 1 else every}"
-            for index, (relation, own) in enumerate(rungs.items())
+            f"on {listing(names, 6) if len(rungs) > 1 else every}"
+            for index, (relation, names) in enumerate(rungs.items())
         ]
         late = [one.question.rung for one in climb if one.prespecified is False]
         where = f" on {listing(late, 6)}" if len(late) < len(climb) else ""
@@ -235,8 +234,8 @@ def multiplier_entries(ladder: Ladder) -> list[dict[str, Any]]:
             **asdict(found),
             "unsteady": bool(ladder.top.why_withheld(cost)),
         }
-        for (label, cost), own in ladder.multipliers.items()
-        for rung, found in enumerate(own)
+        for (label, cost), by_rung in ladder.multipliers.items()
+        for rung, found in enumerate(by_rung)
     ]
 
 
@@ -254,7 +253,7 @@ def scores_by_cost(ladder: Ladder, cost: str) -> dict[str, list[tuple[float, flo
 def draw_ladder(axes: Axes, ladder: Ladder, cost: str) -> None:
     top, lines = ladder.top, scores_by_cost(ladder, cost)
     arms = grouped((arm.label, arm) for finding in ladder.rungs for arm in finding.arms)
-    banded, entries = len(lines) <= MOST_BANDS, Entries()
+    banded, entries = len(lines) <= MAX_BANDS, Entries()
     for label, points in lines.items():
         line = draw_band(axes, mean_and_std(points), arms[label][0].colour, banded)
         if unverified := any(arm.is_unverified(cost) for arm in arms[label]):

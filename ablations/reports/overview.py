@@ -11,7 +11,7 @@ from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.wording import COSTS, digits_for, if_late
 from ablations.store.study import Study
 
-MOST_PANELS, MOST_ARMS = 4, 12
+MAX_PANELS, MAX_ARMS = 4, 12
 VERDICT_COLOURS = {"better": "#0b5d3b", "worse": "#97250c", "equivalent": "#0d4a7c"}
 
 
@@ -21,7 +21,7 @@ def arm_labels(findings: list[Finding]) -> list[str]:
 
 def fits(findings: list[Finding]) -> bool:
     scored = any(arm.scores(finding.question.metric) for finding in findings for arm in finding.arms)
-    return scored and 1 < len(findings) <= MOST_PANELS and len(arm_labels(findings)) <= MOST_ARMS
+    return scored and 1 < len(findings) <= MAX_PANELS and len(arm_labels(findings)) <= MAX_ARMS
 
 
 def draw_panels(panels: Sequence[Axes], findings: list[Finding]) -> None:
@@ -66,13 +66,13 @@ def numeric_axis(study: Study, findings: list[Finding]) -> tuple[str, list[float
     if len(keys) != 1 or len(findings) < 3 or len({finding.question.metric for finding in findings}) > 1:
         return None
     try:
-        places = [float(one[keys[0]]) for one in values]
+        xs = [float(one[keys[0]]) for one in values]
     except ValueError:
         return None
-    return (keys[0], places) if all(0 < place < np.inf for place in places) else None
+    return (keys[0], xs) if all(0 < x < np.inf for x in xs) else None
 
 
-def draw_trend(axes: Axes, findings: list[Finding], key: str, places: list[float], cost: str | None) -> None:
+def draw_trend(axes: Axes, findings: list[Finding], key: str, xs: list[float], cost: str | None) -> None:
     """The score, or else that cost, against the key."""
     metric = findings[0].question.metric
 
@@ -82,12 +82,10 @@ def draw_trend(axes: Axes, findings: list[Finding], key: str, places: list[float
 
     entries: Entries = []
     for label in arm_labels(findings):
-        arms = {
-            x: arm for x, one in zip(places, findings, strict=True) for arm in one.arms if arm.label == label
-        }
-        if held := {place: own for place in sorted(arms) if (own := values(arms[place]))}:
+        arms = {x: arm for x, one in zip(xs, findings, strict=True) for arm in one.arms if arm.label == label}
+        if held := {x: seeds for x in sorted(arms) if (seeds := values(arms[x]))}:
             colour, centre = next(iter(arms.values())).colour, np.median if cost else np.mean
-            low, middle, high = ([pick(own) for own in held.values()] for pick in (np.min, centre, np.max))
+            low, middle, high = (list(map(pick, held.values())) for pick in (np.min, centre, np.max))
             axes.fill_between(list(held), low, high, color=colour, alpha=0.15, lw=0)
             (line,) = axes.plot(list(held), middle, "o-", color=colour, lw=1.5, ms=4)
             unverified = cost and any(arm.is_unverified(cost) for arm in arms.values())
@@ -97,6 +95,6 @@ def draw_trend(axes: Axes, findings: list[Finding], key: str, places: list[float
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: COSTS[cost].show(value)))
-    tick_at(axes, places)
+    tick_at(axes, xs)
     title = COSTS[cost].title if cost else findings[0].axis_title
     finish(axes, [*entries, band_entry("range of seeds")], xlabel=key, ylabel=title)

@@ -7,7 +7,7 @@ from ablations.reports import wording
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import distinct, grouped
 from ablations.reports.formats import TEXT_COLUMNS
-from ablations.reports.gallery import MOST_DETAILED, Illustrations
+from ablations.reports.gallery import MAX_DETAILED, Illustrations
 from ablations.reports.ladders import ladder_tables
 from ablations.reports.tables import tabulate
 from ablations.reports.tuning import tuning_tables
@@ -43,7 +43,7 @@ def render_page(analysis: Analysis, pictures: Illustrations) -> str:
         headlines=list(map(emphasised, analysis.remarks(MARK) + headlines if openings else [])),
         findings=findings,
         pictures=pictures,
-        most_detailed=MOST_DETAILED,
+        max_detailed=MAX_DETAILED,
         runs=list(runs.values()),
         verification=analysis.verification,
         cautions=analysis.cautions,

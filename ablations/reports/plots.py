@@ -15,7 +15,7 @@ from ablations.errors import InputError
 from ablations.reports.figures import (
     INK,
     MARGIN,
-    MOST_BANDS,
+    MAX_BANDS,
     Entries,
     add_legend,
     draw_band,
@@ -30,9 +30,9 @@ from ablations.reports.wording import interval_level
 from ablations.store.confusion import read_confusion
 from ablations.store.result import Series
 
-MOST_POINTS = 150  # of a curve
-MOST_UNFINISHED = 5  # runs of one arm in a plot of curves
-MOST_MATRICES, MOST_CLASSES = 4, 40
+MAX_POINTS = 150  # of a curve
+MAX_UNFINISHED = 5  # runs of one arm in a plot of curves
+MAX_MATRICES, MAX_CLASSES = 4, 40
 
 
 def draw_differences(axes: Axes, finding: Finding) -> None:
@@ -90,9 +90,9 @@ def reference_lines(finding: Finding, metrics: Iterable[tuple[float, str]]) -> I
 
 def thinned(curve: np.ndarray) -> np.ndarray:
     """The curve with neighbouring points averaged, if it has too many."""
-    if curve.shape[1] <= MOST_POINTS:
+    if curve.shape[1] <= MAX_POINTS:
         return curve
-    starts = np.linspace(0, curve.shape[1], MOST_POINTS + 1).astype(int)
+    starts = np.linspace(0, curve.shape[1], MAX_POINTS + 1).astype(int)
     return np.add.reduceat(curve, starts[:-1], axis=1) / np.diff(starts)
 
 
@@ -107,11 +107,11 @@ def draw_curves(axes: Axes, finding: Finding, name: CurveName) -> None:
     for arm in finding.arms:
         # A mean over runs that end at different steps would jump where one ends.
         begun = [run.curves[name].T for run in arm.runs.values() if not run.finished and name in run.curves]
-        lines = [axes.plot(*curve, "--", color=arm.colour, lw=1)[0] for curve in begun[:MOST_UNFINISHED]]
+        lines = [axes.plot(*curve, "--", color=arm.colour, lw=1)[0] for curve in begun[:MAX_UNFINISHED]]
         entries += [(line, f"{arm.label}, unfinished") for line in lines[:1]]
         if curves := [run.curves[name] for run in arm.finished.values() if name in run.curves]:
             curve = thinned(mean_and_std(np.concatenate(curves)))
-            banded, marker = len(finding.arms) <= MOST_BANDS, "o" if curve.shape[1] < 12 else ""
+            banded, marker = len(finding.arms) <= MAX_BANDS, "o" if curve.shape[1] < 12 else ""
             entries.append((draw_band(axes, curve, arm.colour, banded, marker=marker, ms=3), arm.label))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     measure = finding.glossary.axis_title(name[1]).partition(" ")[2]
@@ -170,12 +170,12 @@ def pooled_confusions(finding: Finding) -> tuple[list[str], dict[str, np.ndarray
     """The classes, and the summed counts of the first arms that have any."""
     classes: list[str] = []
     pooled: dict[str, np.ndarray] = {}
-    for arm in finding.arms[:MOST_MATRICES]:
+    for arm in finding.arms[:MAX_MATRICES]:
         for run in arm.finished.values():
             with suppress(InputError):  # not every run has one
                 confusion = read_confusion(run.folder)
                 classes = classes or confusion.classes
-                if confusion.classes == classes and len(classes) <= MOST_CLASSES:
+                if confusion.classes == classes and len(classes) <= MAX_CLASSES:
                     pooled[arm.label] = pooled.get(arm.label, 0) + np.array(confusion.counts)
     return list(map(printable, classes)), pooled
 

@@ -89,7 +89,7 @@ class Tuning:
         for name, metrics in (one for pilot in self.pilots for one in pilot.baselines.items()):
             if metric in finite(metrics):
                 scores[printable(name)].append(metrics[metric])
-        return {name: float(np.mean(own)) for name, own in scores.items()}
+        return {name: float(np.mean(values)) for name, values in scores.items()}
 
     @property
     def stages(self) -> list[StageResult]:
@@ -133,7 +133,7 @@ def load_curves(folder: Path) -> tuple[dict[CurveName, np.ndarray], str]:
                     numbers[stage, metric] += int(step), value
     except InputError as error:
         return {}, printable(str(error))
-    return {name: np.array(own, float).reshape(-1, 2) for name, own in numbers.items()}, ""
+    return {name: np.array(values, float).reshape(-1, 2) for name, values in numbers.items()}, ""
 
 
 def load_run(state: RunState) -> ReportedRun:
@@ -149,9 +149,9 @@ def load_run(state: RunState) -> ReportedRun:
 
 
 def load_runs(study: Study) -> dict[PlannedRun, ReportedRun]:
-    places: dict[tuple[str, str, int], PlannedRun] = {}
+    seen: dict[tuple[str, str, int], PlannedRun] = {}
     for run in study.runs:
-        if places.setdefault((run.group, run.label, run.seed), run) != run:
+        if seen.setdefault((run.group, run.label, run.seed), run) != run:
             raise InputError(
                 f"{study.folder / 'study.json'} lists two runs for {run.title}.\n"
                 "A seed counts once: launch the study again without repeated seeds."

@@ -65,7 +65,7 @@ def analysis_of(
 
 
 @contextmanager
-def sparing_the_collector() -> Iterator[None]:
+def frozen_gc() -> Iterator[None]:
     """Exempt all existing objects from garbage collection for a block, since each figure sets it off."""
     gc.freeze()
     try:
@@ -101,7 +101,7 @@ def write_report(
     pictures, record = illustrate_study(analysis), analysis.record()
     tables = [table for ladder in analysis.ladders for table in ladder_tables(ladder)]
     tables = (tables or list(map(tabulate, findings))) + tuning_tables(findings)
-    with sparing_the_collector():
+    with frozen_gc():
         page = render_page(analysis, pictures)
     texts = paper | {
         "report.html": page,

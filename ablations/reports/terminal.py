@@ -9,7 +9,7 @@ from ablations.reports.formats import TEXT_COLUMNS, Table
 from ablations.reports.ladders import ladder_tables
 from ablations.reports.tables import tabulate
 from ablations.reports.tuning import tuning_tables
-from ablations.reports.wording import MOST_EXPLAINED, digits_for, explain, headline
+from ablations.reports.wording import MAX_EXPLAINED, digits_for, explain, headline
 
 STYLES = {"better": "green", "worse": "red", "equivalent": "cyan", "baseline": "dim", "reference": "dim"}
 
@@ -28,8 +28,8 @@ def style_of(title: str, cell: str) -> str:
 def print_table(table: Table) -> None:
     """Print the columns up to the verdict, and then the rest: most terminals cannot hold both."""
 
-    def print_only(places: list[int], rows: list[list[str]]) -> None:
-        titles, cells = [header[at] for at in places], [[row[at] for at in places] for row in rows]
+    def print_only(columns: list[int], rows: list[list[str]]) -> None:
+        titles, cells = [header[at] for at in columns], [[row[at] for at in columns] for row in rows]
         print_columns(titles, cells, titles.index("Arm"), TEXT_COLUMNS, style_of)
 
     header = table.header
@@ -40,7 +40,7 @@ def print_table(table: Table) -> None:
     # Rungs and long names take the room of the seeds.
     if later and ("Rung" in header or not names_fit([row[:split] for row in table.rows])):
         later.insert(0, header.index("Seeds"))
-    print_only([place for place in range(split) if place not in later], table.rows)
+    print_only([at for at in range(split) if at not in later], table.rows)
     if later:
         print_only(names + later, [row for row in table.rows if row[split - 1] != "reference"])
     if table.absences or table.notes:
@@ -60,7 +60,7 @@ def print_finding(finding: Finding) -> None:
     if finding.plan_error:
         return
     console.print(f"\n{headline(finding)}", style="bold", soft_wrap=False)
-    if finding.finished and len(finding.comparisons) <= MOST_EXPLAINED:
+    if finding.finished and len(finding.comparisons) <= MAX_EXPLAINED:
         digits = digits_for(finding)
         for label, comparison in finding.comparisons.items():
             explanation = Padding(f"{label}: {explain(comparison, digits)}", (0, 0, 0, 2), expand=False)

@@ -103,8 +103,8 @@ def draw_search(axes: Axes, finding: Finding) -> None:
             ("diverged", "x", [trial.value for trial in tuning.trials if trial.score is None]),
         ):
             if values:
-                marks[name], places = marker, aside * np.array(values)
-                axes.plot(places, [int(sign < 0)] * len(places), marker, color=arm.colour, **on_edge)
+                marks[name], x = marker, aside * np.array(values)
+                axes.plot(x, [int(sign < 0)] * len(x), marker, color=arm.colour, **on_edge)
     axes.autoscale_view()
     entries += draw_levels(axes, fullest.references, sign)
     entries += [(Line2D([], [], ls="", marker=marker, color=INK), name) for name, marker in marks.items()]

@@ -21,7 +21,7 @@ from ablations.studies.statistics import (
 )
 
 MINUS = "\N{MINUS SIGN}"
-MOST_EXPLAINED = 12  # arms whose verdicts are explained in the open
+MAX_EXPLAINED = 12  # arms whose verdicts are explained in the open
 CLAIMS = {
     "better": "{arms} {be} better than {baseline}",
     "worse": "{arms} {be} worse than {baseline}",
@@ -87,8 +87,8 @@ class Digits:
         return self.plain(value, "+")
 
     def spread(self, score: Estimate) -> str:
-        deviation = "" if score.deviation is None else f" ± {self.plain(score.deviation)}"
-        return self.plain(score.mean) + deviation
+        std = "" if score.deviation is None else f" ± {self.plain(score.deviation)}"
+        return self.plain(score.mean) + std
 
     def difference(self, change: Estimate) -> str:
         interval = "" if change.low is None else f" [{self.signed(change.low)}, {self.signed(change.high)}]"

@@ -12,7 +12,7 @@ import ablations
 from ablations.console import console
 from ablations.errors import InputError
 from ablations.reports import write_report
-from ablations.reports.colours import SHIPPED, assign_colours
+from ablations.reports.colours import BUILT_IN, assign_colours
 from tests.commands import arms
 from tests.reports.made_up import edit
 from tests.reports.planted import arm, around, plant, record_of, with_searches
@@ -149,7 +149,7 @@ def test_one_number_gets_a_curve_and_other_arms_are_levels(tmp_path):
     assert (less.get_ydata()[0], auto.get_ydata()[0]) == pytest.approx((0.5, 0.55))
     assert (axes.get_xscale(), axes.get_xlabel(), axes.get_ylabel()) == ("symlog", "scale", "test accuracy")
     assert legend_of(figure)[:3] == ["additive", "less", "additive scale=auto"]
-    assert to_hex(curve.get_color()) == SHIPPED["additive"]
+    assert to_hex(curve.get_color()) == BUILT_IN["additive"]
 
 
 def test_two_keys_get_a_heat_map_and_costs_a_front_with_every_name(tmp_path):
@@ -170,12 +170,12 @@ def test_two_keys_get_a_heat_map_and_costs_a_front_with_every_name(tmp_path):
     assert "unverified cost" in legend_of(front) and front.axes[0].get_ylabel() == "test error (m2)"
 
 
-def test_a_shipped_arm_has_one_colour_in_every_study(tmp_path):
+def test_a_built_in_arm_has_one_colour_in_every_study(tmp_path):
     studies = [["less", "full", "Mine", "axial"], ["Mine", "axial", "Yours", "less"]]
     for index, labels in enumerate(studies):
         colours = assign_colours(plant(tmp_path / str(index), {"": dict.fromkeys(labels, arm([0.5]))}))
         assert len(set(colours.values())) == 4
-        assert (colours["less"], colours["axial"]) == (SHIPPED["less"], SHIPPED["axial"])
+        assert (colours["less"], colours["axial"]) == (BUILT_IN["less"], BUILT_IN["axial"])
 
 
 def test_names_that_print_alike_keep_their_own_rows(tmp_path):
