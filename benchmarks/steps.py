@@ -1,4 +1,4 @@
-"""Time and memory of a training step at the sizes of the H100 studies, on batches that lie on the card."""
+"""Time and memory of a training step at the sizes of the H100 studies, on batches that lie on the GPU."""
 
 from collections.abc import Callable
 from functools import partial

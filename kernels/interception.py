@@ -16,7 +16,7 @@ from ablations.kernels.masks import real_tokens
 
 # This is what a mode is shown, even if a library has wrapped the function of that name in F.
 SDPA = torch._C._nn.scaled_dot_product_attention
-MOST_SHOWN = 4
+MAX_SHOWN = 4
 
 
 class NothingRerouted(ValueError):
@@ -133,8 +133,8 @@ class Interception(TorchFunctionMode):
         return obstacle or ("dropout" if call.dropout_p else None)
 
     def describe_left(self) -> str:
-        shown = [f"{count} with {call}" for call, count in self.left_calls.most_common(MOST_SHOWN)]
-        return "; ".join([*shown, "and others"] if len(self.left_calls) > MOST_SHOWN else shown)
+        shown = [f"{count} with {call}" for call, count in self.left_calls.most_common(MAX_SHOWN)]
+        return "; ".join([*shown, "and others"] if len(self.left_calls) > MAX_SHOWN else shown)
 
     def check_calls(self) -> None:
         if self.rerouted:

@@ -90,7 +90,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add("--max-error", metavar="ERROR", type=float, help=f"by default {MAX_ERROR}; for text, {MAX_RISE} nats")
     add("--measure", metavar="FUNCTION", help="your own error: module.function(sparse, dense)")
     add("--backend", choices=BACKENDS, default="auto")
-    add("--device", choices=("cpu", "cuda"), help="by default cuda, in bf16, if there is a card")
+    add("--device", choices=("cpu", "cuda"), help="by default cuda, in bf16, if there is a GPU")
     add("--out", metavar="DIR", type=Path, help="by default a new folder in runs/probes")
     command.set_defaults(action=run)
 
@@ -198,7 +198,7 @@ def on_device(model: Any, asked: str | None) -> AbstractContextManager:
     device = asked or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("This machine has no CUDA device. Use --device cpu.")
-    # A model that its builder has spread over cards stays where it is.
+    # A model that its builder has spread over GPUs stays where it is.
     if isinstance(model, torch.nn.Module) and (asked or all(p.is_cpu for p in model.parameters())):
         model.to(device)
     return torch.autocast(device, torch.bfloat16, enabled=device == "cuda")

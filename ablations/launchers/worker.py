@@ -22,7 +22,7 @@ UNSEEN_LOCK = (
     "A job does not see the lock that the launching process holds, so two jobs could train one stage. "
     "Put `out` on a mount whose flock holds across nodes."
 )
-MOST_STALLS = 3
+MAX_STALLS = 3
 
 
 def work(job: Job) -> Exception | None:
@@ -76,8 +76,8 @@ def refuse_stalled(folder: Path, stages: list[Path]) -> None:
     own.touch()
     saves = (stage / name for stage in stages for name in ("resume.ckpt", "stage.json"))
     saved = max((path.stat().st_mtime for path in saves if path.exists()), default=0)
-    if sum(mark.exists() and mark.stat().st_mtime > saved for mark in earlier) >= MOST_STALLS:
+    if sum(mark.exists() and mark.stat().st_mtime > saved for mark in earlier) >= MAX_STALLS:
         raise InputError(
-            f"The job was requeued {MOST_STALLS} times without progress. Starting, a step or the test "
+            f"The job was requeued {MAX_STALLS} times without progress. Starting, a step or the test "
             "may outlast an attempt: raise hydra.launcher.timeout_min, or avoid preemption."
         )

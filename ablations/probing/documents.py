@@ -16,7 +16,7 @@ from ablations.errors import InputError
 SUFFIXES = (".txt", ".md")
 SPAN, CUE = 32, 4  # the tokens of a quote, and those at its start that nothing could predict
 TOKENS_PER_QUOTE = 8 * SPAN
-MOST_CHARACTERS = 32  # for each token, so that a book is not tokenised to its end
+MAX_CHARACTERS = 32  # for each token, so that a book is not tokenised to its end
 
 
 def read_texts(folder: Path) -> list[str]:
@@ -37,7 +37,7 @@ def read_texts(folder: Path) -> list[str]:
 def quoting_documents(texts: list[str], tokenizer: Any, tokens: int, limit: int) -> list[Tensor]:
     """Up to `limit` sequences [1,tokens], whose last eighth is spans drawn from their first half."""
     starts = (
-        tokenizer(text[: MOST_CHARACTERS * tokens], truncation=True, max_length=tokens) for text in texts
+        tokenizer(text[: MAX_CHARACTERS * tokens], truncation=True, max_length=tokens) for text in texts
     )
     found = list(dict.fromkeys(tuple(one["input_ids"]) for one in starts if len(one["input_ids"]) == tokens))
     if len(found) < 2:

@@ -10,7 +10,7 @@ from ablations.reports.reading import Tuning
 from ablations.reports.tuning import tunings_of
 from ablations.reports.wording import counted, digits_for, listing, name_seeds, seed_settings
 from ablations.store.migrations import unstored_cautions
-from ablations.store.result import LEAST_BUSY
+from ablations.store.result import MIN_BUSY
 from ablations.store.study import Check, Study
 
 MAX_WAIT = 0.1  # for data, as a fraction of the time from one step to the next
@@ -160,7 +160,7 @@ def arm_warnings(arm: Arm, finding: Finding) -> Iterator[tuple[str, str]]:
         yield warning, f"{name} ({fraction:.0%})"
     if any(stage.is_bound_by_host for stage, _ in stages):
         warning = (
-            f"In {ARMS}, the GPU waited for the host for over {1 - LEAST_BUSY:.0%} of a step, "
+            f"In {ARMS}, the GPU waited for the host for over {1 - MIN_BUSY:.0%} of a step, "
             "so step times do not rank the operators. Compare busy times, or give each run fewer GPUs."
         )
         yield warning, name

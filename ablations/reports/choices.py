@@ -10,7 +10,7 @@ from ablations.reports.findings import Arm, Finding, distinct
 from ablations.reports.tables import cost_text
 from ablations.reports.wording import Mark, cost_of, if_late, listing, to_be
 from ablations.store.study import Study
-from ablations.studies.statistics import FEWEST_SEEDS, MOST_SEEDS, NO_VERDICT, seeds_needed
+from ablations.studies.statistics import MAX_SEEDS, MIN_SEEDS, NO_VERDICT, seeds_needed
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Choice:
     metric: str = ""  # of validation
     close: list[Arm] = field(default_factory=list)  # that cannot be told from the best
     left_out: list[Arm] = field(default_factory=list)  # for want of a run, or of the cost
-    # Cheaper arms that more seeds might qualify, by label, with how many. None if that is over MOST_SEEDS.
+    # Cheaper arms that more seeds might qualify, by label, with how many. None if that is over MAX_SEEDS.
     undecided: dict[str, int | None] = field(default_factory=dict)
 
     @property
@@ -106,8 +106,8 @@ def choose(finding: Finding, rule: str, cost: str, seeds: list[int]) -> Choice:
     for label in (label for label, spent in costs.items() if spent < costs[cheapest.label]):
         difference = comparisons[label].difference
         if difference.n and (room := question.margin + question.sign * (difference.mean or 0)) > 0:
-            std = difference.deviation if difference.n >= FEWEST_SEEDS else None
-            needed = seeds_needed(room, std, validated.family) if std else FEWEST_SEEDS
+            std = difference.deviation if difference.n >= MIN_SEEDS else None
+            needed = seeds_needed(room, std, validated.family) if std else MIN_SEEDS
             undecided[label] = needed and max(needed, difference.n + 1)
     return replace(choice, arm=tested[cheapest.label], undecided=undecided)
 
@@ -169,8 +169,8 @@ def choice_remarks(choice: Choice, mark: Mark = str) -> str:
     if choice.close:
         remarks.append(f"Validation cannot tell it from {listing(mark(one.label) for one in choice.close)}.")
     if choice.undecided:
-        about = "about" if len(finding.arms[0].runs) >= FEWEST_SEEDS else "at least"  # no spread is known
-        count = f"{about} {choice.seeds_needed:,}" if choice.seeds_needed else f"over {MOST_SEEDS:,}"
+        about = "about" if len(finding.arms[0].runs) >= MIN_SEEDS else "at least"  # no spread is known
+        count = f"{about} {choice.seeds_needed:,}" if choice.seeds_needed else f"over {MAX_SEEDS:,}"
         remarks.append(
             f"The seeds are too few to qualify {listing(map(mark, choice.undecided))}, at less cost: a new "
             f"study needs {count} seeds{' for the first of them to do so' * (len(choice.undecided) > 1)}."

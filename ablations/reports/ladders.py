@@ -23,7 +23,7 @@ from ablations.reports.formats import Table
 from ablations.reports.tables import cost_text, not_counted, result_titles, rows_of
 from ablations.reports.wording import Mark, cost_of, digits_for, headline, listing, method, percent
 from ablations.studies.multipliers import Multiplier, compute_multiplier
-from ablations.studies.statistics import DECIDED, FEWEST_SEEDS, NO_VERDICT, confidence
+from ablations.studies.statistics import DECIDED, MIN_SEEDS, NO_VERDICT, confidence
 from ablations.studies.trends import Trend, judge_trend
 
 UNITS = {"train_flops": "FLOPs", "train_seconds": "seconds"}
@@ -100,7 +100,7 @@ def multiplier_of(comparison: Comparison, climb: list[Comparison], cost: str, un
         return Multiplier(reason=f"a rung is {gate.verdict}")
     if not all(arm.is_complete(question.metric) and list(arm.runs) == seeds for arm in arms):
         return Multiplier(reason="some runs are unfinished or do not count")
-    if len(seeds) < FEWEST_SEEDS:
+    if len(seeds) < MIN_SEEDS:
         return Multiplier(reason="there are too few seeds")
     if any(arm.is_unverified(cost) for arm in arms):
         return Multiplier(reason=f"the {UNITS[cost]} are unverified")

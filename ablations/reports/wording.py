@@ -11,8 +11,8 @@ from ablations.config.keys import flatten
 from ablations.console import printable
 from ablations.reports.findings import Comparison, Finding, distinct, grouped
 from ablations.studies.statistics import (
-    FEWEST_SEEDS,
-    MOST_SEEDS,
+    MAX_SEEDS,
+    MIN_SEEDS,
     POWER,
     Estimate,
     confidence,
@@ -177,7 +177,7 @@ def explain(comparison: Comparison, digits: Digits) -> str:
     if comparison.withheld:
         return printable(comparison.withheld.cause)
     if comparison.verdict == "too few seeds":
-        return f"{pairs}, and a verdict needs {FEWEST_SEEDS}."
+        return f"{pairs}, and a verdict needs {MIN_SEEDS}."
     if comparison.verdict == "incomplete":
         return f"Only {pairs}. The interval of the rest is no verdict: runs seldom fail at random."
     change = f"It differs by {digits.signed(difference.mean)} over {difference.n:,} paired seeds"
@@ -188,7 +188,7 @@ def explain(comparison: Comparison, digits: Digits) -> str:
         return f"{change}, and the interval excludes zero.{stop}"
 
     def about(count: float | None) -> str:
-        return f"about {count:,}" if count else f"over {MOST_SEEDS:,}"
+        return f"about {count:,}" if count else f"over {MAX_SEEDS:,}"
 
     needs = f"{about(ahead['seeds_for_margin'])} seeds to detect one of {margin:g}, the margin"
     if abs(difference.mean or 0) > margin:

@@ -13,7 +13,7 @@ from ablations.store.records import OTHER_KEYS, read_record, write_record
 WEIGHTS = "model.safetensors"
 MANIFEST = "manifest.json"  # of a stage, written at its first step
 OWN_CODE = "operator"  # the folder with a copy of the user's code
-LEAST_BUSY = 0.8  # of a step. Below it, the card waits for the host
+MIN_BUSY = 0.8  # of a step. Below it, the GPU waits for the host
 EAGER, SHARED_GPU = "eager", "on a shared GPU"  # words of a stage's `modes`
 
 Scores = dict[str, float]
@@ -41,7 +41,7 @@ class StageResult:
     modes: list[str] = field(default_factory=list)  # each in which its steps were timed
     step_seconds: float = 0.0
     data_wait_seconds: float | None = None  # for each step. If None, it was counted into the step
-    busy_seconds: float | None = None  # of a step, on a card
+    busy_seconds: float | None = None  # of a step, on a GPU
     attention_backends: list[str] = field(default_factory=list)  # those of PyTorch's fused attention
     peak_memory_bytes: int = 0
     initial_weights: dict[str, str] = field(default_factory=dict, metadata={"key": "start"})
@@ -56,7 +56,7 @@ class StageResult:
 
     @property
     def is_bound_by_host(self) -> bool:
-        return self.busy_seconds is not None and self.busy_seconds < LEAST_BUSY * self.step_seconds
+        return self.busy_seconds is not None and self.busy_seconds < MIN_BUSY * self.step_seconds
 
 
 @dataclass(frozen=True)

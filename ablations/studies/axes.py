@@ -13,7 +13,7 @@ from ablations.config.keys import is_under
 from ablations.config.mistakes import refuse_removals
 from ablations.errors import InputError
 
-MOST_POINTS = 10_000
+MAX_POINTS = 10_000
 
 
 class Axis(NamedTuple):
@@ -25,7 +25,7 @@ class Axis(NamedTuple):
         return [f"{self.key}={value}" for value in self.values]
 
     @property
-    @lru_cache(maxsize=MOST_POINTS)  # noqa: B019 - parsing a dict is slow, and each bundle asks
+    @lru_cache(maxsize=MAX_POINTS)  # noqa: B019 - parsing a dict is slow, and each bundle asks
     def settings(self) -> frozenset[str]:
         """The keys that it sets. A dict sets those inside it."""
         keys = by_key(self.words if self.values[0].startswith("{") else self.words[:1]).keys()
@@ -52,7 +52,7 @@ def parse_axes(overrides: list[str], loader: ConfigLoader, defaults: Iterable[Ax
         if not override.is_sweep_override():
             axis = Axis(key, (override.get_value_element_as_str(),))
         elif override.is_discrete_sweep():
-            axis = Axis(key, tuple(islice(override.sweep_string_iterator(), MOST_POINTS + 1)))
+            axis = Axis(key, tuple(islice(override.sweep_string_iterator(), MAX_POINTS + 1)))
         else:
             raise InputError(
                 f"{override.input_line} is continuous. A study needs a list, such as {key}=1,2,3."

@@ -14,7 +14,7 @@ from ablations.store.state import read_state
 from ablations.store.study import UNTUNED, Check, Plan
 from ablations.studies.costs import Cost, Costs
 from ablations.studies.planning import GridRun
-from ablations.studies.search import MOST_TRIALS
+from ablations.studies.search import MAX_TRIALS
 from ablations.studies.tuning import Tuner
 
 PASSES = 3  # a backward pass has twice the FLOPs of the forward one
@@ -99,7 +99,7 @@ def trainings_left(plan: Plan, runs: list[GridRun], costs: Costs) -> list[Traini
             ]
             # A further trial repeats the stages that follow the value.
             anew = [one for key, one in tried[-1].items() if len(tried) == 1 or key not in tried[0]]
-            left += anew * (MOST_TRIALS - len(search.trials))
+            left += anew * (MAX_TRIALS - len(search.trials))
     return left
 
 

@@ -18,7 +18,7 @@ from ablations.config.schema import LOOKS, Values
 from ablations.config.settings import Composed, Settings, refuse_unused, resolve
 from ablations.console import with_progress
 from ablations.errors import InputError
-from ablations.studies.axes import MOST_POINTS, Axis, parse_axes, settings_of
+from ablations.studies.axes import MAX_POINTS, Axis, parse_axes, settings_of
 from ablations.studies.bundles import Bundles, blaming, parse_bundles
 from ablations.studies.ladder import parse_ladder
 
@@ -70,8 +70,8 @@ def expand(overrides: list[str], loader: ConfigLoader, master: DictConfig) -> Gr
     rungs = parse_ladder(
         values, {"the command": typed, "plan.arms": of_arms, "the study's grid": swept}, loader
     )
-    if len(arms) * len(rungs) * math.prod(len(axis.values) for axis in axes) > MOST_POINTS:
-        raise InputError(f"The grid has more than {MOST_POINTS:,} points. Split it into several studies.")
+    if len(arms) * len(rungs) * math.prod(len(axis.values) for axis in axes) > MAX_POINTS:
+        raise InputError(f"The grid has more than {MAX_POINTS:,} points. Split it into several studies.")
 
     def refuse_idle_overrides(points: list[Settings]) -> None:
         refuse_additions([f"{axis.key}=" for axis in axes], known_keys(points), loader)
@@ -124,7 +124,7 @@ def with_seeds_for(looks: Any, axes: list[Axis], typed: set[str]) -> list[Axis]:
         or ("seed" in settings_of(axes) and "plan.looks" not in typed)
     ):
         return axes
-    seeds = Axis("seed", tuple(map(str, range(min(looks[-1], MOST_POINTS + 1)))))
+    seeds = Axis("seed", tuple(map(str, range(min(looks[-1], MAX_POINTS + 1)))))
     return [seeds, *(axis for axis in axes if axis.key != "seed")]
 
 

@@ -11,7 +11,7 @@ from ablations.errors import InputError
 from ablations.studies.axes import Axis, settings_of
 from ablations.studies.bundles import Bundles, blaming, parse_bundles
 
-FEWEST_RUNGS, MOST_RUNGS = 2, 6
+MIN_RUNGS, MAX_RUNGS = 2, 6
 
 
 def parse_ladder(values: Values, others: dict[str, list[Axis]], loader: ConfigLoader) -> Bundles:
@@ -20,8 +20,8 @@ def parse_ladder(values: Values, others: dict[str, list[Axis]], loader: ConfigLo
     `others` has the overrides that no rung may touch, by their owner.
     """
     stated = values["plan"].get("ladder")
-    if isinstance(stated, dict) and not FEWEST_RUNGS <= len(stated) <= MOST_RUNGS:
-        raise InputError(f"plan.ladder takes {FEWEST_RUNGS} to {MOST_RUNGS} rungs, but has {len(stated)}.")
+    if isinstance(stated, dict) and not MIN_RUNGS <= len(stated) <= MAX_RUNGS:
+        raise InputError(f"plan.ladder takes {MIN_RUNGS} to {MAX_RUNGS} rungs, but has {len(stated)}.")
     rungs = parse_bundles("plan.ladder", stated, others, loader)
     if not isinstance(stated, dict):
         return rungs

@@ -6,12 +6,12 @@ from ablations.config.glossary import Direction
 from ablations.store.study import Trial
 
 FACTOR = 3
-FEWEST_TRIALS, MOST_TRIALS = 3, 12
-MOST_INTEGER_TRIALS = 7  # an integer is mostly a size, and each trial triples its cost
+MIN_TRIALS, MAX_TRIALS = 3, 12
+MAX_INTEGER_TRIALS = 7  # an integer is mostly a size, and each trial triples its cost
 
 
 def search(
-    start: float, direction: Direction, attempt: Callable[[float], Trial], limit: int = MOST_TRIALS
+    start: float, direction: Direction, attempt: Callable[[float], Trial], limit: int = MAX_TRIALS
 ) -> tuple[list[Trial], Trial | None, bool]:
     """Try the start, a third of it and three times it, and step on while the best lies at an end.
 

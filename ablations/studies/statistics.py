@@ -13,8 +13,8 @@ from ablations.store.study import Question
 
 ALPHA = 0.05
 POWER = 0.8
-FEWEST_SEEDS = 3
-MOST_SEEDS = 1000
+MIN_SEEDS = 3
+MAX_SEEDS = 1000
 SIMULATED_STUDIES = 20_000  # that calibrate the level of several looks
 
 DECIDED = ("better", "worse", "equivalent")
@@ -61,7 +61,7 @@ def crossing_chance(level: float, looks: Looks) -> float:
 def significance(comparisons: int, looks: Looks = ()) -> float:
     """The level of each interval: Bonferroni's over the comparisons, and Pocock's, for t, over the looks."""
     level = share = ALPHA / comparisons
-    looks = tuple(look for look in looks if look >= FEWEST_SEEDS)  # no other can give a verdict
+    looks = tuple(look for look in looks if look >= MIN_SEEDS)  # no other can give a verdict
     for _ in range(4 if len(looks) > 1 else 0):  # the chance is nearly proportional to the level
         level *= share / crossing_chance(level, looks)
     return level
@@ -90,7 +90,7 @@ def estimate(values: Sequence[float], comparisons: int = 1, looks: Looks = ()) -
 def decide(difference: Estimate, planned: int, question: Question) -> str:
     """The verdict on `arm - baseline`, of which `planned` pairs were launched."""
     low, high = difference.low, difference.high
-    if difference.n < FEWEST_SEEDS or low is None or high is None:
+    if difference.n < MIN_SEEDS or low is None or high is None:
         return "too few seeds"
     if difference.n < planned:
         return "incomplete"
@@ -104,7 +104,7 @@ def decide(difference: Estimate, planned: int, question: Question) -> str:
 def no_worse(difference: Estimate, planned: int, question: Question) -> bool:
     """Whether the interval of all planned pairs stays short of the margin on the bad side."""
     low, high = difference.low, difference.high
-    if difference.n < max(planned, FEWEST_SEEDS) or low is None or high is None:
+    if difference.n < max(planned, MIN_SEEDS) or low is None or high is None:
         return False
     return -question.margin <= low if question.direction == "max" else high <= question.margin
 
@@ -132,8 +132,8 @@ def detectable_effect(n: int, comparisons: int, looks: Looks = ()) -> float:
 
 @cache
 def seeds_needed(difference: float, deviation: float, comparisons: int) -> int | None:
-    """The fewest seeds that detect a true `difference` with 80% power, or None if `MOST_SEEDS` do not."""
-    counts = range(FEWEST_SEEDS, MOST_SEEDS + 1)
+    """The fewest seeds that detect a true `difference` with 80% power, or None if `MAX_SEEDS` do not."""
+    counts = range(MIN_SEEDS, MAX_SEEDS + 1)
     effect = abs(difference) / deviation
     index = bisect_left(counts, POWER, key=lambda n: power(effect, n, comparisons))
     return counts[index] if index < len(counts) else None

@@ -18,7 +18,7 @@ from ablations.store.state import read_state
 from ablations.store.study import PILOTS, UNTUNED, Plan, Search, Trial
 from ablations.studies.grid import Grid
 from ablations.studies.planning import INCIDENTAL, GridRun, beside_baselines
-from ablations.studies.search import FEWEST_TRIALS, MOST_INTEGER_TRIALS, MOST_TRIALS, search
+from ablations.studies.search import MAX_INTEGER_TRIALS, MAX_TRIALS, MIN_TRIALS, search
 
 FIRST_PILOT_SEED = 1000  # far from a study's own, so that adding seeds keeps the pilots
 
@@ -65,7 +65,7 @@ def why_untunable(key: str, grid: Grid) -> str | None:
 
 def describe_tuning(plan: Plan, runs: list[GridRun]) -> str:
     searches, seeds = len(Tuner(plan, runs).arms), plan.tune_seeds or []
-    fewest, most = (trials * searches * len(seeds) for trials in (FEWEST_TRIALS, MOST_TRIALS))
+    fewest, most = (trials * searches * len(seeds) for trials in (MIN_TRIALS, MAX_TRIALS))
     return (
         f"Before them, {fewest} to {most} pilots choose {plan.tune} for each arm"
         f"{' on each rung' if plan.ladder else ''}, on validation and with seed {', '.join(map(str, seeds))}."
@@ -97,7 +97,7 @@ class Tuner:
             place = arm.planned.group, arm.planned.label
             metric, direction = arm.run.chosen_by(arm.run.task.stages[-1])
             start = OmegaConf.select(arm.settings.config, self.key)
-            limit = MOST_INTEGER_TRIALS if self.counts_whole(arm.settings) else MOST_TRIALS
+            limit = MAX_INTEGER_TRIALS if self.counts_whole(arm.settings) else MAX_TRIALS
             trials, best, at_edge = search(start, direction, partial(self.trial, arm, metric, pilots), limit)
             searches[place] = Search(*place, metric, direction, trials, best.value if best else None, at_edge)
         runs = [

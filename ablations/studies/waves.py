@@ -136,7 +136,7 @@ def reuse_ended(study: Study, runs: list[GridRun]) -> list[GridRun]:
 def jobs_for(study: Study, runs: list[GridRun], environment: dict[str, str]) -> list[Job]:
     """The jobs for these runs.
 
-    A shared stage is a job of its own, so that no run holds a card while it waits.
+    A shared stage is a job of its own, so that no run holds a GPU while it waits.
     """
 
     def job(run: Run, name: str, folder: Path, title: str, tags: Tags) -> Job:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ablations.config.keys import is_under
 from ablations.store.curves import EFFECTIVE_RANK
 
-MOST_TOKENS = 4096  # of a batch, evenly spaced
+MAX_TOKENS = 4096  # of a batch, evenly spaced
 
 
 def effective_rank(tokens: Tensor) -> float:
@@ -39,7 +39,7 @@ def measuring_ranks(network: nn.Module, ranks: dict[str, float]) -> Iterator[Non
     def keep(name: str, block: nn.Module, inputs: tuple, output: object) -> None:
         if isinstance(output, Tensor) and output.ndim > 1:
             tokens = output.flatten(0, -2)
-            count = min(len(tokens), MOST_TOKENS)
+            count = min(len(tokens), MAX_TOKENS)
             latest[name] = tokens[torch.arange(count, device=tokens.device) * len(tokens) // count]
 
     with ExitStack() as hooks:

@@ -10,7 +10,7 @@ BUSY_WINDOW_SECONDS = 1.0  # the longest that a driver averages over
 
 
 def busy_share(device: torch.device) -> float | None:
-    """The share of the latest window in which the card ran a kernel. A profiler would slow the host."""
+    """The share of the latest window in which the GPU ran a kernel. A profiler would slow the host."""
     try:
         return torch.cuda.utilization(device) / 100 if device.type == "cuda" else None
     except (NVMLError, RuntimeError):  # a MIG slice does not tell, and torch does not find it among the GPUs
@@ -18,7 +18,7 @@ def busy_share(device: torch.device) -> float | None:
 
 
 class Stopwatch:
-    """Times steps. On a card it marks the card's own queue, since the host may wait while the card works."""
+    """Times steps. On a GPU it marks the GPU's own queue, since the host may wait while the GPU works."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -37,7 +37,7 @@ class Stopwatch:
         self.spans.append((self.started, self.now()))
 
     def take(self) -> float:
-        """The seconds since the last call. The card must have caught up."""
+        """The seconds since the last call. The GPU must have caught up."""
         spans, self.spans = self.spans, []
         if self.device.type != "cuda":
             return sum(end - start for start, end in spans)

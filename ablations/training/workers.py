@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from ablations.training.signals import STOP_SIGNALS
 
-MOST_WORKERS = 16  # each holds two batches in shared memory
+MAX_WORKERS = 16  # each holds two batches in shared memory
 
 
 def count_workers(trainer: DictConfig, on_gpu: bool, requests: int) -> int:
@@ -21,7 +21,7 @@ def count_workers(trainer: DictConfig, on_gpu: bool, requests: int) -> int:
         return 0
     allowed = len(os.sched_getaffinity(0))  # a worker of the pool has only a part of its job's
     cores = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed // trainer.devices), allowed)
-    return max(min(cores - 1, MOST_WORKERS, requests - 1), 0)
+    return max(min(cores - 1, MAX_WORKERS, requests - 1), 0)
 
 
 def prepare_worker(worker: int) -> None:

@@ -13,7 +13,7 @@ from ablations.kernels.settings import TRITON_STEP
 
 
 def launch_settings(kernel: Any, slots: int, width: int, hopper: bool) -> dict[str, Any]:
-    """Block shapes that spill no registers on an H100, and fit a smaller card's 99 KB of shared memory."""
+    """Block shapes that spill no registers on an H100, and fit a smaller GPU's 99 KB of shared memory."""
     rows, columns = triton.next_power_of_2(slots), triton.next_power_of_2(width)
     # backward_keys holds two accumulators, which leaves fewer registers for a step.
     step = 32 if kernel is kernels.backward_keys and columns == 128 else TRITON_STEP
@@ -30,7 +30,7 @@ def launch_settings(kernel: Any, slots: int, width: int, hopper: bool) -> dict[s
 
 
 def _launch(kernel: Any, owned: Tensor, slots: int, *arguments: Tensor | int) -> None:
-    """Run one program for each tile of `owned`, on its card."""
+    """Run one program for each tile of `owned`, on its GPU."""
     batch, heads, length, width = owned.shape
     hopper = owned.is_cuda and torch.cuda.get_device_capability(owned.device)[0] == 9
     with torch.cuda.device_of(owned):

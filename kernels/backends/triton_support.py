@@ -18,9 +18,9 @@ def obstacle(work: Workload) -> str | None:
         if work.dtype not in (torch.float16, torch.float32):
             return f"takes fp16 or fp32 in Triton's interpreter, not {work.dtype}"
     elif work.device.type != "cuda" or not torch.cuda.is_available():
-        return "needs tensors on a CUDA card"
+        return "needs tensors on a CUDA GPU"
     elif torch.cuda.get_device_capability(work.device) < (8, 0):
-        return "needs a card of compute capability 8.0 or more, such as an A100"
+        return "needs a GPU of compute capability 8.0 or more, such as an A100"
     elif work.dtype not in (torch.bfloat16, torch.float16):
         return f"takes bf16 or fp16, not {work.dtype}"
     elif missing := missing_build_tool():

@@ -164,7 +164,7 @@ class RandomMemory(TileMemory):
 def draw_seed(device: torch.device) -> int:
     if device.type != "cuda":
         return int(torch.randint(2**31, (), device=device))
-    # Reading a number off the card would wait for it. Its generator's place in the stream is on the host.
+    # Reading a number off the GPU would wait for it. Its generator's place in the stream is on the host.
     generator = torch.cuda.default_generators[device.index]
     offset = generator.get_offset()
     generator.set_offset(offset + PHILOX_STEP)

@@ -79,7 +79,7 @@ def lists(*entries):
         ({"v": torch.zeros(1, 1, 8, 2)}, "one shape"),
         ({"v": torch.zeros(1, 1, 8, 4).half()}, "one floating-point type"),
         ({"backend": "flash"}, "Use one of auto, reference, torch, triton, vsa"),
-        ({"backend": "triton"}, "CUDA card"),
+        ({"backend": "triton"}, "CUDA GPU"),
         ({"backend": "vsa"}, "H100"),
     ],
 )

@@ -113,7 +113,7 @@ def loss(model, batch): return usual(model, batch[0])
 def test_leakage_passes_only_where_every_sample_was_compared(monkeypatch):
     assert leakage_check(task_of(augment=True).splits).outcome == "unverified"
     assert leakage_check(splits := task_of().splits).outcome == "passed"
-    monkeypatch.setattr("ablations.tasks.own.leakage.MOST_SEARCHED", 10)
+    monkeypatch.setattr("ablations.tasks.own.leakage.MAX_SEARCHED", 10)
     assert "only 22 of 36 samples" in leakage_check(splits).detail
 
 

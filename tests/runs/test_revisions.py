@@ -41,7 +41,7 @@ def first(tmp_path_factory):
 
 def enter(folder, patch):
     patch.chdir(folder)
-    patch.setattr(samples, "MOST_IDENTIFYING", 32)
+    patch.setattr(samples, "MAX_IDENTIFYING", 32)
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ def test_other_instructions_and_threads_train_nothing_and_withhold_nothing(store
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     program = (
-        "import ablations, sys, ablations.tasks.own.samples as samples; samples.MOST_IDENTIFYING = 32\n"
+        "import ablations, sys, ablations.tasks.own.samples as samples; samples.MAX_IDENTIFYING = 32\n"
         "from ablations.reports import figures\n"
         "figures.render = lambda *_, **__: figures.Plot(b'', b'', b'')\n"
         "ablations.study(*sys.argv[1:])"
@@ -156,7 +156,7 @@ def test_other_instructions_and_threads_train_nothing_and_withhold_nothing(store
 def test_a_tuned_study_measures_each_arm_once_and_revises_its_trials_too(stored, monkeypatch):
     measured, measure = [], measuring.measure
     monkeypatch.setattr(measuring, "measure", lambda *given: measured.append(1) or measure(*given))
-    monkeypatch.setattr("ablations.studies.tuning.MOST_TRIALS", 3)
+    monkeypatch.setattr("ablations.studies.tuning.MAX_TRIALS", 3)
     words = *STUDY, "plan.tune=fit.lr"
     ablations.study(*words)
     trials = set(run_folders("runs/pilots"))

@@ -11,7 +11,7 @@ from ablations.tasks.own.samples import READ_TWICE, Splits, digest_of, tensors_o
 from ablations.tasks.own.windows import overlapping, sequences_in
 from ablations.training.randomness import seeded
 
-MOST_SEARCHED, SEARCHED_BYTES = 2**16, 2**30  # of each split
+MAX_SEARCHED, SEARCHED_BYTES = 2**16, 2**30  # of each split
 SMALLEST_INPUT = 16  # numbers in a field, beside which single numbers and strings count as labels or names
 MAX_WINDOWS = 256  # of a held-out split, whose overlaps are looked for
 MAX_OVERLAPPING = 1 / 3  # of those. Real text repeats a passage now and then
@@ -24,7 +24,7 @@ class Contents(NamedTuple):
 
 
 def leakage_check(splits: Splits) -> Check:
-    searched = {split: splits.spread(split, MOST_SEARCHED, SEARCHED_BYTES) for split in splits.sets}
+    searched = {split: splits.spread(split, MAX_SEARCHED, SEARCHED_BYTES) for split in splits.sets}
     held_out = {split: contents(splits, split, indices) for split, indices in searched.items()}
     train = held_out.pop("train")
     trained = {digest: index for index, digest in train.digests.items()}

@@ -30,10 +30,10 @@ from ablations.training.randomness import seed_all, seeded
 SPLITS = ("train", "val", "test")
 TEXT = " as text"  # ends the name of a field that holds plain values, as the bytes of their JSON
 SAMPLE_DIGESTS = "_samples"  # beside the fields of `collate`, whose padding depends on the whole batch
-MOST_IDENTIFYING, IDENTIFYING_BYTES, FEWEST_READ = 1024, 2**24, 32  # of each split
+MAX_IDENTIFYING, IDENTIFYING_BYTES, MIN_READ = 1024, 2**24, 32  # of each split
 READ_TWICE = 8
 ODD_MULTIPLIER = 0x9E3779B1  # scatters whole numbers, and maps no two to one
-MOST_SHUFFLED = 2**24  # an order of more samples would take too much memory
+MAX_SHUFFLED = 2**24  # an order of more samples would take too much memory
 
 Read = tuple[int, int]  # a sample's index, and the seed of its random draws
 
@@ -183,7 +183,7 @@ class Splits:
     def spread(self, split: str, most: int, most_bytes: int) -> list[int]:
         """Evenly spaced indices, of as many samples as the two limits allow."""
         size = sum(value.nbytes for value in self.fixed(split, [0]).values())
-        return evenly(len(self.sets[split]), min(most, max(most_bytes // max(size, 1), FEWEST_READ)))
+        return evenly(len(self.sets[split]), min(most, max(most_bytes // max(size, 1), MIN_READ)))
 
     def singly(self, split: str, indices: list[int]) -> Iterator[Batch]:
         """Yield each of these samples as a batch. Call it inside `seeded`."""
@@ -200,7 +200,7 @@ class Splits:
         found = {}
         for split in self.sets:
             with seeded(0):
-                samples = list(self.singly(split, self.spread(split, MOST_IDENTIFYING, IDENTIFYING_BYTES)))
+                samples = list(self.singly(split, self.spread(split, MAX_IDENTIFYING, IDENTIFYING_BYTES)))
             digests = "".join(digest_of(sample.values()) for sample in samples)
             found[split] = xxh3_64(digests.encode()).hexdigest(), Sketch(samples)
         return found
@@ -210,7 +210,7 @@ class Splits:
         """Of a spread of each split, the samples on which a model is likeliest to fail."""
         found = {}
         for split in self.sets:
-            indices = self.spread(split, MOST_IDENTIFYING, IDENTIFYING_BYTES)
+            indices = self.spread(split, MAX_IDENTIFYING, IDENTIFYING_BYTES)
             with seeded(0):
                 traits = np.array([traits_of(sample) for sample in self.singly(split, indices)])
             found[split] = [indices[row] for row in traits.argmax(0)]
@@ -261,7 +261,7 @@ class OwnBatches(Batches):
         return super().digest(step, positions, fields)
 
     def sample_index(self, step: int, position: int) -> int:
-        if self.epoch_size > MOST_SHUFFLED:
+        if self.epoch_size > MAX_SHUFFLED:
             return derive_seed(self.seed, self.stage, "index", step, position) % self.epoch_size
         return super().sample_index(step, position)
 

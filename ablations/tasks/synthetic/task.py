@@ -20,7 +20,7 @@ from ablations.tasks.synthetic.skills import Skill
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import Hardware
 
-MOST_SEARCHED_CELLS = 10**7  # of training, in which the Leakage check looks for held-out grids
+MAX_SEARCHED_CELLS = 10**7  # of training, in which the Leakage check looks for held-out grids
 
 
 class SyntheticTask(CellTask):
@@ -74,7 +74,7 @@ class SyntheticTask(CellTask):
         """Held-out grids that training also draws. Draws are independent, but a small grid has few states."""
         (stage,) = self.stages
         batches, steps = self.batches(stage), self.recipe(stage, 0).steps
-        if steps * batches.batch_size * self.skill.bands * self.skill.patches > MOST_SEARCHED_CELLS:
+        if steps * batches.batch_size * self.skill.bands * self.skill.patches > MAX_SEARCHED_CELLS:
             return None
         held_out = {
             grid.tobytes(): f"grid {index} of {split}"

@@ -34,7 +34,7 @@ from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
 
-MOST_PADDED_SLOTS = 128  # the GPU kernels' largest tile, which small samples may be padded to
+MAX_PADDED_SLOTS = 128  # the GPU kernels' largest tile, which small samples may be padded to
 
 
 class VideoTask(Task):
@@ -72,7 +72,7 @@ class VideoTask(Task):
 
     def check_tiles(self, memory: TileMemory) -> None:
         too_long = any(side > length for side, length in zip(memory.tile, self.grid, strict=True))
-        if too_long and math.prod(memory.tile) > MOST_PADDED_SLOTS:
+        if too_long and math.prod(memory.tile) > MAX_PADDED_SLOTS:
             raise InputError(
                 f"ltm.tile={as_typed(memory.tile)} is larger than a sample's {as_typed(self.grid)} frames, "
                 "rows and columns of tokens, so padding would fill the memory. Use a tile that fits."
