@@ -103,7 +103,7 @@ def test_a_pilot_measures_and_leaves_only_its_timings(check, tmp_path):
 
 def test_a_pilot_times_the_modes_and_names_the_fastest(check, tmp_path, monkeypatch):
     def slow(loss, options):
-        return lambda batch: time.sleep(0.05) or loss(batch)
+        return lambda batch: time.sleep(0.25) or loss(batch)  # far more than a busy machine adds
 
     monkeypatch.setattr(torch, "compile", slow)
     modes = check("--pilot", *TINY, "trainer.compile=true")["Modes"]
