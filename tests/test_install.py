@@ -45,9 +45,10 @@ def install(source, tmp_path):
     (site / "libraries.pth").write_text(
         "\n".join(path for path in sys.path if path.endswith("site-packages"))
     )
+    run(environment / "bin/python", "-m", "pip", "install", "--ignore-installed", *OFFLINE, source)
+    # Only now: setuptools loads a plugin of the real one, which transformers brings.
     (site / "kernels").mkdir()
     (site / "kernels/__init__.py").write_text("def get_kernel(): ...")
-    run(environment / "bin/python", "-m", "pip", "install", "--ignore-installed", *OFFLINE, source)
     empty.mkdir()
     return environment / "bin/arms-train", empty
 
