@@ -97,6 +97,11 @@ def read_queue(study: Study) -> Queue | None:
     return queue
 
 
+def is_alive(job: str, queue: Queue) -> bool:
+    """A job that has ended or been cancelled stays in the queue for a while, as completing."""
+    return job in queue and queue[job] != "completing"
+
+
 def read_submissions(study: Path) -> Submissions:
     """A run's lock guards its folder whatever is submitted, so a damaged file is no error."""
     with suppress(InputError):
@@ -124,7 +129,7 @@ def queued_jobs(study: Study, names: set[str], ask: Callable[[Study], Queue]) ->
         if (record := read_submissions(folder)).cluster == cluster:
             queue = ask(replace(study, folder=folder))
             for name in names & record.jobs.keys():
-                if queue.get(number := record.jobs[name], "completing") != "completing":
+                if is_alive(number := record.jobs[name], queue):
                     found[name] = number, record.owners.get(number, folder.name)
     return found
 

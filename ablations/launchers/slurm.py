@@ -16,9 +16,8 @@ from ablations.launchers.allocation import asks_for_gpus, check_placement, clust
 from ablations.launchers.job import Job, Sequel
 from ablations.launchers.queue import amend_submissions, job_name, read_submissions, slurm_folder
 from ablations.launchers.sbatch import running_frozen_code
-from ablations.launchers.submitter import Submitter, command_lock
+from ablations.launchers.submitter import Submitter, command_lock, submission_lock
 from ablations.launchers.waiting import answered_queue, cancel, cancel_command
-from ablations.store.folders import lock_of
 from ablations.store.study import Study
 
 if TYPE_CHECKING:
@@ -90,7 +89,7 @@ class SlurmLauncher:
 
     def take_over(self, study: Study, only_from: str | None = None) -> None:
         """Make the study this command's, and cancel the follow-up job that it had."""
-        with lock_of(study.out / "studies" / "submitting"):
+        with submission_lock(study.folder):
             if only_from in (None, (earlier := read_submissions(study.folder)).launch):
                 if earlier.follow_up:
                     cancel(study, earlier.follow_up)

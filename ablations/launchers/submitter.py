@@ -25,6 +25,7 @@ from ablations.launchers.queue import (
     amend_submissions,
     fail_lost_runs,
     has_ended,
+    is_alive,
     queued_jobs,
     read_queue,
     read_submissions,
@@ -61,7 +62,7 @@ class Submitter:
         """Return when all jobs have ended, or raise `Detached` as soon as a follow-up job can see to that."""
         write_shared_stages(study, jobs)
         while True:
-            with lock_of(study.out / "studies" / "submitting"):  # other studies may want the same runs
+            with submission_lock(study.folder):
                 if read_submissions(study.folder).launch != self.launch_id:
                     raise Detached("A later command has taken over this study.")
                 left = self.submit_untried(study, jobs)
@@ -164,11 +165,7 @@ class Submitter:
     def was_cancelled(self, study: Study) -> bool:
         """A follow-up job does not end while its command lives, so it has been cancelled with the others."""
         record, queue = read_submissions(study.folder), answered_queue(study)
-        if (
-            record.launch != self.launch_id
-            or not record.follow_up
-            or queue.get(record.follow_up, "completing") != "completing"
-        ):
+        if record.launch != self.launch_id or not record.follow_up or is_alive(record.follow_up, queue):
             return False
         return any(job and state.status == "interrupted" for state, job in run_states(study, queue).values())
 
@@ -184,6 +181,11 @@ def follow_up_allocations(options: Options) -> list[Options]:
     spared = (*RESOURCES, "exclusive", "mem")
     core["additional_parameters"] = {k: v for k, v in parameters.items() if k.replace("-", "_") not in spared}
     return [core, task]
+
+
+def submission_lock(study: Path) -> FileLock:
+    """One lock for all studies of an `out`, since several may want the same runs."""
+    return lock_of(study.parent / "submitting")
 
 
 def command_lock(study: Path, launch_id: str) -> FileLock:
@@ -249,6 +251,6 @@ class FollowUp(Checkpointable):
         except Exception as error:
             traceback.print_exc()
             stall = str(error).splitlines()[0] if isinstance(error, Refused) else cause_of(error)
-        with suppress(InputError), lock_of(self.folder.parent / "submitting"):
+        with suppress(InputError), submission_lock(self.folder):
             if read_submissions(self.folder).launch == launch_id:
                 amend_submissions(self.folder, follow_up="", stall=stall)

@@ -106,12 +106,15 @@ def await_jobs(study: Study, ids: set[str]) -> None:
         time.sleep(min(LONGEST_PAUSE, 2 + (time.monotonic() - began) / 100))  # a long study asks less often
 
 
+def scancel(study: Study, job: str = "") -> list[str]:
+    """The command that cancels one job, or all of the study's."""
+    return ["scancel", *cluster_option(study.folder), job or f"--name={job_name(study.folder)}"]
+
+
 def cancel_command(study: Study) -> str:
-    return shlex.join(["scancel", *cluster_option(study.folder), f"--name={job_name(study.folder)}"])
+    return shlex.join(scancel(study))
 
 
 def cancel(study: Study, job: str = "") -> None:
-    """Cancel one job, or all of the study's."""
-    command = ["scancel", *cluster_option(study.folder), job or f"--name={job_name(study.folder)}"]
     with suppress(OSError):
-        subprocess.run(command, capture_output=True)
+        subprocess.run(scancel(study, job), capture_output=True)
