@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+# pip follows your settings for mirrors. `make PIP='uv pip'` installs faster.
+PIP ?= $(BIN)/python -m pip
 
 .PHONY: setup demo test test-slurm vsa-wheels lint bench gpu-check
 
@@ -8,7 +10,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable '.[dev]' --constraint constraints.txt
+	$(PIP) install --editable '.[dev]' --constraint constraints.txt
 	touch $@
 
 demo: $(READY)
