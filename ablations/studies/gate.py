@@ -1,12 +1,13 @@
 """The gate before every verdict, choice and multiplier: was the comparison fair, and was each arm tuned?"""
 
+import math
 from collections.abc import Callable, Mapping
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from ablations.config.keys import flatten, is_under
 from ablations.store.manifest import difference
-from ablations.store.result import Result
+from ablations.store.result import Result, Scores
 from ablations.store.study import Question, Study
 from ablations.studies.pairing import same_data
 
@@ -116,6 +117,49 @@ def why_untuned(study: Study, question: Question, label: str, runs: Results) -> 
     return None
 
 
+def why_lucky(study: Study, question: Question, arms: Mapping[str, Results]) -> str | None:
+    """Why a win may be the luck of the searches, which can give two equal arms values that really differ.
+
+    So where their values differ, the winner must also beat the loser at its runner-up value. That score is
+    the loser's, less the gap between its two trials, and the noise of those trials widens the t test.
+    """
+    searches = {one.label: one for one in study.searches if one.group == question.group and one.label in arms}
+    if len({one.chosen for one in searches.values()}) < 2:
+        return None
+    from ablations.studies.statistics import critical_value, decide, estimate  # SciPy is slow to import
+
+    (label, ours), (baseline, theirs) = arms.items()
+    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+    on_test = differences([(a.metrics, b.metrics) for a, b in pairs], question.metric)
+    n, comparisons, looks = len(on_test), study.count_comparisons(), tuple(study.plan.looks or ())
+    planned = n if n in looks else len(study.arms()[question.group][label])
+    verdict = decide(estimate(on_test, comparisons, looks), planned, question)
+    if verdict not in ("better", "worse") or not stdev(on_test):
+        return None
+    loser = searches[baseline if verdict == "better" else label]
+    ranked = sorted(
+        ((trial.score, trial.value) for trial in loser.trials if trial.score is not None),
+        reverse=loser.direction == "max",
+    )
+    on_validation = differences([(a.stages[-1].scores, b.stages[-1].scores) for a, b in pairs], loser.metric)
+    if min(len(ranked), len(on_validation)) < 2:
+        return None
+    (best, first), (runner_up, second), trial_seeds = *ranked[:2], len(study.plan.tune_seeds or [0])
+    critical = critical_value(n, comparisons * len(loser.trials))  # any of them may have misled
+    # In standard deviations of a pair, since the trials may be scored by another metric.
+    shortfall = critical * math.sqrt(1 / n + 1 / trial_seeds) - abs(fmean(on_test)) / stdev(on_test)
+    if abs(best - runner_up) >= shortfall * stdev(on_validation):
+        return None
+    return (
+        f"{loser.label} may have lost by the noise of its search, which could not tell {study.plan.tune}="
+        f"{first:.3g} from {second:.3g}. Search with more seeds: plan.tune_seeds={4 * trial_seeds}"
+    )
+
+
+def differences(pairs: list[tuple[Scores, Scores]], metric: str) -> list[float]:
+    return [ours[metric] - theirs[metric] for ours, theirs in pairs if metric in ours and metric in theirs]
+
+
 def withheld(
     study: Study, question: Question, arms: Mapping[str, Results], has_strays: bool = False
 ) -> Withheld | None:
@@ -126,4 +170,5 @@ def withheld(
             fix = f"Train them again: {study.command} fresh=true"
             return Withheld("confounded", f"The runs{where} {failure}. {fix}")
     causes = (why_untuned(study, question, label, runs) for label, runs in arms.items())
-    return Withheld("untuned", cause) if (cause := next(filter(None, causes), None)) else None
+    cause = next(filter(None, causes), None) or why_lucky(study, question, arms)
+    return Withheld("untuned", cause) if cause else None
