@@ -194,12 +194,12 @@ def causal_speed(
     dense = partial(F.scaled_dot_product_attention, enable_gqa=True)
     sparse = [partial(ltm_attention, causal=True, tile=tile, topk=attended // tile) for tile in tiles]
 
-    places = torch.arange(tokens, device=device)
+    positions = torch.arange(tokens, device=device)
     for tile, attention in zip(tiles, sparse, strict=True):  # its last rows must be those of masked SDPA
         chosen: list[Tensor] = []
         found = attention(*tensors[:3], on_select=chosen.append)[:, :, -16:]
-        mask = (chosen[0][:, :, -16:, :, None] == places // tile).any(3) & (
-            places <= places[-found.shape[2] :, None]
+        mask = (chosen[0][:, :, -16:, :, None] == positions // tile).any(3) & (
+            positions <= positions[-found.shape[2] :, None]
         )
         check_agreement([found], [dense(tensors[0][:, :, -16:], *tensors[1:3], mask)], TOLERANCES[dtype])
 
@@ -213,11 +213,11 @@ def causal_speed(
         Row(
             f"Causal, {kind}, {batch} x {tokens:,} tokens, {attended // tile} tiles of {tile}",
             "causal SDPA",
-            baseline / own,
+            baseline / taken,
             target if device.type == "cpu" else None,
-            detail=milliseconds({"ltm": own, "dense": baseline}),
+            detail=milliseconds({"ltm": taken, "dense": baseline}),
         )
-        for (tile, target), own in zip(tiles.items(), seconds, strict=True)
+        for (tile, target), taken in zip(tiles.items(), seconds, strict=True)
     ]
 
 

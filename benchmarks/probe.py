@@ -15,7 +15,7 @@ from benchmarks.timing import Row, check_agreement, interleaved_medians
 HEADS, HEAD_DIM = 6, 64  # as in ViT-S
 SIDES = {"cpu": (16, 24, 32, 40, 48, 64), "cuda": (32, 64, 128, 256)}
 TILES = ((1, 4, 4), (1, 8, 8))
-SHARES = (0.125, 0.25, 0.5, 0.75)
+FRACTIONS = (0.125, 0.25, 0.5, 0.75)
 
 
 def vit() -> nn.Module:
@@ -27,7 +27,7 @@ def images() -> list[Tensor]:
 
 
 def speedups_at(side: int, device: torch.device) -> dict[str, float]:
-    """One forward call on a CLS and a square grid, by tile and share."""
+    """One forward call on a CLS and a square grid, by tile and kept fraction."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     # Laid out as a ViT's one projection leaves them.
     tensors = torch.randn(1, 1 + side**2, 3, HEADS, HEAD_DIM, device=device, dtype=dtype)
@@ -40,7 +40,7 @@ def speedups_at(side: int, device: torch.device) -> dict[str, float]:
     check_agreement([sparse(tile, 1.0) for tile in TILES], [dense()] * len(TILES), TOLERANCES[dtype])
     works = {
         f"{keep:.1%} of the tiles of {tile[1]} x {tile[2]}": partial(sparse, tile, keep)
-        for tile, keep in product(TILES, SHARES)
+        for tile, keep in product(TILES, FRACTIONS)
     }
     medians = interleaved_medians({"dense": dense, **works}, device, rounds=7)
     return {name: medians["dense"] / medians[name] for name in works}
@@ -48,14 +48,14 @@ def speedups_at(side: int, device: torch.device) -> dict[str, float]:
 
 def measure(device: torch.device) -> list[Row]:
     found = {1 + side**2: speedups_at(side, device) for side in SIDES[device.type]}
-    most = max(found)
+    longest = max(found)
     return [
         Row(
-            f"use_ltm, forward, {most:,} tokens, {name}",
+            f"use_ltm, forward, {longest:,} tokens, {name}",
             "dense SDPA",
             speedup,
             None,
             detail="; ".join(f"{speedups[name]:.2f} at {tokens:,}" for tokens, speedups in found.items()),
         )
-        for name, speedup in found[most].items()
+        for name, speedup in found[longest].items()
     ]

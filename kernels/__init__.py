@@ -26,9 +26,8 @@ if TYPE_CHECKING:
     from ablations.kernels.cache import LtmCache
     from ablations.kernels.ltm import ltm_attention
     from ablations.kernels.processor import LTMAttentionProcessor, build_ltm_metadata
-    from ablations.kernels.summaries import Tiles
     from ablations.kernels.switch import use_ltm
-    from ablations.kernels.tiling import tile_numbers
+    from ablations.kernels.tiling import Tiles, tile_numbers
     from ablations.kernels.verify import verify_backend
 
 if __name__ == "kernels":  # the checkout is on sys.path, and hides another package
@@ -55,21 +54,11 @@ __all__ = [
     "verify_backend",
 ]
 
-_HOMES = {
-    "LTMAttentionProcessor": "processor",
-    "LtmCache": "cache",
-    "Tiles": "summaries",
-    "block_sparse_attention": "block_sparse",
-    "build_ltm_metadata": "processor",
-    "ltm_attention": "ltm",
-    "resolve_backend": "block_sparse",
-    "tile_numbers": "tiling",
-    "use_ltm": "switch",
-    "verify_backend": "verify",
-}
+_NEED_TORCH = ("block_sparse", "ltm", "cache", "tiling", "switch", "processor", "verify")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'ablations.kernels' has no attribute {name!r}")
-    return getattr(import_module(f"ablations.kernels.{_HOMES[name]}"), name)
+    modules = (import_module(f"ablations.kernels.{module}") for module in _NEED_TORCH)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -1,17 +1,14 @@
 """Attention from each query tile to a list of key tiles, and the choice of the back end that computes it."""
 
-from collections.abc import Callable
 from operator import index
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ablations.kernels.backends import Workload, gathered, reference, triton_support, vsa_adapter
+from ablations.kernels.backends import gathered, reference, triton_support, vsa_adapter
 from ablations.kernels.compiling import refuse
 from ablations.kernels.settings import check_backend_name
-
-_OBSTACLES = {"triton": triton_support.obstacle, "vsa": vsa_adapter.obstacle}
 
 
 def block_sparse_attention(
@@ -26,12 +23,7 @@ def block_sparse_attention(
     check_alike(q=q)
     check_alike(k=k, v=v)
     _check_layout(q, k, indices, kv_sizes)
-    _check_lists(indices, kv_sizes, slots=index(k.shape[2] // len(kv_sizes)))
-    if backend == "vsa":
-        empty = (
-            "ltm.backend=vsa cannot take a query tile with no key tile.\nList one, or use ltm.backend=auto."
-        )
-        refuse({empty: indices[..., 0] < 0})
+    _check_lists(indices, kv_sizes, index(k.shape[2] // len(kv_sizes)), backend)
     return attend(q, k, v, indices, kv_sizes, backend)
 
 
@@ -52,16 +44,18 @@ def resolve_backend(
     as query tiles, which is not so with a cache or with global keys.
     """
     check_backend_name(name)
-    work = Workload(torch.device(device), dtype, head_dim, tile_slots, batch, same_length)
+    work = torch.device(device), dtype, head_dim, tile_slots
     if name == "auto":
-        return "triton" if work.device.type == "cuda" and not triton_support.obstacle(work) else "torch"
-    if name in _OBSTACLES and (obstacle := _OBSTACLES[name](work)):
-        raise ValueError(f"ltm.backend={name} {obstacle}.\nChange that, or use ltm.backend=auto.")
+        return "triton" if work[0].type == "cuda" and not triton_support.obstacle(*work) else "torch"
+    if name == "triton" and (obstacle := triton_support.obstacle(*work)):
+        raise ValueError(f"ltm.backend=triton {obstacle}.\nChange that, or use ltm.backend=auto.")
+    if name == "vsa" and (obstacle := vsa_adapter.obstacle(*work, same_length)):
+        raise ValueError(f"ltm.backend=vsa {obstacle}.\nChange that, or use ltm.backend=auto.")
     return name
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor, backend: str) -> Tensor:
-    """`block_sparse_attention` for lists known to be sound: checking them makes the host wait for a GPU."""
+    """`block_sparse_attention` for lists known to be valid: checking them makes the host wait for a GPU."""
     if has_torch_function((q, k, v)):  # like torch's own functions, it can be replaced in a mode
         return handle_torch_function(attend, (q, k, v), q, k, v, indices, kv_sizes, backend)
     dtype = compute_dtype(q, k, v)
@@ -73,16 +67,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kv_sizes: Tensor, b
         tile_slots=index(k.shape[2] // len(kv_sizes)),
         same_length=backend != "vsa" or index(q.shape[2]) == index(k.shape[2]),
     )
-    with torch.autocast(q.device.type, enabled=False):
-        return _kernel(backend)(*(x.to(dtype).contiguous() for x in (q, k, v)), indices, kv_sizes)
-
-
-def _kernel(backend: str) -> Callable[..., Tensor]:
     if backend == "triton":
         from ablations.kernels.backends.triton_launch import attention
-
-        return attention
-    return {"reference": reference, "torch": gathered, "vsa": vsa_adapter}[backend].attention
+    else:
+        attention = {"reference": reference, "torch": gathered, "vsa": vsa_adapter}[backend].attention
+    with torch.autocast(q.device.type, enabled=False):
+        q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
+        return attention(q, k, v, indices, kv_sizes)
 
 
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
@@ -120,7 +111,7 @@ def _check_layout(q: Tensor, k: Tensor, indices: Tensor, kv_sizes: Tensor) -> No
     if q.shape[:2] != k.shape[:2] or q.shape[3] != k.shape[3] or q.shape[2] % slots or not q.numel():
         raise ValueError(
             f"q is {list(q.shape)} but k is {list(k.shape)}, in tiles of {slots} slots.\n"
-            "Give q the same batch, heads and head width, and whole tiles."
+            "Give q the same batch, heads and head width, and full tiles."
         )
     lists = (*q.shape[:2], q.shape[2] // slots)
     if indices.shape[:-1] != lists or indices.shape[3] == 0:
@@ -130,7 +121,7 @@ def _check_layout(q: Tensor, k: Tensor, indices: Tensor, kv_sizes: Tensor) -> No
         )
 
 
-def _check_lists(indices: Tensor, kv_sizes: Tensor, slots: int) -> None:
+def _check_lists(indices: Tensor, kv_sizes: Tensor, slots: int, backend: str) -> None:
     ordered, tiles = indices.sort().values, index(len(kv_sizes))
     faults = {
         f"kv_sizes has a count outside 1 to {slots}.\nCount the real tokens of each key tile.": (
@@ -144,6 +135,9 @@ def _check_lists(indices: Tensor, kv_sizes: Tensor, slots: int) -> None:
         ),
         "indices has a tile twice in one list.\nList each tile once, and fill up with -1.": (
             (ordered[..., :-1] == ordered[..., 1:]) & (ordered[..., 1:] >= 0)
+        ),
+        "ltm.backend=vsa cannot take a query tile with no key tile.\nList one, or use ltm.backend=auto.": (
+            (indices[..., 0] < 0) & (backend == "vsa")
         ),
     }
     refuse(faults)

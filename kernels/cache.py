@@ -9,8 +9,7 @@ from ablations.kernels.block_sparse import attend, check_alike, compute_dtype
 from ablations.kernels.selection import mass_recall, select_tiles
 from ablations.kernels.selectors import Selector, find_selector, mean
 from ablations.kernels.settings import check_settings, is_count
-from ablations.kernels.summaries import Tiles
-from ablations.kernels.tiling import Tiling, cached_tiling
+from ablations.kernels.tiling import Tiles, Tiling, cached_tiling
 
 
 class LtmCache:
@@ -39,10 +38,9 @@ class LtmCache:
         self._topk, self._chunk, self._backend = topk, chunk, backend
         self._frames = self._tiles = 0
         self._selector = find_selector(select)
-        # Keys and values are [B,H,room,S,D], the keys' summaries [B,H,room,D] and the sizes [room].
-        self._keys = self._values = self._sizes = torch.empty(0)
-        kept = ["means"] if self._selector is mean else ["means", "minima", "maxima"]
-        self._summaries = dict.fromkeys(kept, torch.empty(0))
+        self._summaries = ["means"] if self._selector is mean else ["means", "minima", "maxima"]
+        self._held: dict[str, Tensor] = {}  # by name, each with the tiles on its third axis: [B,H,room,...]
+        self._kind: tuple = ()  # of the chunks
 
     @property
     def frames(self) -> int:
@@ -80,8 +78,8 @@ class LtmCache:
         if on_recall is not None:
             on_recall(mass_recall(queries, past, indices))
         # The kernel gets the spare room too, which no list names: a slice would have to be copied.
-        keys, values = self._keys.flatten(2, 3), self._values.flatten(2, 3)
-        return tiling.untile(attend(q, keys, values, indices, self._sizes, self._backend))
+        keys, values = self._held["keys"].flatten(2, 3), self._held["values"].flatten(2, 3)
+        return tiling.untile(attend(q, keys, values, indices, self._held["sizes"][0, 0], self._backend))
 
     @torch.compiler.disable
     def commit(self, k: Tensor, v: Tensor) -> None:
@@ -91,43 +89,43 @@ class LtmCache:
         self._frames += k.shape[2] // (self._frame[0] * self._frame[1])
 
     def _past_and_chunk(self, tiling: Tiling) -> Tiles:
-        end = self._tiles + len(tiling.sizes)
-        numbers = torch.arange(end, device=self._sizes.device)
-        frames, places = numbers // tiling.tiles_in_frame * self._tile[0], numbers % tiling.tiles_in_frame
-        tiles = Tiles(self._keys[:, :, :end], self._sizes[:end], frames, places)
-        for name, summary in self._summaries.items():
-            setattr(tiles, name, summary[:, :, :end])
+        held = {name: x[:, :, : self._tiles + len(tiling.sizes)] for name, x in self._held.items()}
+        sizes, in_frame = held["sizes"][0, 0], tiling.tiles_in_frame
+        numbers = torch.arange(len(sizes), device=sizes.device)
+        tiles = Tiles(held["keys"], sizes, numbers // in_frame * self._tile[0], numbers % in_frame)
+        vars(tiles).update({name: held[name] for name in self._summaries})
         return tiles
 
     @torch.no_grad()
     def _write(self, k: Tensor, v: Tensor) -> Tiling:
         """Put a chunk right behind the past, over whatever an earlier read left there."""
         tiling = cached_tiling((self._count_frames(k), *self._frame), self._tile, 1, k.device)
-        dtype = compute_dtype(k, v)
-        wanted = (*k.shape[:2], k.shape[3], dtype, k.device)
-        held = (*self._keys.shape[:2], self._keys.shape[-1], self._keys.dtype, self._keys.device)
-        if self._tiles and wanted != held:
+        dtype, start, end = compute_dtype(k, v), self._tiles, self._tiles + len(tiling.sizes)
+        kind = (*k.shape[:2], k.shape[3], dtype, k.device)
+        if start and kind != self._kind:
             raise ValueError(
-                f"The chunk's batch, heads, width, dtype and device are {wanted} but the cache's {held}.\n"
-                "Start a new LtmCache for a new sequence."
+                f"The chunk's batch, heads, width, dtype and device are {kind}, and the cache's {self._kind}."
+                "\nStart a new LtmCache for a new sequence."
             )
-        place = slice(self._tiles, self._tiles + len(tiling.sizes))
-        if wanted != held or place.stop > len(self._sizes):
-            self._make_room(max(place.stop, 2 * self._tiles), tiling.slots, k, dtype)
-        k, v = tiling.tile(k), tiling.tile(v)
-        self._keys[:, :, place] = k.unflatten(2, (-1, tiling.slots))
-        self._values[:, :, place] = v.unflatten(2, (-1, tiling.slots))
-        tiles = tiling.summarise(k)
-        for name, summary in self._summaries.items():
-            summary[:, :, place] = getattr(tiles, name)
-        self._sizes[place] = tiling.sizes
+        self._kind = kind
+        keys, values = (tiling.summarise(tiling.tile(x)) for x in (k, v))
+        chunk = {name: getattr(keys, name) for name in self._summaries} | {"sizes": tiling.sizes[None, None]}
+        chunk |= {"keys": keys.tokens.to(dtype), "values": values.tokens.to(dtype)}
+        for name, new in chunk.items():
+            old = self._held[name] if start else new[:, :, :0]
+            if end > old.shape[2]:
+                # Tensors made under inference_mode could not be written outside it. 1 is a valid size.
+                with torch.inference_mode(False):
+                    self._held[name] = new.new_ones(*new.shape[:2], max(end, 2 * start), *new.shape[3:])
+                self._held[name][:, :, :start] = old[:, :, :start]
+            self._held[name][:, :, start:end] = new
         return tiling
 
     def _count_frames(self, k: Tensor) -> int:
         if self._frames % self._chunk:
             raise ValueError(
                 f"The last chunk committed was shorter than chunk={self._chunk}, which ends the sequence.\n"
-                "Commit whole chunks until the last one."
+                "Commit full chunks until the last one."
             )
         rows, columns = self._frame
         frames, rest = divmod(k.shape[2], rows * columns)
@@ -137,20 +135,3 @@ class LtmCache:
                 f"of {rows} x {columns}.\nPass one chunk at a time."
             )
         return frames
-
-    def _make_room(self, tiles: int, slots: int, k: Tensor, dtype: torch.dtype) -> None:
-        batch, heads, _, width = k.shape
-        # Tensors made under inference_mode could not be written outside it.
-        with torch.inference_mode(False):
-            keys = k.new_zeros(batch, heads, tiles, slots, width, dtype=dtype)
-            values = torch.zeros_like(keys)
-            summaries = {
-                name: k.new_zeros(batch, heads, tiles, width, dtype=torch.float32) for name in self._summaries
-            }
-            sizes = k.new_full((tiles,), slots, dtype=torch.int32)
-        if past := self._tiles:
-            held = self._keys, self._values, *self._summaries.values()
-            for new, old in zip((keys, values, *summaries.values()), held, strict=True):
-                new[:, :, :past] = old[:, :, :past]
-            sizes[:past] = self._sizes[:past]
-        self._keys, self._values, self._summaries, self._sizes = keys, values, summaries, sizes

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ablations.kernels.callers import calling_module
-from ablations.kernels.masks import real_tokens
 
 # This is what a mode is shown, even if a library has wrapped the function of that name in F.
 SDPA = torch._C._nn.scaled_dot_product_attention
+MASKED = -1e4  # the mildest number that models add to a score to mask its key
 MAX_SHOWN = 4
 
 
@@ -38,25 +38,26 @@ class AttentionCall(NamedTuple):
     def dense(self) -> Tensor:
         return SDPA(**self._asdict())
 
-    def obstacle(self, tokens: int) -> str | None:
-        """Why this is not plain attention among that many tokens."""
-        if self.attn_mask is not None:
-            return "a mask"
-        if self.is_causal or self.dropout_p:
-            return "causal" if self.is_causal else "dropout"
-        if self.query.is_nested or not self.query.shape[-2] == self.key.shape[-2] == tokens:
-            return "another length"
-        return None
+    def real_tokens(self) -> Tensor | None:
+        """Which tokens up to the last query are no padding: [B,L]. None unless the mask is a decoder's.
 
-    def causal_obstacle(self) -> str | None:
-        """Why this is not causal attention. One query may be the last of its sequence."""
-        if self.query.is_nested or not 0 < (queries := self.query.shape[-2]) <= self.key.shape[-2]:
-            return "another length"
-        if self.attn_mask is None:
-            return None if self.is_causal or queries == 1 else "not causal"
-        if self.query.ndim != 4 or self.is_causal:
-            return "a mask"
-        return "a mask" if real_tokens(self.attn_mask, queries, self.key.shape[-2]) is None else None
+        L is less than the number of keys where a cache has spare room.
+        """
+        if (mask := self.attn_mask) is None:
+            return None
+        queries, keys = self.query.shape[-2], self.key.shape[-2]
+        visible = mask if mask.dtype == torch.bool else mask == 0
+        if visible is not mask and not (visible | (mask <= MASKED)).all():
+            return None
+        visible = visible[(None,) * (4 - mask.ndim)].expand(-1, -1, queries, keys)
+        real, positions = visible[:, 0, -1], torch.arange(keys, device=mask.device)
+        # A real token is first seen by its own query, which tells how many tokens precede the queries.
+        first_rows = visible[:, 0].byte().argmax(1)
+        past = int((positions - first_rows).where(real, -1).max())
+        if not 0 <= past <= keys - queries or (queries > 1 and not first_rows.any()):
+            return None
+        expected = real[:, None, None] & (positions <= positions[past : past + queries, None])
+        return real[:, : past + queries] if (visible == expected).all() else None
 
     def unpacked(self, module: Any) -> Self:
         """To decode under a mask, `transformers` passes the heads of a group as that many queries."""
@@ -114,17 +115,33 @@ class Interception(TorchFunctionMode):
 
     @torch.compiler.disable
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
-        given = AttentionCall(*args, **kwargs)
-        call = given if self.grid else given.unpacked(calling_module())
-        if obstacle := call.obstacle(self.tokens) if self.grid else self._causal_obstacle(call):
+        given, module = AttentionCall(*args, **kwargs), None if self.grid else calling_module()
+        call = given.unpacked(module)
+        if obstacle := self._grid_obstacle(call) if self.grid else self._causal_obstacle(call, module):
             self.left_calls[f"{call.shapes()} ({obstacle})"] += 1
             return given.dense()
         output = self.reroute(call)
         self.rerouted += 1
         return output if call is given else output.reshape(*given.query.shape[:3], -1)
 
-    def _causal_obstacle(self, call: AttentionCall) -> str | None:
-        obstacle, module = call.causal_obstacle(), calling_module()
+    def _grid_obstacle(self, call: AttentionCall) -> str | None:
+        """Why this is not plain attention among the prefix and the grid."""
+        if call.attn_mask is not None:
+            return "a mask"
+        if call.is_causal or call.dropout_p:
+            return "causal" if call.is_causal else "dropout"
+        fits = not call.query.is_nested and call.query.shape[-2] == call.key.shape[-2] == self.tokens
+        return None if fits else "another length"
+
+    def _causal_obstacle(self, call: AttentionCall, module: Any) -> str | None:
+        """Why this is not causal attention. One query may be the last of its sequence."""
+        obstacle = None
+        if call.query.is_nested or not 0 < call.query.shape[-2] <= call.key.shape[-2]:
+            obstacle = "another length"
+        elif call.attn_mask is None:
+            obstacle = None if call.is_causal or call.query.shape[-2] == 1 else "not causal"
+        elif call.query.ndim != 4 or call.is_causal or call.real_tokens() is None:
+            obstacle = "a mask"
         if obstacle or call.is_causal or call.query.shape[-2] > 1:
             self._decoders[module] = not obstacle
         # Decoding looks like cross-attention or pooling from one query, so the caller must tell them apart.
@@ -139,23 +156,21 @@ class Interception(TorchFunctionMode):
     def check_calls(self) -> None:
         if self.rerouted:
             return
+        found = f"the attention calls were {self.describe_left()}"
+        advice = "Without a grid, only causal attention is, with no dropout and no mask but that of padding."
         if not self.left:
-            raise NothingRerouted(
-                "Nothing was rerouted: the model never called F.scaled_dot_product_attention.\n"
+            found = "the model never called F.scaled_dot_product_attention"
+            advice = (
                 "Turn its fused attention on: attn_implementation='sdpa' in transformers, "
                 "need_weights=False for nn.MultiheadAttention."
             )
-        if not self.grid:
-            raise NothingRerouted(
-                f"Nothing was rerouted: the attention calls were {self.describe_left()}.\n"
-                "Without a grid, only causal attention is, with no dropout and no mask but that of padding."
+        elif self.grid:
+            found = f"prefix={self.prefix} and grid={list(self.grid)} make {self.tokens} tokens, but {found}"
+            advice = (
+                "Give the grid and prefix of the model's tokens. Attention in windows, or with a mask, "
+                "causality or dropout, cannot be rerouted."
             )
-        raise NothingRerouted(
-            f"Nothing was rerouted: prefix={self.prefix} and grid={list(self.grid)} make {self.tokens} "
-            f"tokens, but the attention calls were {self.describe_left()}.\n"
-            "Give the grid and prefix of the model's tokens. Attention in windows, or with a mask, "
-            "causality or dropout, cannot be rerouted."
-        )
+        raise NothingRerouted(f"Nothing was rerouted: {found}.\n{advice}")
 
 
 def _with_attention(function: Any, attention: Callable[..., Tensor]) -> Callable[..., Any]:

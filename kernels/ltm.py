@@ -10,7 +10,7 @@ from ablations.kernels.block_sparse import attend, check_alike
 from ablations.kernels.causal import causal_attention
 from ablations.kernels.selection import Causality, RefuseRedraw, mass_recall, select_tiles
 from ablations.kernels.selectors import Selector, find_selector
-from ablations.kernels.settings import check_causal, check_settings, check_shape, check_tokens
+from ablations.kernels.settings import check_causal, check_grid, check_settings, check_tokens
 from ablations.kernels.tiling import cached_tiling
 
 
@@ -54,26 +54,26 @@ def ltm_attention(
         q = q * (scale * q.shape[-1] ** 0.5)
     if causal:
         others = {"chunk": chunk, "global_kv": global_kv, "generator": generator, "on_recall": on_recall}
-        tile = check_causal(
-            tile, topk, sink, backend, grid=grid, teacher_forcing=teacher_forcing or None, **others
-        )
-        return causal_attention(q, k, v, tile, topk, sink, find_selector(select), on_select)
+        forcing = teacher_forcing or None
+        tile = check_causal(tile, topk, sink, backend, grid=grid, teacher_forcing=forcing, **others)
+        output, indices = causal_attention(q, k, v, tile, topk, sink, find_selector(select))
+        if on_select is not None:
+            on_select(indices)
+        return output
     if grid is None or isinstance(tile, int) or not sink:
         raise ValueError(
             f"grid={grid}, ltm.tile={tile} and sink={sink} do not describe a grid.\n"
             "Give grid and tile as three positive integers each, or causal=True for a sequence."
         )
     check_settings(tile=tile, topk=topk, chunk=chunk, teacher_forcing=teacher_forcing, backend=backend)
-    check_shape("grid", grid, example="[16,22,40]")
+    check_grid(grid)
     check_alike(q=q, k=k, v=v)
     check_tokens(q.shape[2], grid, teacher_forcing)
 
     tiling = cached_tiling(grid, tile, 2 if teacher_forcing else 1, q.device)
     q, k, v = tiling.tile(q), tiling.tile(k), tiling.tile(v)
     queries, keys = tiling.summarise(q), tiling.summarise(k)
-    causality = (
-        None if chunk is None else Causality(keys, chunk, teacher_forcing, tiling.tiles_in_chunk(chunk))
-    )
+    causality = Causality(keys, chunk, teacher_forcing, tiling.tiles_in_chunk(chunk)) if chunk else None
     indices = select_tiles(queries, keys, topk, find_selector(select), causality, generator)
     if on_select is not None:
         on_select(indices)

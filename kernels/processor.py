@@ -1,8 +1,7 @@
 """LTM attention under the names and the call of DecMem's processor (arXiv 2605.31336)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +11,7 @@ from ablations.kernels.ltm import ltm_attention
 from ablations.kernels.settings import check_settings, check_shape, check_tokens
 
 
-@dataclass(frozen=True)
-class LTMMetadata:
+class LTMMetadata(NamedTuple):
     grid: tuple[int, ...]
     topk: int
     tile: tuple[int, ...]
@@ -52,31 +50,26 @@ class LTMAttentionProcessor(nn.Module):
         apply_block_causal_mask: bool = True,
     ) -> Tensor:
         """[B,H,L,D] -> [B,H,L,D]. With `kv_cache`, one layer's own dict, the input is one chunk."""
-        grid, tile, topk = ltm_metadata.grid, ltm_metadata.tile, ltm_metadata.topk
+        (grid, topk, tile, forcing), chunk = ltm_metadata, num_frame_per_block
         if tile != self.ltm_tile_size:
             raise ValueError(
                 f"The metadata has tiles of {tile} but the processor of {self.ltm_tile_size}.\n"
                 "Give both one ltm_tile_size."
             )
-        if ltm_metadata.teacher_forcing != bool(enable_clean_noise_mask):
+        if forcing != bool(enable_clean_noise_mask):
             raise ValueError("is_tf and enable_clean_noise_mask disagree.\nTeacher forcing needs both.")
-        if enable_clean_noise_mask and (kv_cache is not None or not apply_block_causal_mask):
+        if forcing and (kv_cache is not None or not apply_block_causal_mask):
             raise ValueError(
                 "Teacher forcing takes no kv_cache, and needs the causal mask.\nTurn off one of the two."
             )
+        settings: dict[str, Any] = {"tile": tile, "topk": topk, "chunk": chunk}
         if kv_cache is None:
-            chunk = num_frame_per_block if apply_block_causal_mask else None
-            layout: dict[str, Any] = {"grid": grid, "tile": tile, "topk": topk, "chunk": chunk}
-            return ltm_attention(query, key, value, **layout, teacher_forcing=ltm_metadata.teacher_forcing)
+            settings["chunk"] = chunk if apply_block_causal_mask else None
+            return ltm_attention(query, key, value, grid=grid, teacher_forcing=forcing, **settings)
 
         # One chunk sees all of itself and of the past, with the causal mask or without.
         check_tokens(query.shape[2], grid, teacher_forcing=False)
-        settings: dict[str, Any] = {
-            "frame": grid[1:],
-            "tile": tile,
-            "topk": topk,
-            "chunk": num_frame_per_block,
-        }
+        settings["frame"] = grid[1:]
         if kv_cache.get("ltm_settings", settings) != settings:
             raise ValueError(
                 f"kv_cache was filled with {kv_cache['ltm_settings']}, not {settings}.\n"

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ablations.kernels.selectors import PAIRWISE, Selector, blocks, checked_scores, oracle
-from ablations.kernels.summaries import SomeTiles, Tiles
+from ablations.kernels.tiling import SomeTiles, Tiles
 
 Shape = tuple[int, ...]  # B, H, Tq, Tk
 
@@ -41,17 +41,21 @@ class Causality:
                 yield slice(offset + past, offset + min(past + self.tiles_in_chunk, count)), past
 
 
-def views(queries: Tiles, keys: Tiles, causality: Causality | None) -> Iterator[tuple[slice, Tensor, Tiles]]:
-    """A few query tiles at a time, with the key tiles that they may use and no others, and their numbers."""
+def views(
+    queries: Tiles, keys: Tiles, causality: Causality | None = None
+) -> Iterator[tuple[slice, Tiles, SomeTiles]]:
+    """A few query tiles at a time: their rows, those tiles, and only the key tiles that they may use."""
     numbers, lists = torch.arange(len(keys), device=keys.sizes.device), prod(queries.tokens.shape[:2])
     for chunk, past in causality.chunks() if causality else [(slice(0, len(queries)), 0)]:
         allowed = torch.cat([numbers[:past], numbers[chunk]]) if causality else numbers
         for rows in blocks(chunk, lists * len(allowed), allowed.device):
-            yield rows, allowed, SomeTiles(keys, allowed)
+            yield rows, queries.rows(rows), SomeTiles(keys, allowed)
 
 
-def rows_of(queries: Tiles, rows: slice) -> Tiles:
-    return SomeTiles(queries, torch.arange(rows.start, rows.stop, device=queries.sizes.device))
+def top_tiles(scores: Tensor, topk: int) -> Tensor:
+    """The columns of each row's highest scores, best first. Minus infinity gives -1."""
+    best, indices = scores.topk(min(topk, scores.shape[-1]))
+    return indices.masked_fill_(best == -torch.inf, -1)
 
 
 def best_tiles(
@@ -61,18 +65,14 @@ def best_tiles(
     causality: Causality | None,
     device: torch.device,
 ) -> Tensor:
-    """List each query tile's best allowed key tiles.
-
-    `score` gives some rows of all scores, which have `shape`.
-    """
+    """List each query tile's best allowed key tiles. `score` gives some rows of the scores of `shape`."""
     batch, heads, query_tiles, key_tiles = shape
     lists = torch.empty(*shape[:3], min(topk, key_tiles), dtype=torch.int64, device=device)
     for rows in blocks(slice(0, query_tiles), batch * heads * key_tiles, device):
         scores = score(rows)
         if causality is not None:
             scores.masked_fill_(~causality.allowed(rows), -torch.inf)
-        best, indices = scores.topk(lists.shape[3])
-        lists[:, :, rows] = indices.masked_fill_(best == -torch.inf, -1)
+        lists[:, :, rows] = top_tiles(scores, topk)
     return lists
 
 
@@ -83,13 +83,11 @@ def random_tiles(
     device: torch.device,
     causality: Causality | None = None,
 ) -> Tensor:
-    """List allowed key tiles by chance. Only the device's own generator, for None, can be compiled."""
+    """List allowed key tiles by chance. Only the device's default generator, for None, can be compiled."""
 
     def draw(rows: slice) -> Tensor:
-        size = *shape[:2], rows.stop - rows.start, shape[3]
-        return torch.rand(size, generator=generator, device=generator.device if generator else device).to(
-            device
-        )
+        size, source = (*shape[:2], rows.stop - rows.start, shape[3]), generator and generator.device
+        return torch.rand(size, generator=generator, device=source or device).to(device)
 
     return best_tiles(draw, shape, topk, causality, device)
 
@@ -103,42 +101,31 @@ def select_tiles(
     causality: Causality | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """List the best allowed key tiles, best first, then -1: [B,H,Tq,min(topk,Tk)].
-
-    With a generator the scores are drawn by chance.
-    """
+    """List the best allowed key tiles, or random ones from a generator, then -1: [B,H,Tq,min(topk,Tk)]."""
     shape, device = (*queries.tokens.shape[:3], len(keys)), keys.sizes.device
     if generator is not None:
         return random_tiles(shape, topk, generator, device, causality)
     # Raw fp32 scores: in half precision, or after a softmax, many tie at the cut.
     with torch.autocast(device.type, enabled=False):
         if selector in PAIRWISE:
-            return best_tiles(
-                lambda rows: selector(rows_of(queries, rows), keys), shape, topk, causality, device
-            )
+            return best_tiles(lambda rows: selector(queries.rows(rows), keys), shape, topk, causality, device)
         # Masking would not do for the others: their choice among allowed tiles could depend on the future.
         lists = torch.full((*shape[:3], min(topk, len(keys))), -1, device=device)
-        for rows, numbers, visible in views(queries, keys, causality):
-            some, kept = rows_of(queries, rows), min(topk, len(visible))
-            wanted = *shape[:2], len(some), len(visible)
-            scores = (
-                oracle(some, visible)
-                if selector is oracle
-                else checked_scores(selector, some, visible, wanted)
-            )
-            lists[:, :, rows, :kept] = numbers[scores.topk(kept).indices]
+        for rows, some, visible in views(queries, keys, causality):
+            kept, scores = min(topk, len(visible)), checked_scores(selector, some, visible, shape[:2])
+            lists[:, :, rows, :kept] = visible.numbers[scores.topk(kept).indices]
         return lists
 
 
 @torch.no_grad()
 def mass_recall(queries: Tiles, keys: Tiles, lists: Tensor, causality: Causality | None = None) -> Tensor:
-    """The share of dense attention's weight that falls on the listed tiles, as a mean over queries: [B,H]."""
+    """The fraction of dense attention's weight on the listed tiles, as a mean over queries: [B,H]."""
     recalled = lists.new_zeros(lists.shape[:3], dtype=torch.float32)
     with torch.autocast(lists.device.type, enabled=False):
-        for rows, numbers, visible in views(queries, keys, causality):
-            chosen = lists[:, :, rows].contiguous()
-            weights = F.pad(oracle(rows_of(queries, rows), visible), (1, 0))  # -1 finds the zero in front
-            recalled[:, :, rows] = weights.gather(3, torch.searchsorted(numbers, chosen, right=True)).sum(3)
+        for rows, some, visible in views(queries, keys, causality):
+            columns = torch.searchsorted(visible.numbers, lists[:, :, rows].contiguous(), right=True)
+            weights = F.pad(oracle(some, visible), (1, 0))  # -1 finds the zero in front
+            recalled[:, :, rows] = weights.gather(3, columns).sum(3)
         return recalled @ (queries.sizes / queries.sizes.sum())
 
 
@@ -147,8 +134,7 @@ def recall_gains(queries: Tiles, keys: Tiles, selector: Selector) -> Tensor:
     """The mass recall that the selector's first choice gives, that its second adds, and so on: [B,H,Tk]."""
     gains = queries.sizes.new_zeros(*queries.tokens.shape[:2], len(keys), dtype=torch.float32)
     with torch.autocast(gains.device.type, enabled=False):
-        for rows, _, _ in views(queries, keys, None):
-            some = rows_of(queries, rows)
+        for _, some, _ in views(queries, keys):
             ranked = oracle(some, keys).gather(3, select_tiles(some, keys, len(keys), selector))
             gains += (some.sizes / queries.sizes.sum()) @ ranked
     return gains

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ablations.kernels.compiling import refuse
 from ablations.kernels.settings import SELECTORS, check_selector
-from ablations.kernels.summaries import Tiles
+from ablations.kernels.tiling import Tiles
 
 Selector = Callable[[Tiles, Tiles], Tensor]
 
@@ -41,10 +41,10 @@ def minmax(queries: Tiles, keys: Tiles) -> Tensor:
 
 def recent(queries: Tiles, keys: Tiles) -> Tensor:
     """The first frame, then the nearest ones (StreamingLLM, arXiv 2309.17453)."""
-    # A cache would break ties differently, so there are none: earlier beats later, and one's own place leads.
+    # A cache would break ties differently, so there are none: earlier beats later, and equal places lead.
     ages = (2 * (queries.frames[:, None] - keys.frames) - 0.5).abs().where(keys.frames > 0, -1)
-    places = keys.places.max() + 1
-    return -ages - (keys.places - queries.places[:, None]) % places / places
+    count = keys.places.max() + 1
+    return -ages - (keys.places - queries.places[:, None]) % count / count
 
 
 def oracle(queries: Tiles, keys: Tiles) -> Tensor:
@@ -52,18 +52,17 @@ def oracle(queries: Tiles, keys: Tiles) -> Tensor:
     (batch, heads, _, slots, width), rows_in_tile = keys.tokens.shape, queries.tokens.shape[3]
     all_keys = keys.tokens.flatten(2, 3).float().mT
     padding = torch.where(keys.real.flatten(), 0.0, -torch.inf)
-    shares = (queries.real / queries.sizes[:, None])[:, None]  # [Tq,1,S]
+    averaging = (queries.real / queries.sizes[:, None])[:, None]  # [Tq,1,S]
     weights = all_keys.new_empty(batch, heads, len(queries), len(keys))
-    for rows in blocks(
-        slice(0, len(queries)), batch * heads * len(keys) * slots * rows_in_tile, all_keys.device
-    ):
+    scores_in_row = batch * heads * len(keys) * slots * rows_in_tile
+    for rows in blocks(slice(0, len(queries)), scores_in_row, all_keys.device):
         logits = (queries.tokens[:, :, rows].flatten(2, 3).float() * width**-0.5) @ all_keys
-        of_each_key = shares[rows] @ logits.add_(padding).softmax(3).unflatten(2, (-1, rows_in_tile))
+        of_each_key = averaging[rows] @ logits.add_(padding).softmax(3).unflatten(2, (-1, rows_in_tile))
         weights[:, :, rows] = of_each_key.view(batch, heads, -1, len(keys), slots).sum(4)
     return weights
 
 
-SHIPPED: dict[str, Selector] = dict(zip(SELECTORS, (mean, minmax, recent, oracle), strict=True))
+BUILT_IN: dict[str, Selector] = dict(zip(SELECTORS, (mean, minmax, recent, oracle), strict=True))
 PAIRWISE = (mean, minmax, recent)  # a pair's score depends on no other tile
 _imported = SimpleNamespace()
 
@@ -72,7 +71,7 @@ def find_selector(select: str | Selector) -> Selector:
     check_selector(select)
     if callable(select):
         return select
-    return SHIPPED.get(select) or getattr(_imported, _import(select))
+    return BUILT_IN.get(select) or getattr(_imported, _import(select))
 
 
 @torch.compiler.assume_constant_result
@@ -90,8 +89,11 @@ def _import(select: str) -> str:
     return name
 
 
-def checked_scores(selector: Selector, queries: Tiles, keys: Tiles, shape: tuple[int, ...]) -> Tensor:
-    """A user's scores, made finite: a selector ranks tiles, and cannot change how many are kept."""
+def checked_scores(selector: Selector, queries: Tiles, keys: Tiles, lists: tuple[int, ...]) -> Tensor:
+    """The scores for `lists` = (B,H), made finite: a selector cannot change how many tiles are kept."""
+    if selector is oracle:  # the checks would make the host wait for a GPU
+        return oracle(queries, keys)
+    shape = *lists, len(queries), len(keys)
     scores, name = selector(queries, keys), getattr(selector, "__name__", type(selector).__name__)
     if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[2:], shape[3:]):
         found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__

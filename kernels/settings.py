@@ -1,10 +1,10 @@
 """What follows from the settings alone: whether they are valid, where tiles lie, what they cost. No torch."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import product
-from math import ceil, prod
+from itertools import groupby, product
+from math import ceil, log2, prod
 from numbers import Integral, Real
+from sys import maxsize
 from typing import Any
 
 BACKENDS = ("auto", "reference", "torch", "triton", "vsa")
@@ -41,7 +41,7 @@ def check_tokens(tokens: int, grid: Sequence[int], teacher_forcing: bool) -> Non
         )
 
 
-def check_layout(grid: Sequence[int], prefix: int) -> None:
+def check_grid(grid: Sequence[int], prefix: int = 0) -> None:
     check_shape("grid", grid, example="[16,22,40]")
     if prefix != 0 and not is_count(prefix):
         raise ValueError(
@@ -117,7 +117,7 @@ def check_causal(tile: Any, topk: int, sink: bool, backend: str, **grid_options:
 
 def tile_boxes(grid: Sequence[int], tile: Sequence[int]) -> list[tuple[range, ...]]:
     """The frames, rows and columns that each tile covers, in the order of tile numbers."""
-    check_shape("grid", grid, example="[16,22,40]")
+    check_grid(grid)
     check_shape("ltm.tile", tile, example="[1,8,8]")
     spans = [
         [range(start, min(start + step, length)) for start in range(0, length, step)]
@@ -127,111 +127,74 @@ def tile_boxes(grid: Sequence[int], tile: Sequence[int]) -> list[tuple[range, ..
 
 
 def topk_for(keep: float, grid: Sequence[int], tile: Sequence[int]) -> int:
-    """The number of tiles that is nearest to this share of them, and at least 1."""
+    """The number of tiles that is nearest to this fraction of them, and at least 1."""
     if isinstance(keep, bool) or not isinstance(keep, Real) or not 0 < keep <= 1:
         raise ValueError(
-            f"keep={keep!r} is not a share of the tiles.\nGive one above 0 and up to 1, such as 0.25."
+            f"keep={keep!r} is not a fraction of the tiles.\nGive one above 0 and up to 1, such as 0.25."
         )
     return max(round(keep * len(tile_boxes(grid, tile))), 1)
 
 
 def _chunk_costs(
-    grid: Sequence[int], tile: Sequence[int], topk: int, chunk: int | None, teacher_forcing: bool
-) -> Iterator[tuple[int, int, float]]:
-    """For each chunk: its query tiles, the key tiles that each keeps, and the pairs of tokens attended."""
-    check_settings(tile=tile, topk=topk, chunk=chunk, teacher_forcing=teacher_forcing)
-    tiles: Counter[int] = Counter()
-    tokens: Counter[int] = Counter()
-    for box in tile_boxes(grid, tile):
-        number = box[0].start // chunk if chunk else 0
-        tiles[number] += 1
-        tokens[number] += prod(map(len, box))
-    # A noisy chunk has as much to choose from as its clean twin.
-    copies = 2 if teacher_forcing else 1
-    allowed_tiles = allowed_tokens = 0
-    for number in tiles:
-        allowed_tiles += tiles[number]
-        allowed_tokens += tokens[number]
-        kept = min(topk, allowed_tiles)
-        yield copies * tiles[number], kept, copies * tokens[number] * kept * allowed_tokens / allowed_tiles
-
-
-def attended_pairs(
-    *,
     grid: Sequence[int],
     tile: Sequence[int],
     topk: int,
     chunk: int | None = None,
     teacher_forcing: bool = False,
-) -> int:
+) -> Iterator[tuple[int, int, float]]:
+    """For each chunk: its query tiles, the key tiles that each keeps, and the pairs of tokens attended.
+
+    The functions below take these arguments of `ltm_attention` by name, as their `layout`.
+    """
+    check_settings(tile=tile, topk=topk, chunk=chunk, teacher_forcing=teacher_forcing)
+    copies = 2 if teacher_forcing else 1  # a noisy chunk has as much to choose from as its clean twin
+    allowed_tiles = allowed_tokens = 0
+    for _, boxes in groupby(tile_boxes(grid, tile), lambda box: box[0].start // chunk if chunk else 0):
+        sizes = [prod(map(len, box)) for box in boxes]
+        allowed_tiles += len(sizes)
+        allowed_tokens += sum(sizes)
+        kept = min(topk, allowed_tiles)
+        yield copies * len(sizes), kept, copies * sum(sizes) * kept * allowed_tokens / allowed_tiles
+
+
+def attended_pairs(**layout: Any) -> int:
     """The (query, key) pairs of real tokens that one head attends in one sample, global keys aside.
 
     With partial tiles the count depends on the choice; this is its mean over all choices.
     """
-    return round(sum(pairs for *_, pairs in _chunk_costs(grid, tile, topk, chunk, teacher_forcing)))
+    return round(sum(pairs for *_, pairs in _chunk_costs(**layout)))
 
 
-def ranking_flops(
-    select: object,
-    width: int,
-    *,
-    grid: Sequence[int],
-    tile: Sequence[int],
-    topk: int,
-    chunk: int | None = None,
-    teacher_forcing: bool = False,
-) -> int:
+def _tile_pairs(**layout: Any) -> int:
+    return sum(tiles * kept for tiles, kept, _ in _chunk_costs(**layout))
+
+
+def tile_density(**layout: Any) -> float:
+    """The fraction of the allowed (query tile, key tile) pairs that is attended: 1 is dense attention."""
+    return _tile_pairs(**layout) / _tile_pairs(**layout | {"topk": maxsize})
+
+
+def ranking_flops(select: object, width: int, **layout: Any) -> int:
     """Twice the multiplications that rank one sample's tiles, for heads of `width` features in all.
 
     Those of a user's selector are not known, and count as none.
     """
     if select == "oracle":
-        layout = grid, tile, prod(grid), chunk, teacher_forcing
-        return 2 * width * round(sum(pairs for *_, pairs in _chunk_costs(*layout)))
+        return 2 * width * attended_pairs(**layout | {"topk": maxsize})
     products = 1 if select == "mean" else 2 if select == "minmax" else 0
-    return 2 * width * products * ((2 if teacher_forcing else 1) * len(tile_boxes(grid, tile))) ** 2
+    return 2 * width * products * sum(tiles for tiles, *_ in _chunk_costs(**layout)) ** 2
 
 
-def tile_density(
-    *,
-    grid: Sequence[int],
-    tile: Sequence[int],
-    topk: int,
-    chunk: int | None = None,
-    teacher_forcing: bool = False,
-) -> float:
-    """The share of the allowed (query tile, key tile) pairs that is attended: 1 is dense attention."""
-    kept, allowed = (
-        sum(tiles * listed for tiles, listed, _ in _chunk_costs(grid, tile, most, chunk, teacher_forcing))
-        for most in (topk, prod(grid))
-    )
-    return kept / allowed
-
-
-def kernel_flops(
-    backend: str,
-    head_dim: int,
-    *,
-    grid: Sequence[int],
-    tile: Sequence[int],
-    topk: int,
-    chunk: int | None = None,
-    teacher_forcing: bool = False,
-    global_keys: int = 0,
-) -> int:
+def kernel_flops(backend: str, head_dim: int, *, global_keys: int = 0, **layout: Any) -> int:
     """Twice the multiplications that a back end really does for one head and sample, padding included."""
-    chunks, slots = list(_chunk_costs(grid, tile, topk, chunk, teacher_forcing)), prod(tile)
+    chunks, slots = list(_chunk_costs(**layout)), prod(layout["tile"])
     count, extra = sum(tiles for tiles, *_ in chunks), ceil(global_keys / slots)
     if backend == "triton":
         steps = sum(tiles * ceil((kept + extra) * slots / TRITON_STEP) for tiles, kept, _ in chunks)
-        return 4 * steps * TRITON_STEP * _power_of_two(slots) * _power_of_two(head_dim)
+        return 4 * steps * TRITON_STEP * 2 ** ceil(log2(slots)) * 2 ** ceil(log2(head_dim))
     pairs = {
         "reference": count * count,
-        "torch": count * min(topk, count),  # it multiplies the empty end of a list too
-        "vsa": sum(tiles * kept for tiles, kept, _ in chunks),
+        "torch": count * min(layout["topk"], count),  # it multiplies the empty end of a list too
+        "vsa": _tile_pairs(**layout),
     }
     return 4 * (pairs[backend] + count * extra) * slots**2 * head_dim
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

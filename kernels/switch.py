@@ -15,74 +15,55 @@ from ablations.kernels.block_sparse import compute_dtype
 from ablations.kernels.callers import calling_module, open_checkpoints, recompute_inside
 from ablations.kernels.interception import SDPA, AttentionCall, Interception
 from ablations.kernels.ltm import ltm_attention
-from ablations.kernels.masks import real_tokens
 from ablations.kernels.selectors import Selector, find_selector
-from ablations.kernels.settings import check_causal, check_layout, check_settings, topk_for
+from ablations.kernels.settings import check_causal, check_grid, check_settings, topk_for
 
 
-def use_ltm(
-    *,
-    grid: Sequence[int] | None = None,
-    tile: Any,
-    topk: int | Sequence[int] | None = None,
-    keep: float | Sequence[float] | None = None,
-    prefix: int = 0,
-    sink: bool = True,
-    select: str | Selector = "mean",
-    chunk: int | None = None,
-    backend: str = "auto",
-    on_select: Callable[[Tensor], object] | None = None,
-    on_recall: Callable[[Tensor], object] | None = None,
-) -> "LtmSwitch":
+class use_ltm(Interception):
     """A `with` block in which `F.scaled_dot_product_attention` on the grid runs through `ltm_attention`.
 
     grid: without one, the block reroutes a decoder's causal calls instead, and `tile` counts tokens.
     prefix: the tokens before the grid, such as a CLS. They see and are seen by every token, outside `topk`.
-    keep: `topk` as a share of the tiles. Either may be a list, with a value for each rerouted call of a pass.
+    keep: `topk` as a fraction of the tiles. Either may be a list, with a value for each call of a pass.
     The others are as in `ltm_attention`. The block counts the calls that it `rerouted` and those that it
     `left` dense, and raises a ValueError at its end if it rerouted none.
     """
-    if (topk is None) == (keep is None):
-        raise ValueError("use_ltm takes either topk or keep.\nGive one, such as topk=16 or keep=0.25.")
-    given: Any = keep if topk is None else topk
-    given = given.tolist() if hasattr(given, "tolist") else given
-    values = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    if not values:
-        raise ValueError("The list of topk or keep is empty.\nGive a value for each rerouted call.")
-    topks = [topk_for(share, grid, tile) for share in values] if topk is None and grid is not None else values
-    for value in topks:
-        if grid is None:  # a share of the tiles would make a token's output depend on the sequence's length
-            check_causal(
-                tile, value, sink, backend, keep=keep, prefix=prefix or None, chunk=chunk, on_recall=on_recall
-            )
-        else:
-            check_layout(grid, prefix)
-            check_settings(tile=tile, topk=value, chunk=chunk, backend=backend)
-    options = {
-        "tile": tile,
-        "select": find_selector(select),
-        "chunk": chunk,
-        "sink": sink,
-        "backend": backend,
-    }
-    listeners = {"on_select": on_select, "on_recall": on_recall}
-    return LtmSwitch(grid or (), prefix, topks, options, listeners, per_call=isinstance(given, Sequence))
-
-
-class LtmSwitch(Interception):
-    """What `use_ltm` returns. `options` and `listeners` go to `ltm_attention`."""
 
     def __init__(
         self,
-        grid: Sequence[int],
-        prefix: int,
-        topks: list[int],
-        options: dict[str, Any],
-        listeners: dict[str, Any],
-        per_call: bool,
+        *,
+        grid: Sequence[int] | None = None,
+        tile: Any,
+        topk: int | Sequence[int] | None = None,
+        keep: float | Sequence[float] | None = None,
+        prefix: int = 0,
+        sink: bool = True,
+        select: str | Selector = "mean",
+        chunk: int | None = None,
+        backend: str = "auto",
+        on_select: Callable[[Tensor], object] | None = None,
+        on_recall: Callable[[Tensor], object] | None = None,
     ) -> None:
-        super().__init__(grid, prefix)
-        self.topks, self.options, self.listeners, self.per_call = topks, options, listeners, per_call
+        if (topk is None) == (keep is None):
+            raise ValueError("use_ltm takes either topk or keep.\nGive one, such as topk=16 or keep=0.25.")
+        given: Any = keep if topk is None else topk
+        given = given.tolist() if hasattr(given, "tolist") else given
+        self.per_call = isinstance(given, Sequence) and not isinstance(given, str)
+        self.topks = list(given) if self.per_call else [given]
+        if not self.topks:
+            raise ValueError("The list of topk or keep is empty.\nGive a value for each rerouted call.")
+        if grid is None:  # a fraction of the tiles would make a token's output depend on the length
+            for_grids = {"keep": keep, "prefix": prefix or None, "chunk": chunk, "on_recall": on_recall}
+            for value in self.topks:
+                check_causal(tile, value, sink, backend, **for_grids)
+        else:
+            check_grid(grid, prefix)
+            self.topks = [topk_for(value, grid, tile) if topk is None else value for value in self.topks]
+            for value in self.topks:
+                check_settings(tile=tile, topk=value, chunk=chunk, backend=backend)
+        super().__init__(grid or (), prefix)
+        self.options = {"tile": tile, "chunk": chunk, "sink": sink, "backend": backend}
+        self.options |= {"select": find_selector(select), "on_select": on_select, "on_recall": on_recall}
         self._resumes_at: int | None = None  # the number of its first call, if it serves a recomputation
 
     def __enter__(self) -> Self:
@@ -97,21 +78,18 @@ class LtmSwitch(Interception):
                 self._served.add(checkpoint)
                 recompute_inside(checkpoint, partial(self._resumed, number))
         if self.per_call and self._resumes_at is None and number % len(self.topks) == 0:
-            self._check_start_of_pass()
+            # The list may start again with another pass, but not in a later layer.
+            if not number:
+                self._first_module = calling_module()
+            elif calling_module() is not self._first_module:
+                raise self._wrong_length("more")
         topk = self.topks[number % len(self.topks)]
-        return sparse_call(call, self.prefix, grid=self.grid, topk=topk, **self.options, **self.listeners)
+        return sparse_call(call, self.prefix, grid=self.grid, topk=topk, **self.options)
 
     def _resumed(self, number: int) -> Self:
         twin = copy(self)
-        twin._resumes_at, twin.listeners = number, {}
+        twin._resumes_at, twin.options = number, self.options | {"on_select": None, "on_recall": None}
         return twin
-
-    def _check_start_of_pass(self) -> None:
-        """Refuse a list of values that starts again in a later layer, and not with another pass."""
-        if not self.rerouted:
-            self._first_module = calling_module()
-        elif calling_module() is not self._first_module:
-            raise self._wrong_length("more")
 
     def check_calls(self) -> None:
         if self._resumes_at is None:
@@ -148,13 +126,13 @@ def _without_padding(
     call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, attention: Callable[..., Tensor]
 ) -> Tensor:
     """Attend among each sample's real tokens, so that its tiles begin at the first. Padding gets zeros."""
-    real = None if call.attn_mask is None else real_tokens(call.attn_mask, q.shape[2], k.shape[2])
+    real = call.real_tokens()
     end = real.shape[1] if real is not None else (q if call.is_causal else k).shape[2]
     if real is None or real.all():
         return attention(q, k[:, :, :end], v[:, :, :end])
     outputs = torch.zeros_like(q, dtype=compute_dtype(q, k, v))
-    for sample, own in enumerate(real.expand(len(q), -1)):
-        rows, keys, one = own[-q.shape[2] :].nonzero()[:, 0], own.nonzero()[:, 0], slice(sample, sample + 1)
+    for sample, kept in enumerate(real.expand(len(q), -1)):
+        rows, keys, one = kept[-q.shape[2] :].nonzero()[:, 0], kept.nonzero()[:, 0], slice(sample, sample + 1)
         if len(rows):
             outputs[one, :, rows] = attention(q[one, :, rows], k[one, :, keys], v[one, :, keys])
     return outputs

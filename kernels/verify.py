@@ -16,7 +16,7 @@ def verify_backend(
 ) -> None:
     """Raise a RuntimeError if the output or a gradient differs from the reference's on a small case.
 
-    The case has whole, partial and one-token tiles, lists of every length but 0, and one head with large
+    The case has full, partial and one-token tiles, lists of every length but 0, and one head with large
     logits. It draws nothing from the global random state.
     """
     generator = torch.Generator().manual_seed(0)

@@ -6,28 +6,19 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, product
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ablations.api.probe import as_input_errors, check_max_error, probe, probe_text
 from ablations.errors import InputError
 from ablations.identity.pinning import pinning
 from ablations.import_paths import advice_on_path
 from ablations.kernels.settings import BACKENDS, check_selector, topk_for
-from ablations.probing.settings import (
-    MAX_ERROR,
-    MAX_RISE,
-    SELECTORS,
-    SHARES,
-    TEXT_TILES,
-    TEXT_TOKENS,
-    plan_text_settings,
-)
+from ablations.probing import settings
+from ablations.probing.settings import FRACTIONS, MAX_ERROR, MAX_RISE, SELECTORS, TEXT_TILES, TEXT_TOKENS
 from ablations.shortages import GPU_MEMORY, MEMORY, shortage
 from ablations.training.signals import Stopped
-
-MAX_IMAGES = 32
 
 
 def shape(text: str) -> tuple[int, ...]:
@@ -42,8 +33,8 @@ def tile(text: str) -> tuple[int, ...]:
     return (count(text),) if text.isdecimal() else shape(text)
 
 
-def shares(text: str) -> list[float]:
-    return [float(share) for share in text.split(",")]
+def fractions(text: str) -> list[float]:
+    return list(map(float, text.split(",")))
 
 
 def count(text: str) -> int:
@@ -61,32 +52,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     inputs("--text", metavar="DIR", type=Path, help="a folder of .txt or .md files, for hf:NAME")
     add("--tokens", metavar="N", type=count, help=f"of each text; by default {TEXT_TOKENS}")
     add("--size", metavar="PIXELS", type=count, help="the images' side; by default the model's own")
-    add(
-        "--max-images",
-        "--max-texts",
-        metavar="N",
-        type=count,
-        default=MAX_IMAGES,
-        help="by default %(default)s",
-    )
-    add(
-        "--grid", metavar="F,R,C", type=shape, help="the tokens' frames, rows and columns; timm gives its own"
-    )
+    add("--max-images", "--max-texts", metavar="N", type=count, default=32, help="by default %(default)s")
+    add("--grid", metavar="F,R,C", type=shape, help="frames, rows and columns of tokens; timm gives its own")
     add("--prefix", metavar="N", type=int, help="the tokens before the grid, such as 1 for a CLS")
     add("--tiles", metavar="F,R,C", type=tile, nargs="+", help="for text, tokens. By default two that suit")
-    add(
-        "--keep",
-        metavar="SHARE",
-        type=shares,
-        nargs="+",
-        help=f"by default {' '.join(map(str, SHARES))}; for text, the first two",
-    )
-    add(
-        "--select",
-        metavar="SELECTOR",
-        nargs="+",
-        help=f"by default {' '.join(SELECTORS)}; for text, the first",
-    )
+    keep, select = (f"by default {' '.join(map(str, values))}" for values in (FRACTIONS, SELECTORS))
+    add("--keep", metavar="FRACTION", type=fractions, nargs="+", help=f"{keep}; for text, the first two")
+    add("--select", metavar="SELECTOR", nargs="+", help=f"{select}; for text, the first")
     add("--max-error", metavar="ERROR", type=float, help=f"by default {MAX_ERROR}; for text, {MAX_RISE} nats")
     add("--measure", metavar="FUNCTION", help="your own error: module.function(sparse, dense)")
     add("--backend", choices=BACKENDS, default="auto")
@@ -120,8 +92,8 @@ def find_function(path: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def own_exits() -> Iterator[None]:
-    """The usual messages speak of training: of saved steps, and of the trainer's settings."""
+def probe_exits() -> Iterator[None]:
+    """Exit with a probe's messages. The usual ones speak of saved steps and of the trainer's settings."""
     try:
         yield
     except (Stopped, KeyboardInterrupt) as stop:
@@ -133,62 +105,70 @@ def own_exits() -> Iterator[None]:
         raise
 
 
-@own_exits()
+@probe_exits()
 def run(arguments: argparse.Namespace) -> None:
     text = arguments.text is not None
-    keep = [share for some in arguments.keep or [SHARES[:2] if text else SHARES] for share in some]
-    select = [
-        name
-        for names in arguments.select or (SELECTORS[:1] if text else SELECTORS)
-        for name in names.split(",")
-    ]
+    keep = list(chain(*arguments.keep or [FRACTIONS[:2] if text else FRACTIONS]))
+    select = ",".join(arguments.select or (SELECTORS[:1] if text else SELECTORS)).split(",")
     if arguments.max_error is None:
         arguments.max_error = MAX_RISE if text else MAX_ERROR
-    check_max_error(arguments.max_error)
-    with as_input_errors(ValueError):  # before torch is imported and a model is loaded
-        for share in keep:
-            topk_for(share, (1, 1, 1), (1, 1, 1))
-        for name in select:
+    settings.check_max_error(arguments.max_error)
+    with settings.as_input_errors(ValueError):  # before torch is imported and a model is loaded
+        for fraction, name in product(keep, select):
+            topk_for(fraction, (1, 1, 1), (1, 1, 1))
             check_selector(name)
     if text != arguments.model.startswith("hf:") or (arguments.tokens and not text):
         raise InputError("hf:NAME, --text and --tokens go together, to probe a language model.")
-    if text:
-        return run_on_text(arguments, keep, select)
+    unused = [name for name in ("size", "grid", "prefix", "measure") if vars(arguments)[name] is not None]
+    if text and (unused or arguments.backend not in ("auto", "torch")):
+        raise InputError(f"--{[*unused, 'backend'][0]} has no effect on a language model. Leave it out.")
     if arguments.size and not (arguments.images or arguments.model.startswith("timm:")):
         raise InputError("--size has no effect on your own model and inputs. Leave it out.")
-    options = {
-        name: getattr(arguments, name) for name in ("grid", "prefix", "tiles", "max_error", "backend", "out")
-    }
     with pinning():
-        measure = find_function(arguments.measure) if arguments.measure else None
-        model, batches = load(arguments)
-        with on_device(model, arguments.device):
-            probe(model, batches, keep=keep, select=select, measure=measure, name=arguments.model, **options)
+        (run_on_text if text else run_on_grid)(arguments, keep, select)
 
 
 def run_on_text(arguments: argparse.Namespace, keep: list[float], select: list[str]) -> None:
     from ablations.kernels.selectors import find_selector
-    from ablations.probing import documents, language_models, output
+    from ablations.probing import language_models, output
 
-    unused = [name for name in ("size", "grid", "prefix", "measure") if getattr(arguments, name) is not None]
-    if unused or arguments.backend not in ("auto", "torch"):
-        raise InputError(f"--{[*unused, 'backend'][0]} has no effect on a language model. Leave it out.")
     tokens, out = arguments.tokens or TEXT_TOKENS, arguments.out and arguments.out.expanduser()
-    if tokens < documents.TOKENS_PER_QUOTE or arguments.max_images < 2:
-        raise InputError(
-            f"A probe needs at least 2 texts, and --tokens of at least {documents.TOKENS_PER_QUOTE}."
-        )
-    with pinning():
-        with as_input_errors(ValueError):
-            settings = plan_text_settings(tokens, arguments.tiles or TEXT_TILES, keep, select)
-            for name in select:
-                find_selector(name)
-        texts = documents.read_texts(arguments.text.expanduser())
-        output.check_writable(out or output.PROBES)
-        model, tokenizer = language_models.load_language_model(arguments.model.removeprefix("hf:"), tokens)
-        batches = documents.quoting_documents(texts, tokenizer, tokens, arguments.max_images)
-        with on_device(model, arguments.device):
-            probe_text(model, batches, settings, arguments.max_error, arguments.model, out)
+    if tokens < (least := language_models.TOKENS_PER_QUOTE) or arguments.max_images < 2:
+        raise InputError(f"A probe needs at least 2 texts, and --tokens of at least {least}.")
+    with settings.as_input_errors(ValueError):
+        planned = settings.plan_text_settings(tokens, arguments.tiles or TEXT_TILES, keep, select)
+        for name in select:
+            find_selector(name)
+    texts = language_models.read_texts(arguments.text.expanduser())
+    output.check_writable(out)
+    model, tokenizer = language_models.load_language_model(arguments.model.removeprefix("hf:"), tokens)
+    batches = language_models.quoting_documents(texts, tokenizer, tokens, arguments.max_images)
+    with on_device(model, arguments.device):
+        language_models.probe_text(model, batches, planned, arguments.max_error, arguments.model, out)
+
+
+def run_on_grid(arguments: argparse.Namespace, keep: list[float], select: list[str]) -> None:
+    """Mistakes in the inputs come first, since the libraries and the model take long to load."""
+    from ablations.probing.images import find_images, read_image
+
+    measure, inputs = (path and find_function(path) for path in (arguments.measure, arguments.inputs))
+    build = None if arguments.model.startswith("timm:") else find_function(arguments.model)
+    paths = [] if inputs else find_images(arguments.images.expanduser(), arguments.max_images)
+    for path in paths:
+        read_image(path)
+
+    from ablations.api.probe import probe
+    from ablations.probing.timm_models import load_pretrained, preprocessing
+
+    model = build() if build else load_pretrained(arguments.model.removeprefix("timm:"), arguments.size)
+    if inputs:
+        batches = inputs()
+    else:
+        prepare = preprocessing(model, arguments.size)
+        batches = [prepare(read_image(path))[None] for path in paths]
+    given = {key: vars(arguments)[key] for key in ("grid", "prefix", "tiles", "max_error", "backend", "out")}
+    with on_device(model, arguments.device):
+        probe(model, batches, keep=keep, select=select, measure=measure, name=arguments.model, **given)
 
 
 def on_device(model: Any, asked: str | None) -> AbstractContextManager:
@@ -202,29 +182,3 @@ def on_device(model: Any, asked: str | None) -> AbstractContextManager:
     if isinstance(model, torch.nn.Module) and (asked or all(p.is_cpu for p in model.parameters())):
         model.to(device)
     return torch.autocast(device, torch.bfloat16, enabled=device == "cuda")
-
-
-def load(arguments: argparse.Namespace) -> tuple[Any, Any]:
-    """The model and its batches. Mistakes in the inputs come first, since a model may take long to load."""
-    from ablations.probing.images import find_images, read_image
-
-    from_timm = arguments.model.startswith("timm:")
-    build = None if from_timm else find_function(arguments.model)
-    inputs = find_function(arguments.inputs) if arguments.inputs else None
-    paths = [] if inputs else find_images(arguments.images.expanduser(), arguments.max_images)
-    for path in paths:
-        read_image(path)
-
-    from ablations.probing import timm_models
-
-    model = (
-        build()
-        if build
-        else timm_models.load_pretrained(arguments.model.removeprefix("timm:"), arguments.size)
-    )
-    if inputs:
-        return model, inputs()
-    if not timm_models.is_timm(model):
-        raise InputError("--images needs a timm model, which states its preprocessing. Use --inputs.")
-    prepare = timm_models.preprocessing(model, arguments.size)
-    return model, [prepare(read_image(path))[None] for path in paths]

@@ -1,4 +1,4 @@
-"""Notice cross-attention of the grid's length: distort an input or a layer, and see what moves."""
+"""Detect cross-attention of the grid's length: perturb an input or a layer, and see what changes."""
 
 from functools import partial
 from operator import is_
@@ -14,20 +14,20 @@ from ablations.probing.passes import run_pass, tensors_in
 from ablations.probing.settings import Layout
 
 
-def distorted(x: Tensor) -> Tensor:
+def perturbed(x: Tensor) -> Tensor:
     return x * torch.linspace(0.5, 0.9, x.numel(), device=x.device).view_as(x).to(x.dtype)
 
 
 class Checksums(Interception):
-    """Sums each call's queries, keys and values, and distorts the outputs from call `start` on."""
+    """Sums each call's queries, keys and values, and perturbs the outputs from call `start` on."""
 
     def __init__(self, layout: Layout, start: int) -> None:
         super().__init__(*layout)
         self.start, self.sums = start, list[list[float]]()
 
     def reroute(self, call: AttentionCall) -> Tensor:
-        self.sums.append([distorted(x.float()).sum(dtype=torch.float64).item() for x in call[:3]])
-        return distorted(call.dense()) if self.rerouted >= self.start else call.dense()
+        self.sums.append([perturbed(x.float()).sum(dtype=torch.float64).item() for x in call[:3]])
+        return perturbed(call.dense()) if self.rerouted >= self.start else call.dense()
 
 
 def refuse_cross_attention(model: Any, batch: Any, layout: Layout, calls: int) -> None:
@@ -46,9 +46,9 @@ def refuse_cross_attention(model: Any, batch: Any, layout: Layout, calls: int) -
                     "Pad the text, or other context, to another length."
                 )
 
-    usual, batch = sums(batch), dict(batch) if hasattr(batch, "keys") else batch
+    usual = sums(batch)
     for start in range(0, calls - 1, max(calls // 4, 1)):  # a text encoder's calls may come first
         check(sums(batch, start), [True, False, False])
     for source in (one for one in tensors_in(batch) if one.is_floating_point() and one.ndim > 1):
-        changed = tree_map_only(partial(is_, source), distorted, batch)
+        changed = tree_map_only(partial(is_, source), perturbed, batch)
         check(sums(changed), [False, True, True])

@@ -46,8 +46,7 @@ def find_images(folder: Path, limit: int) -> list[Path]:
         say(f"Left out, as no image of a known kind: {others}.")
     if len(images) > limit:
         say(f"Taking {limit} of the {len(images):,} images, evenly spaced. --max-images changes that.")
-        return [images[index] for index in evenly(len(images), limit)]
-    return images
+    return [images[index] for index in evenly(len(images), limit)]
 
 
 def read_image(path: Path) -> Image.Image:

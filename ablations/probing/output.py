@@ -2,11 +2,12 @@
 
 import json
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
 
 import xxhash
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
@@ -14,10 +15,9 @@ from rich.table import Column
 
 from ablations.console import console, plain_table, printable, say
 from ablations.errors import InputError
-from ablations.probing import text_wording, wording
+from ablations.probing import wording
 from ablations.probing.plots import illustrate
 from ablations.probing.result import ProbeResult
-from ablations.reports.gallery import Picture
 from ablations.store.files import atomically, write_text
 from ablations.store.records import write_record
 
@@ -26,28 +26,34 @@ BESIDE_ROW = ("backend", "errors", "quoted_errors", "recalls")
 FIGURES = ("heat-map", "pareto", "mass-recall", "layer-shares", "quoted")
 
 
-def wording_for(found: ProbeResult) -> Any:
-    return wording if found.layout.grid else text_wording
+def publish(found: ProbeResult, out: Path | None, started: tuple[float, float]) -> None:
+    """Print the result and write its files. `started` is by the wall clock and in CPU time."""
+    wall, cpu = time.perf_counter() - started[0], time.process_time() - started[1]
+    found.facts["Took"] = f"{wall:,.0f} s, and {cpu:,.0f} s of CPU time"
+    print_result(found)
+    found.folder = out or default_folder(found)
+    with writing_into(found.folder):
+        write_tables(found, found.folder)
+        write_page(found, found.folder)
+    say(f"\nTook {found.facts['Took']}. Page: {printable(str(found.folder / 'probe.html'))}")
 
 
 def print_result(found: ProbeResult) -> None:
-    wording = wording_for(found)
-    columns = (
-        Column(name, justify="left" if name in wording.COLUMNS[:2] else "right") for name in wording.COLUMNS
-    )
-    table = plain_table(*columns)
+    names = list(wording.cells(found.trials[0]))
+    table = plain_table(*names[:2], *(Column(name, justify="right") for name in names[2:]))
     for trial in found.trials:
-        table.add_row(*map(printable, wording.cells(trial)), style="bold" if trial is found.chosen else None)
+        cells = map(printable, wording.cells(trial).values())
+        table.add_row(*cells, style="bold" if trial is found.chosen else None)
     console.print("", table, "", sep="\n")
     console.print(printable(wording.headline(found)), style="bold", soft_wrap=False)
     console.print(printable(wording.detail(found)), soft_wrap=False)
     if found.code:
         say(f"\n    {printable(found.code)}")
-    if shared := found.per_layer:
-        console.print(f"\n{wording.per_layer_detail(found, shared)}", soft_wrap=False)
-        say(f"\n    {printable(found.code_for(shared.base, shared.topk))}")
-    for caution in found.cautions:
-        console.print(f"\nCaution: {printable(caution)}", style="yellow", soft_wrap=False)
+    if layers := found.per_layer:
+        console.print(f"\n{wording.per_layer_detail(layers)}", soft_wrap=False)
+        say(f"\n    {printable(found.code_for(layers.base, layers.topk))}")
+    for warning in found.warnings:
+        console.print(f"\nCaution: {printable(warning)}", style="yellow", soft_wrap=False)
 
 
 @contextmanager
@@ -59,10 +65,10 @@ def writing_into(folder: Path) -> Iterator[None]:
         raise InputError(f"Cannot write into {folder}: {error.strerror}.\nName another `out`.") from error
 
 
-def check_writable(folder: Path) -> None:
+def check_writable(out: Path | None) -> None:
     """Refuse a folder that cannot be written, before the work is done."""
-    with writing_into(folder):
-        TemporaryFile(dir=folder).close()
+    with writing_into(out or PROBES):
+        TemporaryFile(dir=out or PROBES).close()
 
 
 def default_folder(found: ProbeResult) -> Path:
@@ -72,27 +78,9 @@ def default_folder(found: ProbeResult) -> Path:
     return PROBES / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', found.name)[:80].strip('.-')}-{digest[:8]}"
 
 
-def write_files(found: ProbeResult, folder: Path) -> None:
-    with writing_into(folder):
-        write_record(folder / "probe.json", summarise(found))
-        table = found.table.assign(tile=["x".join(map(str, trial.setting.tile)) for trial in found.trials])
-        write_text(folder / "probe.csv", table.to_csv(index=False))
-        pictures = illustrate(found)
-        write_text(folder / "probe.html", render_page(found, pictures))
-        (folder / "figures").mkdir(exist_ok=True)
-        for stem in FIGURES:
-            for kind in ("pdf", "png"):
-                path = folder / "figures" / f"probe-{stem}.{kind}"
-                if stem in pictures:
-                    with atomically(path) as temporary:
-                        temporary.write_bytes(getattr(pictures[stem].plot, kind))
-                else:
-                    path.unlink(missing_ok=True)  # an earlier probe's
-
-
-def summarise(found: ProbeResult) -> dict[str, Any]:
-    shared = found.per_layer
-    summary = {
+def write_tables(found: ProbeResult, folder: Path) -> None:
+    layers, row_of = found.per_layer, found.trials.index
+    record = {
         "name": found.name,
         **found.layout._asdict(),
         "max_error": found.max_error,
@@ -101,23 +89,27 @@ def summarise(found: ProbeResult) -> dict[str, Any]:
             trial.row() | {name: getattr(trial, name) for name in BESIDE_ROW if hasattr(trial, name)}
             for trial in found.trials
         ],
-        "choice": found.chosen and found.trials.index(found.chosen),
-        "per_layer": shared
-        and {"row": found.trials.index(shared.base), "topk": shared.topk, "errors": shared.errors},
+        "choice": found.chosen and row_of(found.chosen),
+        "per_layer": layers and {"row": row_of(layers.base), "topk": layers.topk, "errors": layers.errors},
         "facts": found.facts,
-        "cautions": found.cautions,
+        "cautions": found.warnings,
     }
-    return json.loads(json.dumps(summary), parse_constant=lambda _: None)  # strict JSON has no NaN
+    without_nan = json.loads(json.dumps(record), parse_constant=lambda _: None)  # strict JSON has none
+    write_record(folder / "probe.json", without_nan)
+    table = found.table.assign(tile=["x".join(map(str, trial.setting.tile)) for trial in found.trials])
+    write_text(folder / "probe.csv", table.to_csv(index=False))
 
 
-def render_page(found: ProbeResult, pictures: dict[str, Picture]) -> str:
-    templates = Environment(
-        loader=ChoiceLoader([PackageLoader("ablations.probing"), PackageLoader("ablations.reports")]),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return templates.get_template("probe.html.jinja").render(
-        found=found, pictures=pictures, wording=wording_for(found)
-    )
+def write_page(found: ProbeResult, folder: Path) -> None:
+    loader = ChoiceLoader([PackageLoader("ablations.probing"), PackageLoader("ablations.reports")])
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    page, pictures = templates.get_template("probe.html.jinja"), illustrate(found)
+    write_text(folder / "probe.html", page.render(found=found, pictures=pictures, wording=wording))
+    (folder / "figures").mkdir(exist_ok=True)
+    for stem, kind in product(FIGURES, ("pdf", "png")):
+        path = folder / "figures" / f"probe-{stem}.{kind}"
+        if stem in pictures:
+            with atomically(path) as temporary:
+                temporary.write_bytes(getattr(pictures[stem].plot, kind))
+        else:
+            path.unlink(missing_ok=True)  # an earlier probe's

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ablations.errors import InputError
+from ablations.kernels.interception import NothingRerouted
+from ablations.kernels.selectors import SelectorError
+from ablations.probing.settings import as_input_errors
 
 # (sparse output, dense output) -> an error for each input, or one for all
 Measure = Callable[[Any, Any], Any]
@@ -19,9 +22,8 @@ MAX_BATCHES = 1024
 
 
 def list_batches(batches: Any) -> list[Any]:
-    if isinstance(batches, Tensor | Mapping):
-        return [batches]
-    found = list(islice(batches, MAX_BATCHES + 1)) if isinstance(batches, Iterable) else [batches]
+    several = isinstance(batches, Iterable) and not isinstance(batches, Tensor | Mapping)
+    found = list(islice(batches, MAX_BATCHES + 1)) if several else [batches]
     for batch in found:
         if not isinstance(batch, Tensor | tuple | list | Mapping):
             raise InputError(
@@ -33,7 +35,7 @@ def list_batches(batches: Any) -> list[Any]:
             f"There are {'too many' if found else 'no'} batches.\n"
             f"Give 1 to {MAX_BATCHES:,}. A few dozen inputs are plenty."
         )
-    return found
+    return [dict(batch) if isinstance(batch, Mapping) else batch for batch in found]
 
 
 @contextmanager
@@ -48,18 +50,18 @@ def loading(name: str, from_folder: str) -> Iterator[None]:
         ) from error
 
 
-def module_of(model: Callable[..., Any]) -> nn.Module | None:
+def module_of(model: Callable[..., Any]) -> nn.Module:
+    """The module behind a model, which is an empty one for a plain function."""
     owner = getattr(model, "__self__", model)  # of a method, such as `clip.encode_image`
-    return owner if isinstance(owner, nn.Module) else None
+    return owner if isinstance(owner, nn.Module) else nn.Module()
 
 
 @contextmanager
 def evaluating(model: Callable[..., Any]) -> Iterator[None]:
     """Turn off dropout and gradients for a block. Each module then gets its own mode back."""
-    module = module_of(model) or nn.Module()
-    modes = {part: part.training for part in module.modules()}
+    modes = {part: part.training for part in module_of(model).modules()}
     try:
-        module.eval()
+        module_of(model).eval()
         with torch.no_grad():
             yield
     finally:
@@ -67,14 +69,16 @@ def evaluating(model: Callable[..., Any]) -> Iterator[None]:
             part.training = training
 
 
+def copied(tensors: Any, device: torch.device | str | None) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), tensors)
+
+
 def run_pass(model: Callable[..., Any], batch: Any, attention: AbstractContextManager) -> Any:
     """Run the model on a fresh copy of the batch with fixed random numbers, so only attention differs."""
-    weights = next((module_of(model) or nn.Module()).parameters(), None)
-    device = None if weights is None or weights.is_meta else weights.device
-    batch = dict(batch) if isinstance(batch, Mapping) else batch
-    batch = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), batch)
+    weights = next(module_of(model).parameters(), None)
+    batch = copied(batch, None if weights is None or weights.is_meta else weights.device)
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(gpus), attention:
+    with as_input_errors(NothingRerouted, SelectorError), torch.random.fork_rng(gpus), attention:
         if isinstance(batch, dict):
             return model(**batch)
         return model(batch) if isinstance(batch, Tensor) else model(*batch)
@@ -99,15 +103,14 @@ def float_outputs(output: Any) -> list[Tensor]:
     )
 
 
-def count_inputs(batch: Any, output: Any, attention_batch: int) -> int:
-    """The first axis's length, if batch, attention and output agree that it counts inputs. Else 1."""
-    count = len(float_outputs(output)[0])
+def relative_errors(sparse: Any, dense: Any, batch: Any, attention_batch: int) -> list[float]:
+    """Each input's |sparse - dense| / |dense|, over all floating-point tensors of the output.
+
+    The first axis counts inputs if batch, attention and output agree on that. Otherwise there is one input.
+    """
+    count = len(float_outputs(dense)[0])
     agreed = any(tensor.shape[:1] == (count,) for tensor in tensors_in(batch))
-    return count if agreed and count and attention_batch % count == 0 else 1
-
-
-def relative_errors(sparse: Any, dense: Any, inputs: int) -> list[float]:
-    """Each input's |sparse - dense| / |dense|, over all floating-point tensors of the output."""
+    inputs = count if agreed and count and attention_batch % count == 0 else 1
     squares = torch.zeros(2, inputs, dtype=torch.float64)
     for ours, theirs in zip(float_outputs(sparse), float_outputs(dense), strict=True):
         if inputs == 1 or len(theirs) == inputs:
@@ -124,7 +127,7 @@ def relative_errors(sparse: Any, dense: Any, inputs: int) -> list[float]:
 
 def custom_errors(measure: Measure, sparse: Any, dense: Any) -> list[float]:
     """The measure gets a copy of the dense output, which the other settings still need."""
-    found = measure(sparse, tree_map_only(Tensor, torch.clone, dense))
+    found = measure(sparse, copied(dense, next(tensors_in(sparse), torch.empty(0)).device))
     try:
         errors = torch.as_tensor(found, dtype=torch.float64)
     except (TypeError, ValueError, RuntimeError):

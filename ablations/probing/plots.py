@@ -44,14 +44,15 @@ def heat_map(found: ProbeResult, trials: list[Measurement], column: str, title: 
 
 def draw_costs(axes: Axes, found: ProbeResult, trials: list[Measurement]) -> None:
     """Plot error against density, with a named line for each tile and selector."""
-    dots = []
+    dots, trials = [], sorted(trials, key=lambda one: one.setting.density)
     for family, colour in families(found).items():
-        line = sorted((one for one in trials if one.setting.family == family), key=lambda one: one.density)
-        axes.plot([one.density for one in line], [one.error for one in line], color=colour, lw=1, alpha=0.45)
+        line = [one for one in trials if one.setting.family == family]
+        densities, errors = [one.setting.density for one in line], [one.error for one in line]
+        axes.plot(densities, errors, color=colour, lw=1, alpha=0.45)
         for trial in line:
             name = f"{family} {percent_kept(trial)}" if trial is line[0] else percent_kept(trial)
             spread = trial.error_high - trial.error if found.inputs > 1 else 0
-            dots.append(Dot(name, trial.density, trial.error, spread, colour))
+            dots.append(Dot(name, trial.setting.density, trial.error, spread, colour))
     # Fitted to the dots, which a generous tolerance would otherwise flatten.
     ends = [0, *(dot.score + side * dot.spread for dot in dots for side in (-1, 1))]
     axes.set_ylim(min(ends), 1.12 * max(ends) or 1)
@@ -91,7 +92,7 @@ def draw_layer_topk(axes: Axes, found: ProbeResult, base: Measurement, topk: lis
         axis.set_major_locator(MaxNLocator(ticks, integer=True))
     axes.set_xlim(0.4, len(topk) + 0.6)
     axes.grid(axis="y")
-    figures.add_legend(axes, [(bars, "a share for each layer"), (even, "one share for all")])
+    figures.add_legend(axes, [(bars, "a top-k for each layer"), (even, "one top-k for all")])
 
 
 def illustrate(found: ProbeResult) -> dict[str, Picture]:
@@ -109,7 +110,7 @@ def illustrate(found: ProbeResult) -> dict[str, Picture]:
         pictures["pareto"] = embed("Error against density", pareto)
     recalls = figures.render(draw_recalls, found, found.best_sparse or found.trials[0])
     pictures["mass-recall"] = embed("Mass recall by layer", recalls)
-    if shared := found.per_layer:
-        plot = figures.render(draw_layer_topk, found, shared.base, shared.topk)
+    if layers := found.per_layer:
+        plot = figures.render(draw_layer_topk, found, layers.base, layers.topk)
         pictures["layer-shares"] = embed("Tiles kept in each layer", plot)
     return pictures

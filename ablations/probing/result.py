@@ -1,21 +1,19 @@
 """What a probe measured, and the choice that follows from it."""
 
 from dataclasses import dataclass, field
-from math import inf, isfinite, nan
+from math import isfinite, nan
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from pandas import DataFrame, Series
 
 from ablations.probing.settings import Layout, Setting, name_of
-
-if TYPE_CHECKING:
-    from pandas import DataFrame, Series
+from ablations.studies.statistics import estimate
 
 
 def interval(values: list[float]) -> tuple[float, float, float]:
     """The mean, and the ends of its 95% t interval. One value has no ends, and they are NaN."""
-    from ablations.studies.statistics import estimate
-
     if not all(map(isfinite, values)):
         return nan, nan, nan
     found = estimate(values)
@@ -40,7 +38,6 @@ class Measurement(Errors):
     """One setting on all inputs."""
 
     setting: Setting
-    density: float
     recalls: list[float]  # each layer's mass recall
     speedup: float
     backend: str
@@ -48,7 +45,6 @@ class Measurement(Errors):
     def row(self) -> dict[str, Any]:
         return self.setting._asdict() | {
             "select": name_of(self.setting.select),
-            "density": self.density,
             "mass_recall": fmean(self.recalls or [nan]),
             "error": self.error,
             "error_high": self.error_high,
@@ -78,7 +74,7 @@ class TextMeasurement(Measurement):
 
 @dataclass
 class PerLayer(Errors):
-    """As many tiles as `base` keeps, dealt out among the layers. Its errors are those of the last inputs."""
+    """As many tiles as `base` keeps, allocated among the layers. Its errors are those of the last inputs."""
 
     base: Measurement
     topk: list[int]
@@ -104,7 +100,7 @@ class ProbeResult:
     measure: str  # the error's name
     trials: list[Measurement] = field(repr=False)
     facts: dict[str, str] = field(repr=False)  # on what and how it was measured
-    cautions: list[str] = field(repr=False)
+    warnings: list[str] = field(repr=False)
     per_layer: PerLayer | None = field(default=None, repr=False)
     folder: Path | None = None
 
@@ -118,28 +114,21 @@ class ProbeResult:
 
     @property
     def chosen(self) -> Measurement | None:
-        return min(self.tolerable, key=lambda trial: (trial.density, trial.error), default=None)
+        return min(self.tolerable, key=lambda trial: (trial.setting.density, trial.error), default=None)
 
     @property
     def best_sparse(self) -> Measurement | None:
         """The choice if it drops any tile, and otherwise the setting with the least error that does."""
-        sparse = [
-            trial for trial in self.trials if trial.setting.topk < self.layout.tiles(trial.setting.tile)
-        ]
-        if self.chosen in sparse:
-            return self.chosen
-        return min(
-            (trial for trial in sparse if trial.error < inf), key=lambda trial: trial.error, default=None
-        )
+        sparse = [one for one in self.trials if one.setting.topk < self.layout.tiles(one.setting.tile)]
+        finite = [one for one in sparse if isfinite(one.error)]
+        return self.chosen if self.chosen in sparse else min(finite, key=lambda one: one.error, default=None)
 
     @property
-    def table(self) -> "DataFrame":
-        from pandas import DataFrame
-
+    def table(self) -> DataFrame:
         return DataFrame([trial.row() for trial in self.trials])
 
     @property
-    def choice(self) -> "Series | None":
+    def choice(self) -> Series | None:
         """The row of least density whose `error_high` is within `max_error`."""
         return None if self.chosen is None else self.table.iloc[self.trials.index(self.chosen)]
 
@@ -149,11 +138,9 @@ class ProbeResult:
         return None if self.chosen is None else self.code_for(self.chosen, self.chosen.setting.topk)
 
     def code_for(self, trial: Measurement, topk: int | list[int]) -> str:
-        select = trial.setting.select
-        options = [f"grid={self.layout.grid}"] if self.layout.grid else []
-        options += [f"tile={trial.setting.options['tile']}", f"topk={topk}"]
-        if self.layout.prefix:
-            options.append(f"prefix={self.layout.prefix}")
+        (grid, prefix), select = self.layout, trial.setting.select
+        options = {"grid": grid, "tile": trial.setting.options["tile"], "topk": topk, "prefix": prefix}
         if select != "mean":
-            options.append(f'select="{select}"' if isinstance(select, str) else f"select={name_of(select)}")
-        return f"with ablations.kernels.use_ltm({', '.join(options)}):"
+            options["select"] = f'"{select}"' if isinstance(select, str) else name_of(select)
+        given = ", ".join(f"{name}={value}" for name, value in options.items() if value)
+        return f"with ablations.kernels.use_ltm({given}):"

@@ -18,9 +18,8 @@ def is_timm(model: Any) -> bool:
 
 
 def check_plain_vit(model: Any, name: str) -> None:
-    if not hasattr(model, "num_prefix_tokens") or not hasattr(
-        getattr(model, "patch_embed", 0), "dynamic_feat_size"
-    ):
+    embedding = getattr(model, "patch_embed", None)
+    if not (hasattr(model, "num_prefix_tokens") and hasattr(embedding, "dynamic_feat_size")):
         raise InputError(
             f"{name} is no plain ViT: it has windowed attention, several grids or no attention.\n"
             "Use a model whose layers attend over one grid, such as timm's vit_*, deit_* and eva*."
@@ -56,6 +55,8 @@ def create(name: str, **options: Any) -> Any:
 
 def preprocessing(model: Any, size: int | None) -> Callable[[Any], Tensor]:
     """The model's own resizing, centre crop and normalisation."""
+    if not is_timm(model):
+        raise InputError("--images needs a timm model, which states its preprocessing. Use --inputs.")
     check_plain_vit(model, type(model).__name__)
     sides = (size, size) if size else getattr(model.patch_embed, "img_size", None)
     config = timm.data.resolve_data_config({"input_size": (3, *sides)} if sides else {}, model=model)

@@ -1,22 +1,11 @@
 """The ways to compute block-sparse attention.
 
-Each offers `attention(q, k, v, indices, kv_sizes)` for sound lists and contiguous tensors of one type.
-One with limits also offers `obstacle(workload)`, which says why it cannot run, or gives None.
+Each offers `attention(q, k, v, indices, kv_sizes)` for valid lists and contiguous tensors of one type.
+One with limits also offers `obstacle`, which says why it cannot run, or gives None.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-
-class Workload(NamedTuple):
-    device: torch.device
-    dtype: torch.dtype
-    head_dim: int
-    tile_slots: int
-    batch: int
-    same_length: bool
 
 
 def tile_map(indices: Tensor, key_tiles: int) -> Tensor:

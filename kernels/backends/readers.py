@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ablations.kernels.backends.gathered import GPU_PIECE
-from ablations.kernels.compiling import attention_operator
+from ablations.kernels.backends.gathered import GPU_SPAN
+from ablations.kernels.compiling import Gradients, attention_operator
 
-CPU_PIECE = 2**17  # elements in each temporary of a piece, which all stay in cache
+CPU_SPAN = 2**17  # elements in each temporary of a span, which all stay in cache
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, lists: Tensor, tile: int) -> Tensor:
@@ -34,8 +34,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, lists: Tensor, tile: int) -> Tens
     read, order = (lists.masked_fill(unused, tiles) + head * (tiles + 1)).int().flatten().sort(stable=True)
     starts = torch.searchsorted(read, count(heads * (tiles + 1)).int()).view(heads, -1)
     ends = ((starts.diff() + size - 1) // size).cumsum(1)  # [G,T]: where each tile's blocks end
-    places = count(len(read)) + (F.pad(ends * size, (1, 0)) - starts).flatten().index_select(0, read)
-    slots = torch.empty_like(places).scatter_(0, order, places).view_as(lists)
+    targets = count(len(read)) + (F.pad(ends * size, (1, 0)) - starts).flatten().index_select(0, read)
+    slots = torch.empty_like(targets).scatter_(0, order, targets).view_as(lists)
     slots = slots.masked_fill_(unused, blocks * size - 1) + head * blocks * size
 
     def by_slot(values: Tensor) -> Tensor:
@@ -54,14 +54,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, lists: Tensor, tile: int) -> Tens
 
 
 def _plan(q: Tensor, rows: Tensor, keys: Tensor) -> tuple[list[slice], int]:
-    """The heads whose slots are held at once, and the blocks in a piece of them."""
+    """The heads whose slots are held at once, and the blocks in a span of them."""
     (heads, blocks, size), tile, width = rows.shape, keys.shape[2], q.shape[3]
-    step = max((CPU_PIECE if q.is_cpu else GPU_PIECE) // max(size * tile, size * width, tile * width), 1)
+    step = max((CPU_SPAN if q.is_cpu else GPU_SPAN) // max(size * tile, size * width, tile * width), 1)
     together = max(4 * step // blocks, 1)
     return [slice(first, first + together) for first in range(0, heads, together)], step
 
 
-def _pieces(step: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _spans(step: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(x.flatten(0, 1).split(step) for x in tensors), strict=True)
 
 
@@ -72,7 +72,7 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
 
 
 def _masks(q: Tensor, tile: int) -> Tensor:
-    """Row s hides all but a tile's first s keys. The fill is finite, so an empty slot gives no NaN."""
+    """Row s masks all but a tile's first s keys. The fill is finite, so an empty slot gives no NaN."""
     return q.new_full((tile + 1, tile), torch.finfo(q.dtype).min / 2).triu()
 
 
@@ -81,10 +81,10 @@ def _scores(queries: Tensor, keys: Tensor, masks: Tensor, visible: Tensor) -> Te
     return torch.baddbmm(scores, queries, keys.mT, out=scores)
 
 
-def _merge(by_slot: Tensor, slots: Tensor, shares: Tensor | None = None) -> Tensor:
+def _merge(by_slot: Tensor, slots: Tensor, scales: Tensor | None = None) -> Tensor:
     """Sum each query's slots [...,K] of `by_slot` [G,n,M,D]."""
-    shares = None if shares is None else shares.flatten(0, -2)
-    sums = F.embedding_bag(slots.flatten(0, -2), by_slot.flatten(0, 2), mode="sum", per_sample_weights=shares)
+    scales = None if scales is None else scales.flatten(0, -2)
+    sums = F.embedding_bag(slots.flatten(0, -2), by_slot.flatten(0, 2), mode="sum", per_sample_weights=scales)
     return sums.view(*slots.shape[:-1], -1)
 
 
@@ -99,32 +99,22 @@ def _forward(
     room = [q.new_empty(*rows[rounds[0]].shape, width) for width in (q.shape[3], 1, 1)]
     for heads in rounds:
         parts, peaks, sums = (x[: len(rows[heads])] for x in room)
-        pieces = _pieces(step, rows[heads], visible[heads], keys[heads], parts, peaks, sums)
-        for row, seen, key, part, peak, total in pieces:
+        spans = _spans(step, rows[heads], visible[heads], keys[heads], parts, peaks, sums)
+        for row, seen, key, part, peak, total in spans:
             scores = _scores(_take(q, row), _take(k, key), masks, seen)
             weights = scores.sub_(torch.amax(scores, 2, keepdim=True, out=peak)).exp2_()
             torch.sum(weights, 2, keepdim=True, out=total)
             torch.bmm(weights, _take(v, key), out=part)
-        own = slots[heads] - heads.start * rows[0].numel()
-        shares = peaks.take(own)
-        shares.sub_(peak := shares.amax(3, keepdim=True)).exp2_()
-        total = (shares * sums.take(own)).sum(3, keepdim=True)
-        output[heads], log_sums[heads] = _merge(parts, own, shares.div_(total)), peak + total.log2()
+        local = slots[heads] - heads.start * rows[0].numel()
+        scales = peaks.take(local)
+        scales.sub_(peak := scales.amax(3, keepdim=True)).exp2_()
+        total = (scales * sums.take(local)).sum(3, keepdim=True)
+        output[heads], log_sums[heads] = _merge(parts, local, scales.div_(total)), peak + total.log2()
     return output, log_sums
 
 
-def _backward(
-    d_output: Tensor,
-    output: Tensor,
-    log_sums: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    slots: Tensor,
-    rows: Tensor,
-    visible: Tensor,
-    keys: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _backward(d_output: Tensor, output: Tensor, log_sums: Tensor, inputs: list[Tensor]) -> Gradients:
+    q, k, v, slots, rows, visible, keys = inputs
     (length, width), tile = k.shape[1:], keys.shape[2]
     masks, (rounds, step), count = _masks(q, tile), _plan(q, rows, keys), (length + tile - 1) // tile
     tiles = keys[..., 0] // length * count + keys[..., 0] % length // tile
@@ -135,13 +125,9 @@ def _backward(
         parts = room[: len(rows[heads])]
         tables = (x[heads] for x in (rows, visible, keys, tiles))
         by_slot = (x.take(rows[heads])[..., None] for x in (log_sums, means))
-        for row, seen, key, number, log_sum, mean, part in _pieces(step, *tables, *by_slot, parts):
-            queries, d_rows, listed, values = (
-                _take(q, row),
-                _take(d_output, row),
-                _take(k, key),
-                _take(v, key),
-            )
+        for row, seen, key, number, log_sum, mean, part in _spans(step, *tables, *by_slot, parts):
+            queries, d_rows = _take(q, row), _take(d_output, row)
+            listed, values = _take(k, key), _take(v, key)
             weights = _scores(queries, listed, masks, seen).sub_(log_sum).exp2_()
             d_scores = torch.bmm(d_rows, values.mT, out=torch.empty_like(weights)).sub_(mean).mul_(weights)
             # The values have served, and their room is still in cache.

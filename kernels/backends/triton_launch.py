@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ablations.kernels.backends import listed_sizes
 from ablations.kernels.backends import triton_kernels as kernels
-from ablations.kernels.compiling import attention_operator
+from ablations.kernels.compiling import Gradients, attention_operator
 from ablations.kernels.settings import TRITON_STEP
 
 
@@ -29,11 +29,11 @@ def launch_settings(kernel: Any, slots: int, width: int, hopper: bool) -> dict[s
     }
 
 
-def _launch(kernel: Any, owned: Tensor, slots: int, *arguments: Tensor | int) -> None:
-    """Run one program for each tile of `owned`, on its GPU."""
-    batch, heads, length, width = owned.shape
-    hopper = owned.is_cuda and torch.cuda.get_device_capability(owned.device)[0] == 9
-    with torch.cuda.device_of(owned):
+def _launch(kernel: Any, tiled: Tensor, slots: int, *arguments: Tensor | int) -> None:
+    """Run one program for each tile of `tiled`, on its GPU."""
+    batch, heads, length, width = tiled.shape
+    hopper = tiled.is_cuda and torch.cuda.get_device_capability(tiled.device)[0] == 9
+    with torch.cuda.device_of(tiled):
         kernel[(batch * heads * length // slots,)](
             *arguments, **launch_settings(kernel, slots, width, hopper)
         )
@@ -44,9 +44,9 @@ def _invert(indices: Tensor, key_tiles: int) -> tuple[Tensor, Tensor]:
 
     [B,H,Tq,K] -> readers [B*H,Tq*K], bounds [B*H,Tk+1].
     """
-    tiles, places = indices.flatten(2).flatten(0, 1).sort(stable=True)
+    tiles, order = indices.flatten(2).flatten(0, 1).sort(stable=True)
     numbers = torch.arange(key_tiles + 1, dtype=tiles.dtype, device=tiles.device).repeat(len(tiles), 1)
-    return (places // indices.shape[3]).int(), torch.searchsorted(tiles, numbers, out_int32=True)
+    return (order // indices.shape[3]).int(), torch.searchsorted(tiles, numbers, out_int32=True)
 
 
 def _results(q: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,18 +62,8 @@ def _forward(
     return results
 
 
-def _backward(
-    d_output: Tensor,
-    output: Tensor,
-    log_sums: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kv_sizes: Tensor,
-    indices: Tensor,
-    sizes: Tensor,
-    counts: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _backward(d_output: Tensor, output: Tensor, log_sums: Tensor, inputs: list[Tensor]) -> Gradients:
+    q, k, v, kv_sizes, indices, sizes, counts = inputs
     slots, lengths = k.shape[2] // len(kv_sizes), (indices.shape[2], len(kv_sizes), indices.shape[3])
     dq, dk, dv, row_means = map(torch.empty_like, (q, k, v, log_sums))
     tensors = q, k, v, output, d_output, dq, log_sums, row_means

@@ -9,24 +9,22 @@ from pathlib import Path
 
 import torch
 
-from ablations.kernels.backends import Workload
 
-
-def obstacle(work: Workload) -> str | None:
+def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, tile_slots: int) -> str | None:
     if os.environ.get("TRITON_INTERPRET") == "1":
         # The interpreter's bf16 products are wrong, without any warning.
-        if work.dtype not in (torch.float16, torch.float32):
-            return f"takes fp16 or fp32 in Triton's interpreter, not {work.dtype}"
-    elif work.device.type != "cuda" or not torch.cuda.is_available():
+        if dtype not in (torch.float16, torch.float32):
+            return f"takes fp16 or fp32 in Triton's interpreter, not {dtype}"
+    elif device.type != "cuda" or not torch.cuda.is_available():
         return "needs tensors on a CUDA GPU"
-    elif torch.cuda.get_device_capability(work.device) < (8, 0):
+    elif torch.cuda.get_device_capability(device) < (8, 0):
         return "needs a GPU of compute capability 8.0 or more, such as an A100"
-    elif work.dtype not in (torch.bfloat16, torch.float16):
-        return f"takes bf16 or fp16, not {work.dtype}"
+    elif dtype not in (torch.bfloat16, torch.float16):
+        return f"takes bf16 or fp16, not {dtype}"
     elif missing := missing_build_tool():
         return f"needs {missing}, with which Triton builds its launcher at first use"
     absent = None if find_spec("triton") else "needs the triton package, which is not installed"
-    return shape_obstacle(work.head_dim, work.tile_slots) or absent
+    return shape_obstacle(head_dim, tile_slots) or absent
 
 
 def shape_obstacle(head_dim: int, tile_slots: int) -> str | None:

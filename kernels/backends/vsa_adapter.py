@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ablations.kernels.backends import Workload, tile_map
+from ablations.kernels.backends import tile_map
 
 
 @torch.compiler.assume_constant_result
@@ -14,20 +14,20 @@ def _installed() -> tuple[str, ...]:
     return tuple(package for package in ("fastvideo_kernel", "vsa") if find_spec(package))
 
 
-def obstacle(work: Workload) -> str | None:
+def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, slots: int, square: bool) -> str | None:
     # These are the limits of the CUDA kernels. Beyond them, fastvideo-kernel may run another without saying.
-    on_cuda = work.device.type == "cuda" and torch.cuda.is_available()
-    if not on_cuda or torch.cuda.get_device_capability(work.device) != (9, 0):
+    on_cuda = device.type == "cuda" and torch.cuda.is_available()
+    if not on_cuda or torch.cuda.get_device_capability(device) != (9, 0):
         return "needs tensors on an H100"
     if not (packages := _installed()):
         return "needs the fastvideo-kernel or the vsa package, and neither is installed"
-    if work.dtype != torch.bfloat16:
-        return f"takes bf16, not {work.dtype}"
-    if work.tile_slots != 64:
-        return f"takes tiles of 64 slots, not {work.tile_slots}"
-    if work.head_dim not in (64, 128):
-        return f"takes head widths of 64 or 128, not {work.head_dim}"
-    if packages[0] == "vsa" and not work.same_length:
+    if dtype != torch.bfloat16:
+        return f"takes bf16, not {dtype}"
+    if slots != 64:
+        return f"takes tiles of 64 slots, not {slots}"
+    if head_dim not in (64, 128):
+        return f"takes head widths of 64 or 128, not {head_dim}"
+    if packages[0] == "vsa" and not square:
         return "needs the fastvideo-kernel package for a cache or global keys (more keys than queries)"
     return None
 

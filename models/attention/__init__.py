@@ -37,7 +37,7 @@ FORMULAS = ("attended_pairs", "fusion_flops", "flops")  # the methods by which a
 
 
 def is_shipped(operator: GridAttention) -> bool:
-    """Whether this is a shipped arm. A mixer is a user's own, and so is a subclass wherever its file lies."""
+    """Whether this is a built-in arm. A mixer is a user's, and so is a subclass wherever its file lies."""
     return type(operator) in ARMS.values()
 
 
@@ -61,12 +61,12 @@ def flops_source(
 
 
 def own_formula(operator: GridAttention) -> str | None:
-    """The method of `FORMULAS` that the user wrote, as opposed to inherited from a shipped class."""
+    """The method of `FORMULAS` that the user wrote, as opposed to inherited from a built-in class."""
     if isinstance(operator, Mixer) and operator.states_flops:
         return "flops"
-    shipped = {Mixer, *(base for arm in ARMS.values() for base in arm.__mro__)}
-    own = [kind for kind in type(operator).__mro__ if kind not in shipped]
-    return next((name for name in reversed(FORMULAS) if any(name in vars(kind) for kind in own)), None)
+    built_in = {Mixer, *(base for arm in ARMS.values() for base in arm.__mro__)}
+    custom = [kind for kind in type(operator).__mro__ if kind not in built_in]
+    return next((name for name in reversed(FORMULAS) if any(name in vars(kind) for kind in custom)), None)
 
 
 def build_attention(

@@ -33,7 +33,7 @@ class GridAttention(nn.Module, ABC):
         """[B,C,N,D] -> [B,C,N,D].
 
         `spatial_mask`, [N,N] or [B,N,N], is true where a query (row) may look. `patch_grid` is
-        (rows, columns) when no patch is hidden.
+        (rows, columns) when no patch is masked.
         """
 
     @property

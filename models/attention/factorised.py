@@ -1,4 +1,4 @@
-"""What arms A and C share: pool the grid down to its two axes, then attend along each."""
+"""What `less` and `additive` share: pool the grid down to its two axes, then attend along each."""
 
 from abc import abstractmethod
 

@@ -120,22 +120,22 @@ class Mixer(GridAttention):
             error.add_note(
                 f"{self.module} was given [batch, tokens, dim] = {list(sequences.shape)}, from {rows - 1} "
                 f"bands and {columns - 1} patches, each with a CLS token in front. Where a task draws or "
-                f"hides bands or patches, a mixer must take any number of tokens.{self.width_advice}"
+                f"masks bands or patches, a mixer must take any number of tokens.{self.width_advice}"
             )
             raise
         result, *others = result if isinstance(result, tuple | list) else [result]
         if any(map(is_loss, tree_leaves(others))):
-            raise auxiliary_loss_error(f"{self.module} returned a further value")
+            raise auxiliary_loss_error(f"{self.module} rerotated a further value")
         if not isinstance(result, Tensor) or result.shape != sequences.shape:
             found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise OperatorError(
-                f"{self.module} returned {found} for an input of shape {list(sequences.shape)}. "
+                f"{self.module} rerotated {found} for an input of shape {list(sequences.shape)}. "
                 f"It must map [batch, tokens, dim] to the same shape.{self.width_advice}"
             )
         return rearrange(result, f"{LAYOUTS[axis]} -> b c n d", c=rows, n=columns)
 
     def rotated(self, tables: list[Tensor], heads: Tensor) -> Tensor:
-        """Turn the first e features of queries or keys [B,h,L,d] by tables of sin and cos, [B,L,e]."""
+        """Rotate the first e features of queries or keys [B,h,L,d] by tables of sin and cos, [B,L,e]."""
         if not tables:  # the tokens hold the positions
             return heads
         batch, length, width = tables[0].shape
@@ -145,8 +145,8 @@ class Mixer(GridAttention):
                 f"d] = [{batch}, any, {length}, {width} or more], where {width} is dim / num_heads."
             )
         sin, cos = (table[:, None].unflatten(-1, (2, -1)) for table in tables)
-        turned = rotate(heads[..., :width].unflatten(-1, (2, -1)), sin, cos).flatten(-2)
-        return turned if heads.shape[3] == width else torch.cat([turned, heads[..., width:]], dim=-1)
+        rotated = rotate(heads[..., :width].unflatten(-1, (2, -1)), sin, cos).flatten(-2)
+        return rotated if heads.shape[3] == width else torch.cat([rotated, heads[..., width:]], dim=-1)
 
     @property
     def states_flops(self) -> bool:
@@ -155,10 +155,7 @@ class Mixer(GridAttention):
         return callable(formula) and len(required(parameters_of(formula))) == 1
 
     def flops(self, bands: int, patches: int, patch_grid: PatchGrid | None = None) -> int:
-        """The counted FLOPs, or the module's own formula where the counter is blind.
-
-        A library's may count otherwise.
-        """
+        """The counted FLOPs. The module's formula may count otherwise, and serves only if work is unseen."""
         count, cells = self.counted_flops(bands, patches, patch_grid), (bands + 1) * (patches + 1)
         if not (count.unseen and self.states_flops):
             return count.flops

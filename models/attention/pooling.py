@@ -18,17 +18,17 @@ class Standardise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         with torch.autocast(z.device.type, enabled=False):
-            unit, _, inverse_deviation = torch.native_layer_norm(z, z.shape[-1:], None, None, eps)
-        ctx.save_for_backward(unit, inverse_deviation)
+            unit, _, inverse_std = torch.native_layer_norm(z, z.shape[-1:], None, None, eps)
+        ctx.save_for_backward(unit, inverse_std)
         return z[:, :, 0].clone(), unit
 
     @staticmethod
     def backward(ctx: Any, d_first: Tensor, d_unit: Tensor) -> tuple[Tensor, None]:
-        unit, inverse_deviation = ctx.saved_tensors
-        statistics = torch.zeros_like(inverse_deviation), torch.ones_like(inverse_deviation)  # of `unit`
+        unit, inverse_std = ctx.saved_tensors
+        statistics = torch.zeros_like(inverse_std), torch.ones_like(inverse_std)  # of `unit`
         d_z = torch.ops.aten.native_layer_norm_backward(
             d_unit, unit, unit.shape[-1:], *statistics, None, None, [True, False, False]
-        )[0].mul_(inverse_deviation)
+        )[0].mul_(inverse_std)
         d_z[:, :, 0].add_(d_first)
         return d_z, None
 

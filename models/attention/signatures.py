@@ -5,7 +5,6 @@ import pkgutil
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import is_dataclass
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -21,10 +20,8 @@ NAMES = {
 }
 # For advice alone, since these may mean something else.
 WIDTHS = ("input_size", "hidden_size", "hidden_dim", "in_features", "out_features", "n_embd")
-LIKELY_NAMES = {
-    "dim": (*NAMES["dim"], *WIDTHS),
-    "num_heads": (*NAMES["num_heads"], "n_head", "num_attention_heads"),
-}
+LIKELY_SIZES = dict.fromkeys([*NAMES["dim"], *WIDTHS], "dim")
+LIKELY_SIZES |= dict.fromkeys([*NAMES["num_heads"], "n_head", "num_attention_heads"], "num_heads")
 QUERY_KEY_VALUE = (["query", "key", "value"], ["q", "k", "v"])
 BAD_CALL = re.compile(r"missing \d+ required|unexpected keyword argument|multiple values for")
 
@@ -46,71 +43,58 @@ class Constructor:
         self, path: str, sizes: Mapping[str, int], options: Mapping[str, Any], field_names: bool
     ) -> None:
         self.path, self.function = path, constructor_at(path)
-        self.own, *bases = parameters_through_bases(self.function)
-        options = {name: with_size(value, sizes) for name, value in options.items()}
-        self.arguments = {name: size for name, size in sizes.items() if name in self.own} | options
-        self.by_field_names: dict[str, Any] = {}
+        self.declared, *bases = parameters_through_bases(self.function)
+        self.arguments: dict[str, Any] = {name: size for name, size in sizes.items() if name in self.declared}
+        for name, value in options.items():
+            is_size = isinstance(value, str) and value.startswith("@")
+            self.arguments[name] = sizes.get(value[1:], value) if is_size else value
+        self.changed_defaults: list[str] = []  # the arguments to which `field_names` gives another value
         for meaning, value in {**sizes, "batch_first": True}.items() if field_names else ():
-            name = next(
-                (name for named in (self.own, *bases) for name in NAMES[meaning] if name in named), None
-            )
-            if name and name not in self.arguments:
-                self.by_field_names[name] = value
+            names = [name for named in (self.declared, *bases) for name in NAMES[meaning] if name in named]
+            if names and (name := names[0]) not in self.arguments:
+                self.arguments[name] = value
+                if name not in self.declared or self.declared[name].default != value:
+                    self.changed_defaults.append(name)
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.all_arguments.items())
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
         return f"{self.path.rpartition('.')[2]}({arguments})"
-
-    @property
-    def all_arguments(self) -> dict[str, Any]:
-        return self.arguments | self.by_field_names
-
-    @property
-    def changed_defaults(self) -> list[str]:
-        """The arguments that `field_names` gives another value than they would have had."""
-        return [
-            name
-            for name, value in self.by_field_names.items()
-            if name not in self.own or self.own[name].default != value
-        ]
 
     def width_advice(self) -> str:
         """For a module that fails on its input: the arguments that may be its width, if it was given none."""
-        unset = [name for name in self.own if name not in self.all_arguments]
-        if self.all_arguments.keys() & NAMES["dim"] or not unset:
+        unset = [name for name in self.declared if name not in self.arguments]
+        if self.arguments.keys() & NAMES["dim"] or not unset:
             return ""
-        likely = [name for name in unset if likely_size(name) == "dim"] or ["NAME"]
+        likely = [name for name in unset if LIKELY_SIZES.get(name) == "dim"] or ["NAME"]
         options = " ".join(f"+attn.options.{name}=@dim" for name in likely)
         return f" It was built as {self}. If that leaves its width at a default, add {options}."
 
     def build(self) -> Any:
         signature, random_state = inspect.signature(self.function), torch.get_rng_state()
+        refused = f"{self} cannot be built:"
         try:
-            signature.bind_partial(**self.all_arguments)
+            signature.bind_partial(**self.arguments)
         except TypeError as error:
-            raise OperatorError(f"{self} cannot be built: {error}. It takes {', '.join(self.own)}.") from None
-        if missing := [name for name in required(self.own) if name not in self.all_arguments]:
-            raise OperatorError(
-                f"{self} cannot be built: it is missing {', '.join(missing)}. {self.fix(missing)}"
-            )
+            raise OperatorError(f"{refused} {error}. It takes {', '.join(self.declared)}.") from None
+        if missing := [name for name in required(self.declared) if name not in self.arguments]:
+            raise OperatorError(f"{refused} it is missing {', '.join(missing)}. {self.fix(missing)}")
         try:
-            return self.function(**self.all_arguments)
+            return self.function(**self.arguments)
         except ValueError as error:  # it would pass for a mistake in the settings, and lose its traceback
             raise RuntimeError(f"{self.path} could not be built: {error}") from error
         except TypeError as error:
             if not (passes_on(signature) and BAD_CALL.search(str(error))):
                 raise
             names, missing_some = re.findall(r"'(\w+)'", str(error)), "missing" in str(error)
-            if not missing_some and names[0] in self.by_field_names.keys() - self.own:
+            if not missing_some and names[0] in self.changed_defaults and names[0] not in self.declared:
                 # The class sets that argument of its base itself, or sends its **kwargs elsewhere.
-                del self.by_field_names[names[0]]
+                del self.arguments[names[0]]
+                self.changed_defaults.remove(names[0])
                 torch.set_rng_state(random_state)
                 return self.build()
             line = traceback.extract_tb(error.__traceback__)[-1]
             fix = self.fix(names) if missing_some else "Check attn.options."
-            raise OperatorError(
-                f"{self} cannot be built: {error} ({line.filename}, line {line.lineno}). {fix}"
-            ) from None
+            raise OperatorError(f"{refused} {error} ({line.filename}, line {line.lineno}). {fix}") from None
         except AssertionError as error:  # many libraries refuse their arguments so
             error.add_note(f"It was built as {self}. Give it other arguments as +attn.options.NAME=VALUE.")
             raise
@@ -118,16 +102,16 @@ class Constructor:
     def fix(self, missing: list[str]) -> str:
         """What to add, for these arguments to get a value."""
         for name in missing:
-            if name in self.own and is_dataclass(kind := self.own[name].annotation):
-                assert isinstance(kind, type)
-                module = self.function.__name__
-                fields = (f"{field}={likely_size(field) or '...'}" for field in required(parameters_of(kind)))
+            kind = self.declared[name].annotation if name in self.declared else None
+            if isinstance(kind, type) and is_dataclass(kind):
+                module, needed = self.function.__name__, required(parameters_of(kind))
+                fields = (f"{field}={LIKELY_SIZES.get(field, '...')}" for field in needed)
                 return (
                     "Options are plain values, so write a function in a file of yours, and name it as "
                     f"attn.module:\n\n    def {module.lower()}(dim, num_heads):\n"
                     f"        return {module}({name}={kind.__name__}({', '.join(fields)}))\n"
                 )
-        values = {name: f"@{size}" if (size := likely_size(name)) else "VALUE" for name in missing}
+        values = {name: f"@{LIKELY_SIZES[name]}" if name in LIKELY_SIZES else "VALUE" for name in missing}
         return (
             f"Add {' '.join(f'+attn.options.{name}={value}' for name, value in values.items())}. "
             "In +attn.options.NAME=VALUE, @dim and @num_heads stand for the block's sizes. For what is no "
@@ -174,13 +158,13 @@ def constructor_at(path: str) -> Callable[..., Any]:
 
 def parameters_of(function: Callable[..., Any]) -> Parameters:
     """A function's named arguments. A scripted or compiled one may show none."""
-    with suppress(ValueError):
-        return {
-            name: parameter
-            for name, parameter in inspect.signature(function).parameters.items()
-            if parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-        }
-    return {}
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        return {}
+    return {
+        name: one for name, one in parameters.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    }
 
 
 def parameters_through_bases(function: Callable[..., Any]) -> Iterator[Parameters]:
@@ -198,11 +182,3 @@ def passes_on(signature: inspect.Signature) -> bool:
 
 def required(parameters: Parameters) -> list[str]:
     return [name for name, parameter in parameters.items() if parameter.default is Parameter.empty]
-
-
-def likely_size(name: str) -> str | None:
-    return next((size for size, names in LIKELY_NAMES.items() if name in names), None)
-
-
-def with_size(value: Any, sizes: Mapping[str, int]) -> Any:
-    return sizes.get(value[1:], value) if isinstance(value, str) and value.startswith("@") else value

@@ -40,7 +40,7 @@ class SparseAttention(FullAttention):
         self.on_recall: Callable[[Tensor], object] | None = None  # as in `ltm_attention`
 
     def layout(self, bands: int, patches: int, patch_grid: PatchGrid | None) -> dict:
-        """The kernel's grid and tile. With patches hidden, the rest are taken in runs of one tile's area."""
+        """The kernel's grid and tile. With patches masked, the rest are taken in runs of one tile's area."""
         depth, rows, columns = self.tile
         if patch_grid is None:
             return {"grid": (bands, 1, patches), "tile": (depth, 1, rows * columns), "topk": self.topk}

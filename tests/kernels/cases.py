@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
-from ablations.kernels import block_sparse_attention, verify_backend
+from ablations.kernels import block_sparse_attention, use_ltm, verify_backend
 from ablations.kernels.verify import compare_with_reference, output_and_gradients
 
 
@@ -78,14 +79,26 @@ def check_any_layout(backend, dtype, device="cpu"):
     )
 
 
-if __name__ == "__main__":
-    from tests.kernels.test_switch import check_on_triton
+def check_a_model_on_triton(device, dtype, tolerance):
+    """A layer with a CLS token trains through `use_ltm` as it does with the reference."""
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(32, 1, 32, dropout=0.0, batch_first=True).to(device, dtype)
+    tokens, results = 2 * torch.randn(1, 1 + 6 * 8, 32).to(device, dtype), []
+    for backend in "triton", "reference":
+        with use_ltm(grid=(1, 6, 8), tile=(1, 4, 4), topk=2, prefix=1, backend=backend):
+            output = layer(tokens)
+        results.append([output, *torch.autograd.grad(output.sin().sum(), list(layer.parameters()))])
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).float().norm() <= tolerance * theirs.float().norm()
 
-    check_on_triton("cpu", torch.float32, 1e-4)
-    for dtype in torch.float32, torch.float16:
-        for name, case in CASES.items():
-            print(name, dtype, flush=True)
-            check_case("triton", case, dtype)
+
+if __name__ == "__main__":
+    check_a_model_on_triton("cpu", torch.float32, 1e-4)
+    for name, case in CASES.items():
+        print(name, flush=True)
+        check_case("triton", case, torch.float32)
+        if "logits" in name or name == "width_72":  # the other cases differ only in their indexing
+            check_case("triton", case, torch.float16)
     check_nothing_listed("triton", torch.float16)
     check_any_layout("triton", torch.float16)
     verify_backend("triton", device="cpu", dtype=torch.float16, head_dim=32, tile_slots=16)

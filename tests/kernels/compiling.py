@@ -1,4 +1,4 @@
-"""Build a Triton kernel for a card that need not be present, and read what it would use."""
+"""Build a Triton kernel for a GPU that need not be present, and read what it would use."""
 
 import re
 import subprocess
@@ -19,10 +19,10 @@ def build(kernel, *, slots, width, dtype, capability):
     constants = launch_settings(kernel, slots, width, hopper=capability == 90)
     options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
     signature, aligned = {}, {}
-    for place, name in enumerate(kernel.arg_names):
+    for position, name in enumerate(kernel.arg_names):
         if name.endswith("_pointer"):
             signature[name] = "*" + POINTER_TYPES.get(name.removesuffix("_pointer"), dtype)
-            aligned[(place,)] = [["tt.divisibility", 16]]
+            aligned[(position,)] = [["tt.divisibility", 16]]
         else:
             signature[name] = "constexpr" if name in constants else "i32"
     source = ASTSource(kernel, signature, constants, aligned)

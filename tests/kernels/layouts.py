@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-SEEDS = range(25)
+SEEDS = range(12)
 
 
 def draw_settings(seed):

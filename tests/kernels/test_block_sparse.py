@@ -26,8 +26,8 @@ def test_torch_matches_the_reference(name, dtype):
 
 
 @pytest.mark.parametrize("elements", [1, 2**14])
-def test_torch_matches_the_reference_in_many_pieces(monkeypatch, elements):
-    monkeypatch.setattr(gathered, "CPU_PIECE", elements)
+def test_torch_matches_the_reference_in_many_spans(monkeypatch, elements):
+    monkeypatch.setattr(gathered, "CPU_SPAN", elements)
     check_case("torch", CASES["smallest"], torch.float32)
     check_case("torch", Case(1, 1, sizes=(1, 1, 1)), torch.float64)
 
@@ -74,8 +74,8 @@ def lists(*entries):
         ({"kv_sizes": torch.tensor([4, 0])}, "outside 1 to 4"),
         ({"kv_sizes": torch.tensor([4, 5])}, "outside 1 to 4"),
         ({"kv_sizes": torch.tensor([2, 2, 2])}, "equal tiles"),
-        ({"q": torch.zeros(1, 1, 7, 4)}, "whole tiles"),
-        ({"q": torch.zeros(1, 1, 0, 4), "indices": lists(0)[:, :, :0]}, "whole tiles"),
+        ({"q": torch.zeros(1, 1, 7, 4)}, "full tiles"),
+        ({"q": torch.zeros(1, 1, 0, 4), "indices": lists(0)[:, :, :0]}, "full tiles"),
         ({"v": torch.zeros(1, 1, 8, 2)}, "one shape"),
         ({"v": torch.zeros(1, 1, 8, 4).half()}, "one floating-point type"),
         ({"backend": "flash"}, "Use one of auto, reference, torch, triton, vsa"),
@@ -84,20 +84,20 @@ def lists(*entries):
     ],
 )
 def test_bad_input_is_refused(change, message):
-    sound = dict.fromkeys("qkv", torch.zeros(1, 1, 8, 4))
-    sound |= {"indices": lists(0, 1), "kv_sizes": torch.tensor([4, 2])}
+    valid = dict.fromkeys("qkv", torch.zeros(1, 1, 8, 4))
+    valid |= {"indices": lists(0, 1), "kv_sizes": torch.tensor([4, 2])}
     with pytest.raises(ValueError, match=message):
-        block_sparse_attention(**sound | change)
+        block_sparse_attention(**valid | change)
 
 
 FITTING = {"device": "cuda", "dtype": torch.bfloat16, "head_dim": 72, "tile_slots": 64, "batch": 3}
 
 
-def test_auto_takes_triton_on_a_card_and_torch_on_a_cpu(card):
+def test_auto_takes_triton_on_a_gpu_and_torch_on_a_cpu(h100):
     assert resolve_backend("auto", **FITTING) == "triton"
     assert resolve_backend("auto", **FITTING | {"device": "cpu"}) == "torch"
     assert resolve_backend("reference", **FITTING) == "reference"
-    card.capability = (7, 5)
+    h100.capability = (7, 5)
     assert resolve_backend("auto", **FITTING) == "torch"
 
 
@@ -111,7 +111,7 @@ def test_auto_takes_triton_on_a_card_and_torch_on_a_cpu(card):
         ({"tile_slots": 256}, "16 to 128 slots, not 256"),
     ],
 )
-def test_what_triton_cannot_run_is_an_error_by_name_and_torch_under_auto(card, change, message):
+def test_what_triton_cannot_run_is_an_error_by_name_and_torch_under_auto(h100, change, message):
     assert resolve_backend("auto", **FITTING | change) == "torch"
     with pytest.raises(ValueError, match=message):
         resolve_backend("triton", **FITTING | change)
@@ -126,7 +126,7 @@ def test_what_triton_cannot_run_is_an_error_by_name_and_torch_under_auto(card, c
     ],
 )
 def test_without_build_tools_auto_takes_torch_and_triton_says_why(
-    card, monkeypatch, tmp_path, remove, message
+    h100, monkeypatch, tmp_path, remove, message
 ):
     monkeypatch.setattr(triton_support, "missing_build_tool", triton_support.missing_build_tool.__wrapped__)
     monkeypatch.delenv("CC", raising=False)

@@ -111,12 +111,12 @@ def test_streaming_equals_the_causal_call_under_autocast():
     ],
 )
 def test_a_bad_chunk_is_refused_and_the_past_is_kept(inputs, message):
-    cache, sound = small_cache(), draw_inputs(0, (2, 3, 3))
-    cache.commit(*sound[1:])
-    expected = cache.read(*sound)
+    cache, valid = small_cache(), draw_inputs(0, (2, 3, 3))
+    cache.commit(*valid[1:])
+    expected = cache.read(*valid)
     with pytest.raises(ValueError, match=message):
         cache.read(*inputs)
-    assert torch.equal(cache.read(*sound), expected)
+    assert torch.equal(cache.read(*valid), expected)
 
 
 def test_nothing_may_follow_a_short_chunk():

@@ -30,8 +30,8 @@ def choice(*inputs, **settings):
 
 
 def masked(q, k, v, chosen, tile, **options):
-    places = torch.arange(k.shape[2], device=k.device)
-    mask = (chosen[..., None] == places // tile).any(3) & (places <= places[-q.shape[2] :, None])
+    positions = torch.arange(k.shape[2], device=k.device)
+    mask = (chosen[..., None] == positions // tile).any(3) & (positions <= positions[-q.shape[2] :, None])
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
 
 
@@ -60,10 +60,10 @@ def test_outputs_and_gradients_are_those_of_masked_attention(length, queries, ti
     assert_close(with_gradients(output, inputs), with_gradients(expected, inputs))
 
 
-def test_pieces_change_nothing(monkeypatch):
+def test_spans_change_nothing(monkeypatch):
     inputs = draw(37)
     whole = with_gradients(causal(*inputs), inputs)
-    monkeypatch.setattr("ablations.kernels.backends.readers.CPU_PIECE", 100)
+    monkeypatch.setattr("ablations.kernels.backends.readers.CPU_SPAN", 100)
     monkeypatch.setattr("ablations.kernels.selectors.CPU_SCORES", 2000)
     assert_close(with_gradients(causal(*inputs), inputs), whole)
 
@@ -79,8 +79,8 @@ def test_with_every_tile_it_is_causal_attention():
 def test_a_token_keeps_its_own_tile_the_first_and_the_best_between(select, sink):
     q, k, v = draw(30, dtype=torch.float32)
     chosen = choice(q, k, v, select=select, sink=sink)[1, 2]
-    for place, query in enumerate(q[1, 2]):
-        own = place // 4
+    for position, query in enumerate(q[1, 2]):
+        own = position // 4
         products = query * k[1, 1, : 4 * own].view(own, 4, 8)
         scores = {
             "mean": products.mean(1).sum(1),
@@ -88,7 +88,7 @@ def test_a_token_keeps_its_own_tile_the_first_and_the_best_between(select, sink)
             "oracle": (products.sum(2) / 8**0.5).logsumexp(1),
         }[select]
         scores[:sink] = torch.inf
-        assert chosen[place].tolist() == [own, *scores.argsort(descending=True).tolist(), -1, -1, -1][:4]
+        assert chosen[position].tolist() == [own, *scores.argsort(descending=True).tolist(), -1, -1, -1][:4]
 
 
 def test_recent_is_a_window_with_the_first_tile():
@@ -136,8 +136,8 @@ def test_it_reads_no_value_and_leaves_no_table_on_the_host(queries):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-def test_it_trains_on_a_card_without_waiting_for_it():
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_it_trains_on_a_gpu_without_waiting_for_it():
     inputs, chosen = [x.cuda() for x in draw(257, dtype=torch.float32)], []
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -5,7 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from ablations import kernels
-from ablations.kernels.selection import random_tiles
+from ablations.kernels.selection import Causality, random_tiles, select_tiles
+from ablations.kernels.selectors import minmax, oracle, recent
+from ablations.kernels.tiling import cached_tiling
 from tests.kernels.cases import CASES
 from tests.kernels.layouts import draw_inputs
 from tests.kernels.test_ltm import with_gradient
@@ -18,7 +20,7 @@ def nearest(queries, keys):
 
 
 @pytest.fixture
-def whole():
+def one_graph():
     """Compile a function as one graph. A second compilation is an error."""
     torch.compiler.reset()
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -29,28 +31,39 @@ def whole():
     ("change", "autocast"),
     [
         ({"teacher_forcing": True}, True),
-        ({"select": "minmax", "tile": (1, 1, 2), "backend": "reference"}, False),
-        ({"select": "recent"}, False),
-        ({"select": "oracle", "chunk": None}, False),
-        ({"select": f"{__name__}.nearest"}, False),
+        ({"select": f"{__name__}.nearest", "tile": (1, 1, 2), "backend": "reference"}, False),
     ],
 )
-def test_ltm_attention_is_one_graph_that_gives_the_eager_result(whole, change, autocast):
+def test_ltm_attention_is_one_graph_that_gives_the_eager_result(one_graph, change, autocast):
     def layer(q, k, v):
         return kernels.ltm_attention(q, k, v, **TINY | change, global_kv=(k[:, :, :3], v[:, :, :3]))
 
-    compiled = whole(layer)
+    compiled = one_graph(layer)
     first = draw_inputs(0, TINY["grid"], 1 + change.get("teacher_forcing", 0))
     for inputs in first, first.flip(3):
         with torch.autocast("cpu", enabled=autocast):
             assert_close(with_gradient(compiled, inputs), with_gradient(layer, inputs))
 
 
-def test_one_dynamic_graph_serves_grids_of_several_depths(whole):
+def test_the_other_selectors_compile(one_graph):
+    tiling = cached_tiling(TINY["grid"], TINY["tile"], 1, torch.device("cpu"))
+
+    def choose(q, k):
+        queries, keys = tiling.summarise(q), tiling.summarise(k)
+        causality = Causality(keys, chunk=1, teacher_forcing=False, tiles_in_chunk=2)
+        lists = [select_tiles(queries, keys, 2, selector, causality) for selector in (minmax, recent)]
+        return *lists, select_tiles(queries, keys, 2, oracle)
+
+    compiled, first = one_graph(choose), draw_inputs(0, TINY["grid"])[:2]
+    for inputs in first, first.flip(3):
+        assert_close(compiled(*map(tiling.tile, inputs)), choose(*map(tiling.tile, inputs)))
+
+
+def test_one_dynamic_graph_serves_grids_of_several_depths(one_graph):
     def layer(q, k, v):
         return kernels.ltm_attention(q, k, v, grid=(q.shape[2] // 6, 3, 2), tile=(2, 2, 2), topk=2)
 
-    compiled = whole(layer)
+    compiled = one_graph(layer)
     for frames in 5, 7, 8:
         inputs = [x.clone() for x in draw_inputs(0, (frames, 3, 2))]
         for x in inputs:
@@ -58,15 +71,15 @@ def test_one_dynamic_graph_serves_grids_of_several_depths(whole):
         assert_close(compiled(*inputs), layer(*inputs))
 
 
-def test_a_compiled_selector_may_not_return_nan(whole):
+def test_a_compiled_selector_may_not_return_nan(one_graph):
     layer = partial(kernels.ltm_attention, **TINY | {"chunk": None}, select=lambda _, keys: keys.frames / 0)
     with pytest.raises(RuntimeError, match="returned NaN"):
-        whole(layer)(*draw_inputs(0, TINY["grid"]))
+        one_graph(layer)(*draw_inputs(0, TINY["grid"]))
 
 
-def test_compiled_block_sparse_attention_still_checks_its_lists(whole):
+def test_compiled_block_sparse_attention_still_checks_its_lists(one_graph):
     (q, k, v, _), indices, sizes = CASES["uneven_tiles"].build(torch.float32)
-    compiled = whole(kernels.block_sparse_attention)
+    compiled = one_graph(kernels.block_sparse_attention)
     assert_close(compiled(q, k, v, indices, sizes), kernels.block_sparse_attention(q, k, v, indices, sizes))
     with pytest.raises(RuntimeError, match="twice in one list"):
         compiled(q, k, v, indices * 0, sizes)
@@ -76,21 +89,22 @@ def test_the_operator_agrees_with_its_fake():
     (q, k, v, d_output), *tables = CASES["uneven_tiles"].build(torch.bfloat16)
     operators, checks = torch.ops.attn_arms, ("test_schema", "test_faketensor")
     torch.library.opcheck(operators.gathered, (q, k, v, *tables), test_utils=checks)
-    given = d_output, *operators.gathered(q, k, v, *tables), q, k, v, *tables
+    given = d_output, *operators.gathered(q, k, v, *tables), [q, k, v, *tables]
     torch.library.opcheck(operators.gathered_backward, given, test_utils=checks)
 
 
-def test_random_tiles_compile_with_the_default_generator(whole):
-    draw = whole(lambda: random_tiles((1, 2, 9, 9), 3, None, torch.device("cpu")))
+def test_random_tiles_compile_with_the_default_generator(one_graph):
+    draw = one_graph(lambda: random_tiles((1, 2, 9, 9), 3, None, torch.device("cpu")))
     assert not torch.equal(draw(), draw())
 
 
-@pytest.mark.parametrize("select", ["mean", nearest])
-def test_causal_attention_is_one_graph_that_gives_the_eager_result(whole, select):
+@pytest.mark.parametrize(("select", "tokens", "sink"), [("mean", 14, True), (nearest, 10, False)])
+def test_causal_attention_is_one_graph_that_gives_the_eager_result(one_graph, select, tokens, sink):
     def layer(q, k, v):
-        return kernels.ltm_attention(q, k[:, :1], v[:, :1], causal=True, tile=4, topk=3, select=select)
+        settings = {"causal": True, "tile": 4, "topk": 2 + sink, "sink": sink, "select": select}
+        return kernels.ltm_attention(q, k[:, :1], v[:, :1], **settings)
 
-    compiled, inputs = whole(layer), torch.randn(3, 1, 2, 14, 8, generator=torch.Generator().manual_seed(0))
+    compiled, inputs = one_graph(layer), draw_inputs(0, (tokens,))
     for one in inputs, inputs.flip(3):
         with torch.autocast("cpu"):
             assert_close(with_gradient(compiled, one), with_gradient(layer, one))

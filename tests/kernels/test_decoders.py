@@ -25,8 +25,8 @@ def model(request):
 
 def padded(*paddings):
     """Inputs that mask so many tokens at the start and the end of each sequence, and the real ones."""
-    places = torch.arange(27)
-    real = torch.stack([(places >= left) & (places < 27 - right) for left, right in paddings])
+    positions = torch.arange(27)
+    real = torch.stack([(positions >= left) & (positions < 27 - right) for left, right in paddings])
     return {
         "input_ids": TOKENS,
         "attention_mask": real.long(),
@@ -71,7 +71,7 @@ def test_decoding_gives_what_one_pass_gives(model, left, static):
     (inputs, real), logits = padded((0, 0), (left, 0)), []
     cache = StaticCache(model.config, max_cache_len=32) if static else DynamicCache()
     with switch() as block:
-        for start, end in (0, 13), (13, 19), *((place, place + 1) for place in range(19, 27)):
+        for start, end in (0, 13), (13, 19), *((position, position + 1) for position in range(19, 27)):
             step = {name: x[:, 0 if "mask" in name else start : end] for name, x in inputs.items()}
             logits.append(model(**step, past_key_values=cache).logits)
         same(torch.cat(logits, dim=1)[real], model(**inputs).logits[real])
@@ -93,21 +93,21 @@ def test_an_additive_mask_and_grouped_keys_give_the_operators_result():
 
 
 def test_a_mask_that_means_something_else_stays_dense_and_is_counted():
-    (q,), places = draw((1, 2, 19, 8)), torch.arange(19)
-    ages, documents = places[:, None] - places, places // 10
+    (q,), positions = draw((1, 2, 19, 8)), torch.arange(19)
+    ages, documents = positions[:, None] - positions, positions // 10
     masks = [
         (ages >= 0) & (ages < 9),
         (ages >= 0) & (documents[:, None] == documents),
-        (ages >= 0) | (places < 5),
+        (ages >= 0) | (positions < 5),
         ages > 0,
         torch.stack([ages >= 0, ages <= 0]),
-        (places < 15)[None],
+        (positions < 15)[None],
         torch.where(ages >= 0, -0.1 * ages.double(), -torch.inf),
         None,
     ]
 
     def others():
-        return [*(SDPA(q, q, q, mask) for mask in masks), SDPA(q[:, :, :3], q, q, (places < 15)[None])]
+        return [*(SDPA(q, q, q, mask) for mask in masks), SDPA(q[:, :, :3], q, q, (positions < 15)[None])]
 
     with switch() as block:
         SDPA(q, q, q, is_causal=True)

@@ -1,4 +1,4 @@
-"""The cases of the CPU tests, on a real card."""
+"""The cases of the CPU tests, on a real GPU."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from ablations.kernels import LtmCache, ltm_attention, resolve_backend, verify_b
 from ablations.kernels.verify import output_and_gradients
 from tests.kernels.cases import CASES, Case, check_any_layout, check_case, check_nothing_listed
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -118,7 +118,7 @@ def test_a_noisy_query_never_sees_its_own_clean_chunk(seed):
 @pytest.mark.parametrize("seed", SEEDS[:8])
 def test_tile_numbers_and_boxes_agree(seed):
     settings = draw_settings(seed)
-    numbers, boxes = (place(settings["grid"], settings["tile"]) for place in (tile_numbers, tile_boxes))
+    numbers, boxes = (function(settings["grid"], settings["tile"]) for function in (tile_numbers, tile_boxes))
     assert sum(prod(map(len, box)) for box in boxes) == numbers.numel()
     for number, box in enumerate(boxes):
         assert (numbers[tuple(slice(span.start, span.stop) for span in box)] == number).all()
@@ -217,7 +217,7 @@ def test_bad_settings_are_refused(change, message):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("seed", range(5))
-def test_selecting_in_pieces_changes_no_choice(monkeypatch, seed, mode):
+def test_selecting_in_spans_changes_no_choice(monkeypatch, seed, mode):
     settings = in_mode(draw_settings(seed), mode)
     inputs = draw_inputs(seed, settings["grid"], 1 + settings["teacher_forcing"])
     at_once = choice(*inputs, **settings)

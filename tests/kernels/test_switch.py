@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from ablations.kernels import ltm_attention, tile_numbers, use_ltm
+from tests.kernels.cases import check_a_model_on_triton
 
 GRID, TILE, TILES = (1, 5, 6), (1, 2, 4), 6  # with partial tiles
 switch = partial(use_ltm, grid=GRID, tile=TILE, prefix=1)
@@ -159,7 +160,7 @@ def test_a_list_starts_again_with_each_pass_and_must_fit_the_model():
     [
         ({}, "either topk or keep"),
         ({"topk": 2, "keep": 0.5}, "either topk or keep"),
-        ({"keep": 25}, "not a share"),
+        ({"keep": 25}, "not a fraction"),
         ({"topk": 0.5}, "not a positive integer"),
         ({"topk": []}, "empty"),
         ({"topk": 1, "prefix": -1}, "no number of tokens"),
@@ -230,18 +231,7 @@ def test_a_recomputation_that_fails_leaves_nothing_behind(reentrant):
     assert torch.equal(SDPA(q, q, q), dense)
 
 
-def check_on_triton(device, dtype, tolerance):
-    model, images = vit(img_size=(12, 16), embed_dim=32, num_heads=1, depth=1)
-    model, images = model.to(device, dtype), images[:1].to(device, dtype)
-    found, expected = (
-        output_and_gradients(model, images, switch(grid=(1, 6, 8), tile=(1, 4, 4), topk=2, backend=backend))
-        for backend in ("triton", "reference")
-    )
-    for ours, theirs in zip([found[0], *found[1]], [expected[0], *expected[1]], strict=True):
-        assert (ours - theirs).float().norm() <= tolerance * theirs.float().norm()
-
-
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-def test_a_vit_trains_through_the_triton_kernels_on_a_card():
-    check_on_triton("cuda", torch.float16, 2e-2)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_model_trains_through_the_triton_kernels_on_a_gpu():
+    check_a_model_on_triton("cuda", torch.float16, 2e-2)

@@ -44,6 +44,6 @@ def test_the_kernels_compile_for_an_h100_without_spills(tmp_path, kernel, slots,
     assert resources(compiled, tmp_path)["STACK"] == 0
 
 
-def test_the_largest_block_fits_the_shared_memory_of_a_consumer_card():
+def test_the_largest_block_fits_the_shared_memory_of_a_consumer_gpu():
     compiled = build(triton_kernels.backward_queries, slots=128, width=128, dtype="bf16", capability=86)
     assert compiled.metadata.shared <= 99 * 1024

@@ -73,7 +73,7 @@ def test_an_empty_list_is_refused(install):
         ({"head_dim": 72}, "64 or 128, not 72"),
     ],
 )
-def test_what_the_packages_cannot_do_is_refused(install, card, package, change, message):
+def test_what_the_packages_cannot_do_is_refused(install, h100, package, change, message):
     install(package)
     assert resolve_backend("vsa", **FITTING) == "vsa"
     assert package not in sys.modules  # importing vsa fails on most machines
@@ -81,7 +81,7 @@ def test_what_the_packages_cannot_do_is_refused(install, card, package, change, 
         resolve_backend("vsa", **FITTING | change)
 
 
-def test_only_the_successor_takes_more_keys_than_queries(install, card):
+def test_only_the_successor_takes_more_keys_than_queries(install, h100):
     install("vsa")
     with pytest.raises(ValueError, match="needs the fastvideo-kernel package"):
         resolve_backend("vsa", **FITTING, same_length=False)
@@ -89,10 +89,10 @@ def test_only_the_successor_takes_more_keys_than_queries(install, card):
     assert resolve_backend("vsa", **FITTING, same_length=False) == "vsa"
 
 
-def test_a_missing_package_and_another_card_are_refused(install, card):
+def test_a_missing_package_and_another_gpu_are_refused(install, h100):
     with pytest.raises(ValueError, match="neither is installed"):
         resolve_backend("vsa", **FITTING)
     install("vsa")
-    card.capability = (8, 0)
+    h100.capability = (8, 0)
     with pytest.raises(ValueError, match="H100"):
         resolve_backend("vsa", **FITTING)

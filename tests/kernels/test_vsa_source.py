@@ -1,4 +1,4 @@
-"""The adapter, against the source of the real packages. They cannot be imported without a card."""
+"""The adapter, against the source of the real packages. They cannot be imported without a GPU."""
 
 import ast
 from pathlib import Path

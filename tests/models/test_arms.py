@@ -138,8 +138,8 @@ def test_sparse_reads_topk_tiles_and_every_cls_token():
     x = noise(1, 5, 17, 32).requires_grad_()
     y = arm(x, patch_grid=(4, 4))
     read_by_real, read_by_cls = (
-        torch.autograd.grad(y[0, *place].sum(), x, retain_graph=True)[0][0].any(-1)
-        for place in [(2, 3), (0, 3)]
+        torch.autograd.grad(y[0, *position].sum(), x, retain_graph=True)[0][0].any(-1)
+        for position in [(2, 3), (0, 3)]
     )
     assert read_by_cls.all() and read_by_real[0].all() and read_by_real[:, 0].all()
     read_by_real[2, 3] = False  # its own query
@@ -178,7 +178,7 @@ def test_linear_attention_equals_its_quadratic_form():
     assert_close(arm(x), arm.proj(attended.transpose(1, 2).reshape_as(x)), atol=1e-6, rtol=0)
 
 
-def test_the_schema_knows_the_shipped_arms():
+def test_the_schema_knows_the_built_in_arms():
     assert {name: f"{arm.__module__}.{arm.__name__}" for name, arm in ARMS.items()} == SHIPPED_ARMS
 
 

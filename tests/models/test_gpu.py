@@ -1,4 +1,4 @@
-"""The models on a real card, in bf16 and on its kernels, against themselves on the CPU in fp32."""
+"""The models on a real GPU, in bf16 and on its kernels, against themselves on the CPU in fp32."""
 
 import copy
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from ablations.models.video.flow import flow_losses
 from ablations.models.video.transformer import Camera
 from tests.models.building import ARM_FILES, MEMORIES, autoencoder, clip, noise, video_model, wavelengths
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 BF16_TOLERANCE = 0.05
 
@@ -36,7 +36,7 @@ def video_case(memory, topk=99):
     return video_model(memory, dim=144, topk=topk, tile=(1, 4, 4)), loss, (*frames, *camera)
 
 
-def on_card(model, loss, inputs):
+def on_gpu(model, loss, inputs):
     return copy.deepcopy(model).cuda(), loss, [x.cuda() for x in inputs]
 
 
@@ -62,7 +62,7 @@ def without_waiting():
 @pytest.mark.parametrize("name", [*ARM_FILES, *MEMORIES])
 def test_gradients_match_the_cpus_and_the_host_never_waits(name):
     case = spectral_case(name) if name in ARM_FILES else video_case(name)
-    moved = on_card(*case)
+    moved = on_gpu(*case)
     gradient(*moved)  # builds kernels and tables
     with without_waiting():
         found = gradient(*moved)
@@ -70,7 +70,7 @@ def test_gradients_match_the_cpus_and_the_host_never_waits(name):
 
 
 def test_random_tiles_follow_the_seed_and_checkpointing_draws_them_again():
-    case = on_card(*video_case("random", topk=2))
+    case = on_gpu(*video_case("random", topk=2))
 
     def seeded(seed, checkpointing):
         torch.manual_seed(seed)
@@ -85,7 +85,7 @@ def test_random_tiles_follow_the_seed_and_checkpointing_draws_them_again():
 
 @torch.no_grad()
 def test_a_chunk_keeps_its_random_tiles_and_they_differ_between_layers():
-    model, _, (clean, noisy, _, *camera) = on_card(*video_case("random", topk=2))
+    model, _, (clean, noisy, _, *camera) = on_gpu(*video_case("random", topk=2))
     camera, last, past = Camera(*camera), slice(4, 6), model.new_past(*clean.shape[3:])
     for chunk in slice(0, 2), slice(2, 4):
         model.commit(clean[:, chunk], camera.during(chunk), past)

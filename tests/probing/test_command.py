@@ -54,12 +54,12 @@ def record_in(folder):
     return json.loads((folder / "probe.json").read_text())
 
 
-NEEDS_CARD = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 
 @pytest.mark.parametrize(
     ("device", "backend", "rounding"),
-    [("cpu", "torch", 1e-5), pytest.param("cuda", "triton", 2e-2, marks=NEEDS_CARD)],
+    [("cpu", "torch", 1e-5), pytest.param("cuda", "triton", 2e-2, marks=NEEDS_GPU)],
 )
 def test_a_timm_model_at_another_size_on_a_folder(tmp_path, device, backend, rounding):
     torch.manual_seed(0)
@@ -96,7 +96,7 @@ def test_a_users_model_inputs_selector_and_measure_come_from_the_current_folder(
         ("timm:swin_tiny_patch4_window7_224", "windowed attention"),
         ("timm:vit_tiny_patch16_224 --size 450", "Use 448"),
         ("timm:vit_tiny_patch16_224.absent", "Cannot load"),
-        ("timm:vit_tiny_patch16_224 --keep 25", "not a share"),
+        ("timm:vit_tiny_patch16_224 --keep 25", "not a fraction"),
         ("vit_tiny_patch16_224", "timm:vit_tiny_patch16_224"),
         ("absent.build", "Cannot import absent.build"),
     ],

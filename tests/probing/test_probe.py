@@ -20,7 +20,7 @@ from ablations.kernels.selection import recall_gains
 from ablations.kernels.selectors import mean
 from ablations.kernels.tiling import cached_tiling
 from ablations.probing import measuring
-from ablations.probing.layers import deal_tiles
+from ablations.probing.layers import allocate_tiles
 from ablations.probing.result import Measurement, ProbeResult
 from ablations.probing.settings import Layout, Setting, default_tiles
 from ablations.probing.wording import detail
@@ -43,11 +43,13 @@ class Layers(nn.Module):
     def __init__(self):
         super().__init__()
         self.dropout = nn.Dropout(0.5)
-        self.places = 6 * F.pad(F.one_hot(kernels.tile_numbers(GRID, TILE).flatten()), (0, 2, 1, 0)).float()
+        self.positions = (
+            6 * F.pad(F.one_hot(kernels.tile_numbers(GRID, TILE).flatten()), (0, 2, 1, 0)).float()
+        )
 
     def forward(self, tokens, gain=1.0):
         x = self.dropout(tokens)[:, None]
-        x = F.scaled_dot_product_attention(x + self.places, x + self.places, x)
+        x = F.scaled_dot_product_attention(x + self.positions, x + self.positions, x)
         return gain * (x + F.scaled_dot_product_attention(x, x, x))[:, 0]
 
 
@@ -65,10 +67,10 @@ def test_the_table_holds_what_the_switch_gives():
         [s, k] for s in ("mean", "oracle") for k in (2, 6)
     ]
 
-    whole, recalls = torch.cat(batches), []
-    dense = model.eval()(whole)
+    inputs, recalls = torch.cat(batches), []
+    dense = model.eval()(inputs)
     with kernels.use_ltm(grid=GRID, tile=TILE, topk=2, prefix=1, on_recall=recalls.append):
-        errors = ((model(whole) - dense).norm(dim=(1, 2)) / dense.norm(dim=(1, 2))).numpy()
+        errors = ((model(inputs) - dense).norm(dim=(1, 2)) / dense.norm(dim=(1, 2))).numpy()
     row, full = found.table.iloc[0], found.table.iloc[1]
     assert row.error == pytest.approx(errors.mean(), rel=1e-4)
     assert row.error_high == pytest.approx(stats.ttest_1samp(errors, 0).confidence_interval().high, rel=1e-4)
@@ -89,8 +91,8 @@ def test_density_is_the_kernels_arithmetic_with_its_padding():
 def test_the_choice_is_the_cheapest_row_whose_upper_end_is_within_and_its_code_applies_it():
     model, (batch,) = Layers().eval(), tokens(4)
     run = partial(probe, model, [batch], keep=[5 / 6, 1 / 6, 0.5], select="minmax")
-    table = run(max_error=0).table
-    assert run(max_error=0).choice is None
+    table = (strict := run(max_error=0)).table
+    assert strict.choice is None
     assert run(max_error=table.error[2]).choice.topk == 5
     found = run(max_error=table.error_high[2])
     assert found.choice.topk == 3
@@ -103,10 +105,10 @@ def test_the_choice_is_the_cheapest_row_whose_upper_end_is_within_and_its_code_a
 def test_of_equal_densities_the_least_error_is_chosen_and_a_clearly_faster_row_is_named():
     def result(speedup):
         trials = [
-            Measurement([0.12, 0.12, 0.12], Setting(TILE, "minmax", 0.5, 3), 0.5, [1], 0.9, "torch"),
-            Measurement([0.08, 0.10, 0.12], Setting(TILE, "mean", 0.5, 3), 0.5, [1], 0.9, "torch"),
-            Measurement([0.10, 0.10, 0.10], Setting((1, 4, 2), "mean", 0.6, 2), 0.6, [1], speedup, "torch"),
-            Measurement([0.90, 0.90, 0.90], Setting((1, 4, 2), "mean", 0.3, 1), 0.3, [1], 9, "torch"),
+            Measurement([0.12, 0.12, 0.12], Setting(TILE, "minmax", 0.5, 3, 0.5), [1], 0.9, "torch"),
+            Measurement([0.08, 0.10, 0.12], Setting(TILE, "mean", 0.5, 3, 0.5), [1], 0.9, "torch"),
+            Measurement([0.10, 0.10, 0.10], Setting((1, 4, 2), "mean", 0.6, 2, 0.6), [1], speedup, "torch"),
+            Measurement([0.90, 0.90, 0.90], Setting((1, 4, 2), "mean", 0.3, 1, 0.3), [1], 9, "torch"),
         ]
         return ProbeResult("model", Layout(GRID, 0), 0.2, "error", trials, {}, [])
 
@@ -148,9 +150,9 @@ def test_a_measure_of_ones_own():
     assert found.inputs == 4 and found.table.error[0] > 0.01 and found.table.error[1] < 1e-5
     flat = probe(Layers(), tokens(2, 2), measure=lambda sparse, dense: 0.5)
     assert flat.trials[0].errors == [0.5, 0.5]
-    assert "no width" in str(flat.cautions) and "no width" not in str(found.cautions)
+    assert "no width" in str(flat.warnings) and "no width" not in str(found.warnings)
     broken = probe(Layers(), tokens(2, 2), measure=lambda sparse, dense: float("nan"))
-    assert broken.choice is None and "not finite" in broken.cautions[-1]
+    assert broken.choice is None and "not finite" in broken.warnings[-1]
 
 
 def test_dense_outputs_are_computed_once_for_each_input():
@@ -168,7 +170,7 @@ def test_dense_outputs_are_computed_once_for_each_input():
 
 def test_memory_grows_neither_with_the_settings_nor_with_the_square_of_the_tokens(monkeypatch):
     monkeypatch.setattr("ablations.kernels.selectors.CPU_SCORES", 2**15)
-    monkeypatch.setattr("ablations.kernels.backends.gathered.CPU_PIECE", 2**15)
+    monkeypatch.setattr("ablations.kernels.backends.gathered.CPU_SPAN", 2**15)
 
     def model(x):
         return F.scaled_dot_product_attention(*[F.scaled_dot_product_attention(x, x, x)] * 3)
@@ -185,25 +187,28 @@ def test_memory_grows_neither_with_the_settings_nor_with_the_square_of_the_token
 
 
 @pytest.mark.parametrize("counts", [(6,), (1,) * 6])
-def test_the_layers_shares_keep_the_budget_and_are_judged_on_other_inputs(counts):
-    model, whole = Layers().eval(), tokens(6)[0]
-    shared = probe(model, whole.split(counts)).per_layer
-    assert shared.topk == [1, 5]  # the local layer needs one tile, of the 3 that each had
-    with kernels.use_ltm(grid=GRID, tile=TILE, topk=shared.topk, prefix=1):
-        sparse = model(whole[1:])
-    errors = (sparse - model(whole[1:])).norm(dim=(1, 2)) / model(whole[1:]).norm(dim=(1, 2))
-    assert shared.errors == pytest.approx(errors.tolist(), rel=1e-4) and shared.difference[2] < 0
+def test_the_layers_topks_keep_the_budget_and_are_judged_on_other_inputs(counts):
+    model, inputs = Layers().eval(), tokens(6)[0]
+    layers = probe(model, inputs.split(counts)).per_layer
+    assert layers.topk == [1, 5]  # the local layer needs one tile, of the 3 that each had
+    with kernels.use_ltm(grid=GRID, tile=TILE, topk=layers.topk, prefix=1):
+        sparse = model(inputs[1:])
+    errors = (sparse - model(inputs[1:])).norm(dim=(1, 2)) / model(inputs[1:]).norm(dim=(1, 2))
+    assert layers.errors == pytest.approx(errors.tolist(), rel=1e-4) and layers.difference[2] < 0
 
-    whole[1:] *= 100  # which, were they counted, would make both layers alike
-    assert probe(model, whole.split(counts)).per_layer.topk == [1, 5]
+    inputs[1:] *= 100  # which, were they counted, would make both layers alike
+    assert probe(model, inputs.split(counts)).per_layer.topk == [1, 5]
 
 
-def test_tiles_go_where_they_save_most_error_and_ties_are_dealt_evenly():
+def test_tiles_go_where_they_save_most_error_and_ties_are_spread_evenly():
     even = np.full((3, 4), 0.25)
-    assert deal_tiles(even, np.ones(3), 2) == deal_tiles(even, np.zeros(3), 2) == [2, 2, 2]
-    assert deal_tiles(even, np.array([1.0, 9.0, 1.0]), 2) == [1, 4, 1]
+    assert allocate_tiles(even, np.ones(3), 2) == allocate_tiles(even, np.zeros(3), 2) == [2, 2, 2]
+    assert allocate_tiles(even, np.array([1.0, 9.0, 1.0]), 2) == [1, 4, 1]
     # The first layer misses nothing with two tiles, which does not show that it could do with one.
-    assert deal_tiles(np.array([[0.5, 0.5, 0, 0], [0.7, 0.1, 0.1, 0.1]]), np.array([0.0, 1.0]), 2) == [2, 2]
+    assert allocate_tiles(np.array([[0.5, 0.5, 0, 0], [0.7, 0.1, 0.1, 0.1]]), np.array([0.0, 1.0]), 2) == [
+        2,
+        2,
+    ]
 
 
 def test_recall_gains_add_up_to_mass_recall():
@@ -248,7 +253,7 @@ def windowed(x):
         ({"model": lambda x: Layers()(x).argmax(2)}, "without floating-point"),
         ({"tiles": [(1, 64, 64)]}, "mostly padding"),
         ({"tiles": (1, 2, 2)}, "three positive integers"),
-        ({"keep": [25]}, "not a share"),
+        ({"keep": [25]}, "not a fraction"),
         ({"keep": []}, "nothing to try"),
         ({"select": "absent.selector"}, "Cannot import"),
         ({"select": lambda queries, keys: None}, "returned NoneType"),

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ablations.kernels import use_ltm
-from ablations.probing.documents import CUE, SPAN, quoting_documents, read_texts
+from ablations.probing.language_models import CUE, SPAN, quoting_documents, read_texts
 from ablations.probing.result import ProbeResult, TextMeasurement
 from ablations.probing.settings import Layout, Setting
 from tests.commands import arms
@@ -37,6 +37,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def inside(folder, monkeypatch):
+    monkeypatch.setattr("ablations.probing.measuring.MAX_ROUNDS", 1)
     monkeypatch.chdir(folder)
 
 
@@ -87,9 +88,8 @@ def test_the_probe_reports_both_losses_beside_dense_attention_and_a_window(folde
 
 def test_a_setting_is_chosen_only_if_both_losses_hold():
     def trial(topk, text, quoted):
-        return TextMeasurement(
-            text, Setting((8,), "mean", topk / 32, topk), topk / 32, [], 1, "torch", quoted, [3, 1]
-        )
+        setting = Setting((8,), "mean", topk / 32, topk, topk / 32)
+        return TextMeasurement(text, setting, [], 1, "torch", quoted, [3, 1])
 
     low, high, unsure = [0.01, 0.011], [0.5, 0.51], [-0.1, 0.1]
     trials = [trial(3, low, high), trial(4, high, low), trial(5, low, unsure), trial(6, low, low)]
