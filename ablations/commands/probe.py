@@ -151,8 +151,8 @@ def run_on_grid(arguments: argparse.Namespace, keep: list[float], select: list[s
     """Mistakes in the inputs come first, since the libraries and the model take long to load."""
     from ablations.probing.images import find_images, read_image
 
-    measure, inputs = (path and find_function(path) for path in (arguments.measure, arguments.inputs))
     build = None if arguments.model.startswith("timm:") else find_function(arguments.model)
+    measure, inputs = (path and find_function(path) for path in (arguments.measure, arguments.inputs))
     paths = [] if inputs else find_images(arguments.images.expanduser(), arguments.max_images)
     for path in paths:
         read_image(path)

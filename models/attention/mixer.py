@@ -125,11 +125,11 @@ class Mixer(GridAttention):
             raise
         result, *others = result if isinstance(result, tuple | list) else [result]
         if any(map(is_loss, tree_leaves(others))):
-            raise auxiliary_loss_error(f"{self.module} rerotated a further value")
+            raise auxiliary_loss_error(f"{self.module} returned a further value")
         if not isinstance(result, Tensor) or result.shape != sequences.shape:
             found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise OperatorError(
-                f"{self.module} rerotated {found} for an input of shape {list(sequences.shape)}. "
+                f"{self.module} returned {found} for an input of shape {list(sequences.shape)}. "
                 f"It must map [batch, tokens, dim] to the same shape.{self.width_advice}"
             )
         return rearrange(result, f"{LAYOUTS[axis]} -> b c n d", c=rows, n=columns)
