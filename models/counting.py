@@ -1,11 +1,11 @@
-"""Count a forward pass's FLOPs as PyTorch does, and notice work that its counter passes over."""
+"""Count a forward pass's FLOPs as PyTorch does, and name the work that its counter passes over."""
 
 import inspect
 import re
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -108,27 +108,16 @@ def count_flops(forward: Callable[[], object], activation_size: int = 0) -> Coun
         torch.enable_grad(),
         torch.compiler.set_stance("force_eager"),
         sdpa_kernel(SDPBackend.MATH),
-        switched_off(torch.backends.mkldnn),
-        switched_off(torch.backends.cudnn),
+        ExitStack() as restore,
         UnseenWork(activation_size) as unseen,
         FlopCounterMode(display=False) as counter,
         HigherOrderWork() as higher_order,
     ):
+        for backend in (torch.backends.mkldnn, torch.backends.cudnn):  # `flags` would reset all other flags
+            restore.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False  # type: ignore[attr-defined]
         forward()
     flops = counter.get_total_flops() + unseen.vector_flops
     if unseen.broadcast_flops > FLOPS_TOLERANCE * flops:
         unseen.operators.add("an outer product by broadcasting")
     return Count(flops, sorted({*unseen.operators, *higher_order.operators, *unseen.outside_kernels()}))
-
-
-@contextmanager
-def switched_off(backend: Any) -> Iterator[None]:
-    """Disable a back end of torch for a block.
-
-    Its own `flags` would also reset every flag that is not named.
-    """
-    enabled, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = enabled

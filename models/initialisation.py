@@ -1,11 +1,11 @@
-"""Starting weights that depend only on a seed and each parameter's name."""
+"""Initial weights that depend only on a seed and each parameter's name."""
 
 import hashlib
 
 import torch
 from torch import Tensor, nn
 
-SCRAMBLING = 0.5  # in units of a weight's usual size
+PERTURBATION = 0.5  # in units of a weight's usual size
 
 
 def derive_seed(*path: int | str) -> int:
@@ -40,12 +40,18 @@ def reset_linear(linear: nn.Linear) -> None:
 
 @torch.no_grad()
 def initialise(model: nn.Module, seed: int) -> dict[str, str]:
-    """Give a model on the CPU its start, and return a digest of each parameter that was drawn by its name.
+    """Initialise a model on the CPU, and return a digest of each parameter that was drawn by its name.
 
-    A module that wants another start (a scale, zeros) defines `adjust_start()`, which runs last.
+    A module that wants other values (a scale, zeros) defines `adjust_start()`, which runs last.
     """
+    kept: dict[str, Tensor] = {}
+    before = set(model.parameters())
     with torch.random.fork_rng(devices=[]):
-        kept, as_built = rebuild_operators(model, seed)
+        for name, module in list(model.named_modules()):
+            if rebuild := getattr(module, "own_start", None):  # a user's operator; it returns what must stay
+                torch.default_generator.manual_seed(derive_seed(seed, "own start", name))
+                kept |= {f"{name}.{key}".removeprefix("."): value for key, value in rebuild().items()}
+        as_built = {shaped(name, x): digest(x) for name, x in model.named_parameters() if x not in before}
         for name, module in model.named_modules():
             torch.default_generator.manual_seed(derive_seed(seed, "start", uncompiled(name)))
             if isinstance(module, nn.Linear):
@@ -66,18 +72,6 @@ def initialise(model: nn.Module, seed: int) -> dict[str, str]:
     return drawn
 
 
-def rebuild_operators(model: nn.Module, seed: int) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The values that users' operators keep, and a digest of each of their parameters as it was built."""
-    kept: dict[str, Tensor] = {}
-    before = set(model.parameters())
-    for name, module in list(model.named_modules()):
-        if own_start := getattr(module, "own_start", None):
-            torch.default_generator.manual_seed(derive_seed(seed, "own start", name))
-            kept |= {f"{name}.{key}".removeprefix("."): value for key, value in own_start().items()}
-    built = ((name, value) for name, value in model.named_parameters() if value not in before)
-    return kept, {shaped(name, value): digest(value) for name, value in built}
-
-
 @torch.no_grad()
 def scramble(model: nn.Module, dim: int = 64) -> None:
     """Add fixed noise to the weights, so that a gate which starts shut hides nothing from a check.
@@ -89,4 +83,4 @@ def scramble(model: nn.Module, dim: int = 64) -> None:
         if parameter.requires_grad and parameter.numel() and parameter.layout == torch.strided:
             size = (parameter[0].numel() if parameter.ndim > 1 else dim) ** -0.5
             noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
-            parameter.add_(noise, alpha=SCRAMBLING * size)
+            parameter.add_(noise, alpha=PERTURBATION * size)

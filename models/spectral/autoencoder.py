@@ -1,4 +1,4 @@
-"""Pretraining: reconstruct hidden bands and hidden patches."""
+"""Pretraining: reconstruct masked bands and masked patches."""
 
 from dataclasses import replace
 
@@ -35,10 +35,9 @@ class Decoder(GridTransformer):
         paths: list[Tensor] | None = None,
     ) -> Tensor:
         """Visible tokens [B,C'+1,N'+1,D] at indices [B,C'] x [B,N'] -> all pixels [B,C,N,P*P]."""
-        hidden = self.mask_token.expand(
-            len(encoded), places.wavelengths_nm.shape[1], places.patches.shape[1], -1
-        )
-        grid = frame_grid(hidden, self.mask_token, self.row_mask_token, self.column_mask_token)
+        shape = len(encoded), places.wavelengths_nm.shape[1], places.patches.shape[1], -1
+        masked = self.mask_token.expand(shape)
+        grid = frame_grid(masked, self.mask_token, self.row_mask_token, self.column_mask_token)
         rows, columns = (nn.functional.pad(indices + 1, (1, 0)) for indices in (bands, patches))
         grid[crossing(rows, columns)] = self.embed(encoded).to(grid.dtype)
         return self.to_pixels(self.transform(grid, places, REAL_TOKENS, paths))
@@ -62,20 +61,17 @@ class MaskedAutoencoder(nn.Module):
 
     def flops(self, bands: int, patch_grid: tuple[int, int], visible_bands: int, visible_patches: int) -> int:
         patches, decoder = patch_grid[0] * patch_grid[1], self.decoder
-        encoding = self.encoder.flops(
-            visible_bands, visible_patches, patch_grid if visible_patches == patches else None
-        )
-        embedding = (visible_bands + 1) * (visible_patches + 1) * decoder.embed.weight.numel()
-        pixels = bands * patches * decoder.to_pixels.weight.numel()
-        return (
-            encoding + decoder.block_flops(bands, patches, patch_grid, REAL_TOKENS) + 2 * (embedding + pixels)
-        )
+        visible_grid = patch_grid if visible_patches == patches else None
+        encoding = self.encoder.flops(visible_bands, visible_patches, visible_grid)
+        embedding = 2 * (visible_bands + 1) * (visible_patches + 1) * decoder.embed.weight.numel()
+        pixels = 2 * bands * patches * decoder.to_pixels.weight.numel()
+        return encoding + embedding + decoder.block_flops(bands, patches, patch_grid, REAL_TOKENS) + pixels
 
 
 def reconstruction_loss(
     predicted: Tensor, image: Tensor, valid: Tensor, bands: Tensor, patches: Tensor
 ) -> Tensor:
-    """Each sample's squared error over hidden patches, plus that over hidden bands: -> [B].
+    """Each sample's squared error over masked patches, plus that over masked bands: -> [B].
 
     `image` and `valid` are [B,C,H,W]; the rest is as in `MaskedAutoencoder.forward`.
     """
@@ -84,11 +80,11 @@ def reconstruction_loss(
     errors = torch.where(valid, predicted.float() - target, 0).square().sum(-1)  # [B,C,N]
     counts = valid.sum(-1)
 
-    def mean_over_hidden(visible: Tensor, other_axis: int) -> Tensor:
+    def mean_over_masked(visible: Tensor, other_axis: int) -> Tensor:
         error, count = (values.sum(other_axis).scatter(1, visible, 0).sum(1) for values in (errors, counts))
         return error / count.clamp(min=1)
 
-    return mean_over_hidden(patches, other_axis=1) + mean_over_hidden(bands, other_axis=2)
+    return mean_over_masked(patches, other_axis=1) + mean_over_masked(bands, other_axis=2)
 
 
 def crossing(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -22,10 +22,7 @@ LESSVIT_UNUSED = ("decoder.", "encoder.radar_patch_embed.", "encoder.pos_chan_em
 
 
 def save_encoder(encoder: SpectralEncoder, folder: Path, inputs: dict[str, Any]) -> None:
-    """Save an encoder.
-
-    `inputs` records the training data's bands and statistics, for whoever prepares images.
-    """
+    """`inputs` records the training data's bands and statistics, for whoever prepares images."""
     assert isinstance(encoder.arm, partial), "only an arm given as partial(cls, **options) can be stored"
     arm = type(encoder.operator)
     config = {
@@ -49,25 +46,18 @@ def load_encoder(folder: str | Path) -> SpectralEncoder:
         raise ValueError(f"{folder} has format {config['format']}, which this release cannot read. Upgrade.")
     try:
         path, options = config["arm"]["class"], config["arm"]["options"]
-        if config["format"] == 1:
-            path, options = in_format_2(path, options)
+        if config["format"] == 1:  # `models` was ours, and a mixer had `interface=1` unless it said otherwise
+            if path == "models.attention.mixer.Mixer":
+                options = {"interface": 1} | options | {"module": moved(options["module"])}
+            path = moved(path)
         arm = pkgutil.resolve_name(path)
         if not issubclass(arm, GridAttention):
             raise TypeError(f"{arm} is no arm")
         encoder = SpectralEncoder(Architecture(**config["architecture"]), partial(arm, **options))
     except (KeyError, TypeError, ImportError, AttributeError) as error:
         cause = advice_on_error(error) or f"{error!r}."
-        raise ValueError(
-            f"{folder / 'config.json'} describes no encoder that can be built: {cause}"
-        ) from error
+        raise ValueError(f"{folder}/config.json describes no encoder that can be built: {cause}") from error
     return filled(encoder, read_tensors(folder), folder)
-
-
-def in_format_2(path: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """An arm of format 1, where `models` was ours, and a mixer had `interface=1` unless it said otherwise."""
-    if path == "models.attention.mixer.Mixer":
-        options = {"interface": 1} | options | {"module": moved(options["module"])}
-    return moved(path), options
 
 
 def load_lessvit(folder: str | Path) -> SpectralEncoder:
@@ -133,11 +123,8 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def filled(encoder: SpectralEncoder, weights: dict[str, Tensor], folder: Path) -> SpectralEncoder:
-    expected = {(name, tensor.shape) for name, tensor in encoder.state_dict().items()}
-    wrong = sorted(
-        {name for name, _ in expected ^ {(name, tensor.shape) for name, tensor in weights.items()}}
-    )
-    if wrong:
+    ours, theirs = ({(name, x.shape) for name, x in one.items()} for one in (encoder.state_dict(), weights))
+    if wrong := sorted({name for name, _ in ours ^ theirs}):
         raise ValueError(
             f"The weights in {folder} do not fit its config.json: {len(wrong)} tensors are missing, extra "
             f"or of another shape, such as {wrong[0]}."

@@ -5,15 +5,7 @@ from torch import Tensor, nn
 
 from ablations.models.attention.base import PatchGrid
 from ablations.models.spectral.positions import Places
-from ablations.models.spectral.transformer import (
-    EVERY_TOKEN,
-    Architecture,
-    Arm,
-    GridTransformer,
-    Part,
-    frame_grid,
-    learned_token,
-)
+from ablations.models.spectral.transformer import EVERY_TOKEN, Architecture, Arm, GridTransformer, Part
 
 
 class SpectralEncoder(GridTransformer):
@@ -23,9 +15,7 @@ class SpectralEncoder(GridTransformer):
         self.embed = nn.Sequential(
             nn.Linear(architecture.patch_size**2, 2 * dim), nn.ReLU(inplace=True), nn.Linear(2 * dim, dim)
         )
-        self.cls_token = learned_token(dim)
-        self.channel_cls_token = learned_token(dim)  # [0,n] sums up a patch over its bands
-        self.spatial_cls_token = learned_token(dim)  # [c,0] sums up a band over its patches
+        self.add_cls_tokens()
 
     def forward(
         self, image: Tensor, wavelengths_nm: Tensor, resolution_m: float = 30.0, *, read: Part = EVERY_TOKEN
@@ -38,28 +28,22 @@ class SpectralEncoder(GridTransformer):
         size = self.architecture.patch_size
         _, bands, height, width = image.shape
         if height % size or width % size:
-            raise ValueError(
-                f"The image is {height} x {width}. Crop or pad it to multiples of the patch, {size}."
-            )
+            raise ValueError(f"The image is {height} x {width}. Crop or pad it to whole patches of {size}.")
         if wavelengths_nm.shape != (bands,):
-            raise ValueError(
-                f"The image has {bands} bands, but wavelengths_nm is {list(wavelengths_nm.shape)}."
-            )
+            raise ValueError(f"wavelengths_nm is {list(wavelengths_nm.shape)}, but there are {bands} bands.")
         places = Places.whole(wavelengths_nm.to(image.device), (height // size, width // size), resolution_m)
         return to_patches(image, size), places
 
     def encode(self, pixels: Tensor, places: Places, read: Part = EVERY_TOKEN) -> Tensor:
         real = self.embed(pixels.flatten(0, 2)).unflatten(0, pixels.shape[:3])
-        grid = frame_grid(real, self.cls_token, self.channel_cls_token, self.spatial_cls_token)
-        return self.transform(grid, places, read)
+        return self.transform(self.with_cls_tokens(real), places, read)
 
     def flops(
         self, bands: int, patches: int, patch_grid: PatchGrid | None = None, read: Part = EVERY_TOKEN
     ) -> int:
         dim, size = self.architecture.dim, self.architecture.patch_size
-        return 4 * bands * patches * dim * (size**2 + dim) + self.block_flops(
-            bands, patches, patch_grid, read
-        )
+        embedding = 4 * bands * patches * dim * (size**2 + dim)
+        return embedding + self.block_flops(bands, patches, patch_grid, read)
 
 
 def to_patches(image: Tensor, size: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Where each token lies, in space and in the spectrum, and the codes that tell the model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from ablations.models.attention.base import PatchGrid, Rope
 
 @dataclass(frozen=True)
 class Places:
-    """The real tokens of a grid. B is 1 when all samples share them."""
+    """The positions of a grid's real tokens. B is 1 when all samples share them."""
 
     wavelengths_nm: Tensor  # [B,C]
     patches: Tensor  # [B,N,2]: row and column
@@ -21,17 +21,15 @@ class Places:
 
     @classmethod
     def whole(cls, wavelengths_nm: Tensor, patch_grid: PatchGrid, resolution_m: float) -> "Places":
-        """Every patch, in the bands [C] that all samples share or in each sample's own, [B,C]."""
+        """Every patch, in the bands [C] that all samples share or in each sample's bands [B,C]."""
         rows, columns = (torch.arange(side, device=wavelengths_nm.device) for side in patch_grid)
         patches = torch.cartesian_prod(rows, columns).float()
         wavelengths_nm = torch.atleast_2d(wavelengths_nm.float())
         return cls(wavelengths_nm, patches.expand(len(wavelengths_nm), -1, -1), patch_grid, resolution_m)
 
     def select(self, bands: Tensor, patches: Tensor) -> "Places":
-        """Keep each sample's own indices, [B,C'] and [B,N']."""
-        return Places(
-            self.wavelengths_nm[0, bands], self.patches[0, patches], self.patch_grid, self.resolution_m
-        )
+        """Keep each sample's indices, [B,C'] and [B,N']."""
+        return replace(self, wavelengths_nm=self.wavelengths_nm[0, bands], patches=self.patches[0, patches])
 
     @property
     def grid_if_whole(self) -> PatchGrid | None:
@@ -53,7 +51,7 @@ def rotary_tables(
     by_axis = zip(places.patches.unbind(-1), places.patch_grid, strict=True)
     turns = [(index + 0.5 - side / 2) / (period or side / 2) for index, side in by_axis]
     by_patch = torch.cat([angles(along, widths[0] // 4) for along in turns], dim=-1)
-    by_band = angles(2 * share_of_range(places, range_nm) - 1, widths[1] // 2)
+    by_band = angles(2 * fraction_of_range(places, range_nm) - 1, widths[1] // 2)
     by_patch, by_band = by_patch.tile(2), by_band.tile(2)
     return by_patch.sin(), by_patch.cos(), by_band.sin(), by_band.cos()
 
@@ -77,7 +75,7 @@ def wavelength_code(places: Places, dim: int, range_nm: tuple[float, float]) -> 
     Rotary positions act only inside attention. This code also tells the MLPs which band they hold.
     """
     frequencies = torch.logspace(0, 7, dim // 2, base=2, device=places.wavelengths_nm.device)
-    by_band = sinusoids(math.pi * share_of_range(places, range_nm)[..., None] * frequencies)
+    by_band = sinusoids(math.pi * fraction_of_range(places, range_nm)[..., None] * frequencies)
     return F.pad(by_band[:, :, None].expand(-1, -1, places.patches.shape[1], -1), (0, 0, 1, 0, 1, 0))
 
 
@@ -88,7 +86,7 @@ def perception_field(places: Places, patch_size: int, radius_m: float) -> Tensor
     return F.pad(near, (1, 0, 1, 0), value=True)
 
 
-def share_of_range(places: Places, range_nm: tuple[float, float]) -> Tensor:
+def fraction_of_range(places: Places, range_nm: tuple[float, float]) -> Tensor:
     return (places.wavelengths_nm - range_nm[0]) / (range_nm[1] - range_nm[0])
 
 

@@ -80,8 +80,8 @@ class Block(nn.Module):
     def own_start(self) -> dict[str, Tensor]:
         """Build a user's operator anew, so that all it draws follows the seed. Return what must stay.
 
-        A mixer keeps all of its start. A subclass keeps what its author fixed, such as a gate's bias, and
-        gets the rest by name, like the arms that it shares weights with.
+        A mixer keeps all its initial values. A subclass keeps what its author fixed, such as a gate's bias,
+        and gets the rest by name, like the arms that it shares weights with.
         """
         if is_shipped(self.attn):
             return {}
@@ -135,6 +135,15 @@ class GridTransformer(nn.Module):
     def operator(self) -> GridAttention:
         return self.get_submodule("blocks.0.attn")  # type: ignore[return-value]
 
+    def add_cls_tokens(self) -> None:
+        dim = self.architecture.dim
+        self.cls_token = learned_token(dim)
+        self.channel_cls_token = learned_token(dim)  # [0,n] sums up a patch over its bands
+        self.spatial_cls_token = learned_token(dim)  # [c,0] sums up a band over its patches
+
+    def with_cls_tokens(self, real: Tensor) -> Tensor:
+        return frame_grid(real, self.cls_token, self.channel_cls_token, self.spatial_cls_token)
+
     def confuses_patches(self, side: int) -> bool:
         """Whether two patches of a row this long get the same rotation, as a lone frequency allows."""
         spec = self.architecture
@@ -153,24 +162,19 @@ class GridTransformer(nn.Module):
     def transform(self, x: Tensor, places: Places, read: Part, paths: list[Tensor] | None = None) -> Tensor:
         """[B,C+1,N+1,D] -> that part of the same. `paths` are from `draw_paths`, if drawn earlier."""
         spec, rope, mask = self.architecture, None, None
+        range_nm, widths = spec.wavelength_range_nm, self.operator.rotary_widths
         if spec.positions == "rotary":
-            widths = self.operator.rotary_widths
-            rope = positions.rotary_tables(
-                places, widths, spec.rope_base, spec.wavelength_range_nm, spec.rope_period
-            )
+            rope = positions.rotary_tables(places, widths, spec.rope_base, range_nm, spec.rope_period)
         else:
             x = x + positions.absolute_code(places, spec.dim)
         if spec.wavelength_code:
-            x = x + spec.wavelength_code * positions.wavelength_code(
-                places, spec.dim, spec.wavelength_range_nm
-            )
+            x = x + spec.wavelength_code * positions.wavelength_code(places, spec.dim, range_nm)
         if spec.attention_radius_m is not None:
             mask = positions.perception_field(places, spec.patch_size, spec.attention_radius_m)
-        for index, (block, keep) in enumerate(
-            zip(self.blocks, paths or self.draw_paths(len(x)), strict=True)
-        ):
+        paths = paths or self.draw_paths(len(x))
+        for index, block in enumerate(self.blocks):
             part = read if index == spec.depth - 1 else EVERY_TOKEN
-            arguments = (x, keep, mask, rope, places.grid_if_whole, part)
+            arguments = (x, paths[index], mask, rope, places.grid_if_whole, part)
             if self.activation_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(block, *arguments, use_reentrant=False)
             else:

@@ -1,6 +1,5 @@
 """Flow matching: the training loss, and generation chunk by chunk. Level 0 is clean and 1 is pure noise."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,12 +14,14 @@ SHIFT = 5.0
 
 class Rollout(NamedTuple):
     frames: Tensor  # [B,F,3,height,width]: the given ones, then the generated ones
-    chosen: list[Tensor]  # for each generated chunk, the tiles [B,layers,H,T,K] of its first step, if any
+    # For each generated chunk's first denoising step, if the memory selects tiles:
+    chosen: list[Tensor]  # the lists of tiles [B,layers,H,T,K]
+    recalls: list[Tensor]  # their mass recall [B,layers,H]
 
 
-def shifted(share: Tensor) -> Tensor:
-    """Turn even shares into levels that crowd towards noise, where only memory can say what a frame shows."""
-    return SHIFT * share / (1 + (SHIFT - 1) * share)
+def shifted(uniform: Tensor) -> Tensor:
+    """Turn uniform fractions into levels that crowd towards noise, where only memory tells a frame."""
+    return SHIFT * uniform / (1 + (SHIFT - 1) * uniform)
 
 
 def flow_losses(
@@ -32,37 +33,25 @@ def flow_losses(
 
 
 @torch.no_grad()
-def roll_out(
-    model: VideoTransformer,
-    given: Tensor,
-    noise: Tensor,
-    camera: Camera,
-    steps: int,
-    on_recall: Callable[[Tensor], object] | None = None,
-) -> Rollout:
-    """Continue the given frames by one for each frame of noise. Each generated chunk joins the past.
-
-    `on_recall` is called with the mass recall [B,layers,H] of each entry of `chosen`.
-    """
+def roll_out(model: VideoTransformer, given: Tensor, noise: Tensor, camera: Camera, steps: int) -> Rollout:
+    """Continue the given frames by one for each frame of noise. Each generated chunk joins the past."""
     chunk, context = model.architecture.chunk, given.shape[1]
     if context % chunk:
         raise ValueError(f"{context} given frames are not whole chunks of chunk={chunk}. Give a multiple.")
-    past, frames, chosen = model.new_past(*noise.shape[3:]), torch.cat([given, noise], dim=1), []
-    selecting = [layer.long for layer in past.layers if isinstance(layer.long, TileCache)]
+    past, frames = model.new_past(*noise.shape[3:]), torch.cat([given, noise], dim=1)
+    selecting = [cache for layer in past.layers for cache in layer if isinstance(cache, TileCache)]
     levels = shifted(torch.linspace(1, 0, steps + 1)).tolist()
     for start in range(0, frames.shape[1], chunk):
         now = slice(start, start + chunk)
         x, view = frames[:, now], camera.during(now)
         if start >= context:
-            for step, (level, lower) in enumerate(pairwise(levels)):
-                for cache in selecting:
-                    cache.measuring = on_recall is not None and not step
+            for cache in selecting:
+                cache.record_next = True
+            for level, lower in pairwise(levels):
                 clean = model.denoise(x, level, view, past).clamp(-1, 1)
                 x = clean.lerp(x, lower / level)  # an Euler step along (x - clean) / level
-                if selecting and not step:
-                    chosen.append(torch.stack([cache.chosen for cache in selecting], dim=1))
-                    if on_recall is not None:
-                        on_recall(torch.stack([cache.recall for cache in selecting], dim=1))
             frames[:, now] = x
         model.commit(x, view, past)
-    return Rollout(frames, chosen)
+    chosen = [torch.stack(layers, 1) for layers in zip(*(cache.chosen for cache in selecting), strict=True)]
+    recalls = [torch.stack(layers, 1) for layers in zip(*(cache.recalls for cache in selecting), strict=True)]
+    return Rollout(frames, chosen, recalls)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ablations.models.attention.base import rotate
-from ablations.models.video.dense import DenseCache, Grid, dense_attention, dense_pairs
-from ablations.models.video.memories import Cache, Memory
+from ablations.models.video.memories import Cache, Grid, Memory, SlidingWindow
 
 COLOURS = 3
 LEVEL_FEATURES = 16
-START_BIAS = 1.0
+INITIAL_BIAS = 1.0
+
+Rope = tuple[Tensor, Tensor]  # sines and cosines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +61,8 @@ class Architecture:
     @property
     def reach(self) -> int:
         """The most frames back that the windows of all layers together can carry anything."""
-        if not self.window:
-            return self.chunk - 1
-        return (
-            self.chunk - 1 + (self.depth - 1) * math.ceil(self.window / self.chunk) * self.chunk + self.window
-        )
+        whole_chunks = math.ceil(self.window / self.chunk) * self.chunk
+        return self.chunk - 1 + (self.depth - 1) * whole_chunks + self.window
 
 
 class Camera(NamedTuple):
@@ -75,55 +73,48 @@ class Camera(NamedTuple):
         return Camera(self.controls[:, frames], self.offsets[:, frames])
 
 
-class LayerCache(NamedTuple):
-    short: DenseCache | None
-    long: Cache | None
-
-
 @dataclass
 class Past:
     """The committed frames of one sequence."""
 
-    layers: list[LayerCache]
+    layers: list[list[Cache]]  # a cache for each of a layer's paths
     frames: int = 0
 
 
-def has_window(memory: Memory | None) -> bool:
-    return memory is None or memory.beside_window
-
-
 class Attention(nn.Module):
+    """The sum of a short-term path and a gated long-term one. Either may be absent."""
+
     def __init__(self, architecture: Architecture, memory: Memory | None) -> None:
         super().__init__()
         self.architecture, self.memory, dim = architecture, memory, architecture.dim
         self.qkv, self.proj = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
-        self.windowed = has_window(memory)
+        self.paths: list[Memory] = []
+        if memory is None or memory.beside_window:
+            self.short = SlidingWindow(architecture.window)
+            self.paths.append(self.short)
         if memory is not None:
             self.gate = nn.Linear(dim, dim)
+            self.paths.append(memory)
 
     def adjust_start(self) -> None:
-        """Equal query and key biases on the features that turn with place: heads start by looking there."""
+        """Equal query and key biases on the spatial features: a head first attends to its own position."""
         spec = self.architecture
-        self.qkv.bias.view(3, spec.num_heads, 2, -1)[:2, :, :, spec.rotary_pairs[0] :] = START_BIAS
+        self.qkv.bias.view(3, spec.num_heads, 2, -1)[:2, :, :, spec.rotary_pairs[0] :] = INITIAL_BIAS
 
-    def forward(
-        self, x: Tensor, rope: tuple[Tensor, Tensor], grid: Grid, cache: LayerCache | None, commit: bool
-    ) -> Tensor:
-        """[B,L,D] -> [B,L,D]: both copies of a sequence, or with a cache one chunk."""
+    def forward(self, x: Tensor, rope: Rope, grid: Grid, caches: list[Cache], commit: bool) -> Tensor:
+        """[B,L,D] -> [B,L,D]: both copies of a sequence, or with caches one chunk."""
         spec = self.architecture
         q, k, v = rearrange(self.qkv(x), "b l (three h d) -> three b h l d", three=3, h=spec.num_heads)
         q, k = rotate(q, *rope), rotate(k, *rope)
-        if cache is None:
-            short = dense_attention(q, k, v, grid, spec.chunk, spec.window) if self.windowed else None
-            long = None if self.memory is None else self.memory(q, k, v, grid, spec.chunk)
+        if caches:
+            outputs = [cache.read(q, k, v).transpose(1, 2) for cache in caches]
+            for cache in caches if commit else ():
+                cache.commit(k, v)
         else:
-            short, long = (None if path is None else path.read(q, k, v) for path in cache)
-            for path in filter(None, cache if commit else ()):
-                path.commit(k, v)
-        paths = [] if short is None else [short.transpose(1, 2)]
-        if long is not None:
-            paths.append(self.gate(x).sigmoid().unflatten(2, (spec.num_heads, -1)) * long.transpose(1, 2))
-        return self.proj(reduce(add, paths).flatten(2))
+            outputs = [path(q, k, v, grid, spec.chunk).transpose(1, 2) for path in self.paths]
+        if self.memory is not None:
+            outputs[-1] = self.gate(x).sigmoid().unflatten(2, (spec.num_heads, -1)) * outputs[-1]
+        return self.proj(reduce(add, outputs).flatten(2))
 
 
 class ModulatedNorm(nn.Module):
@@ -148,16 +139,8 @@ class Block(nn.Module):
         self.norm1, self.attn = ModulatedNorm(architecture.dim), Attention(architecture, memory)
         self.norm2, self.mlp = ModulatedNorm(architecture.dim), Mlp(architecture.dim, architecture.hidden)
 
-    def forward(
-        self,
-        x: Tensor,
-        level: Tensor,
-        rope: tuple[Tensor, Tensor],
-        grid: Grid,
-        cache: LayerCache | None,
-        commit: bool,
-    ) -> Tensor:
-        x = x + self.attn(self.norm1(x, level).flatten(1, 2), rope, grid, cache, commit).view_as(x)
+    def forward(self, x: Tensor, level: Tensor, *for_attention: Any) -> Tensor:
+        x = x + self.attn(self.norm1(x, level).flatten(1, 2), *for_attention).view_as(x)
         return x + self.mlp(self.norm2(x, level))
 
 
@@ -182,8 +165,8 @@ class VideoTransformer(nn.Module):
         self.head.weight.zero_()
 
     @property
-    def memories(self) -> list[Memory | None]:
-        return [module.memory for module in self.modules() if isinstance(module, Attention)]
+    def layers(self) -> list[Attention]:
+        return [module for module in self.modules() if isinstance(module, Attention)]
 
     def grid(self, frames: int, height: int, width: int) -> Grid:
         patch = self.architecture.patch_size
@@ -196,96 +179,72 @@ class VideoTransformer(nn.Module):
 
     def forward(self, clean: Tensor, noisy: Tensor, levels: Tensor, camera: Camera) -> Tensor:
         """Teacher forcing: predict each chunk from its frames, noised to `levels` [B,F], and the past."""
-        frames = clean.shape[1]
-        grid = self.grid(frames, *clean.shape[3:])
         twice = Camera(*(torch.cat([part, part], dim=1) for part in camera))
-        times = torch.arange(frames, device=clean.device).repeat(2)
-        x, level, rope = self.embed(
-            torch.cat([clean, noisy], dim=1), F.pad(levels, (frames, 0)), twice, times
-        )
-        for block in self.blocks:
-            if self.activation_checkpointing and torch.is_grad_enabled():
-                x = checkpoint(block, x, level, rope, grid, None, False, use_reentrant=False)
-            else:
-                x = block(x, level, rope, grid, None, False)
-        return self.to_frames(x[:, frames:], level[:, frames:], grid)
+        return self.predict(torch.cat([clean, noisy], dim=1), F.pad(levels, (clean.shape[1], 0)), twice)
 
     def new_past(self, height: int, width: int) -> Past:
-        spec, (_, rows, columns) = self.architecture, self.grid(1, height, width)
-        layers = [
-            LayerCache(
-                DenseCache(spec.window * rows * columns) if has_window(memory) else None,
-                None if memory is None else memory.new_cache((rows, columns), spec.chunk),
-            )
-            for memory in self.memories
-        ]
-        return Past(layers)
+        frame, chunk = self.grid(1, height, width)[1:], self.architecture.chunk
+        return Past([[path.new_cache(frame, chunk) for path in layer.paths] for layer in self.layers])
 
     def denoise(self, noisy: Tensor, level: float, camera: Camera, past: Past) -> Tensor:
         """Predict the chunk that follows the past, which stays as it is."""
-        return self.stream(noisy, level, camera, past, commit=False)
+        return self.predict(noisy, noisy.new_full(noisy.shape[:2], level), camera, past)
 
     def commit(self, clean: Tensor, camera: Camera, past: Past) -> None:
-        self.stream(clean, 0.0, camera, past, commit=True)
+        self.predict(clean, clean.new_zeros(clean.shape[:2]), camera, past, commit=True)
         past.frames += clean.shape[1]
 
-    def stream(self, chunk: Tensor, noise_level: float, camera: Camera, past: Past, commit: bool) -> Tensor:
-        grid = self.grid(chunk.shape[1], *chunk.shape[3:])
-        times = past.frames + torch.arange(grid[0], device=chunk.device)
-        x, level, rope = self.embed(chunk, chunk.new_full(chunk.shape[:2], noise_level), camera, times)
-        for block, cache in zip(self.blocks, past.layers, strict=True):
-            x = block(x, level, rope, grid, cache, commit)
-        return self.to_frames(x, level, grid)
-
-    def embed(
-        self, frames: Tensor, levels: Tensor, camera: Camera, times: Tensor
-    ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
-        """The tokens [B,F,N,D], their noise levels [B,F,1,D] and their rotary tables."""
+    def predict(
+        self, frames: Tensor, levels: Tensor, camera: Camera, past: Past | None = None, commit: bool = False
+    ) -> Tensor:
+        """The frames are the chunk that follows a past, or else a sequence's clean and noisy copy."""
         spec, patch = self.architecture, self.architecture.patch_size
+        count, rows, columns = grid = self.grid(frames.shape[1] // (1 if past else 2), *frames.shape[3:])
+        times = torch.arange(count, device=frames.device)
+        times = past.frames + times if past else times.repeat(2)
+        rope = rotary_tables(spec, times, camera.offsets / patch, rows, columns)
+
         x = self.embed_patch(rearrange(frames, "b f c (y p) (x q) -> b f (y x) (c p q)", p=patch, q=patch))
         x = x.to(frames.dtype)  # under autocast too, the residual stream keeps full precision
         if self.controls:
             x = x + self.embed_controls(camera.controls)[:, :, None]
         angles = levels[..., None] * math.pi / 2 * torch.arange(1, LEVEL_FEATURES // 2 + 1, device=x.device)
         level = self.embed_level(torch.cat([angles.sin(), angles.cos()], dim=-1))[:, :, None]
-        _, rows, columns = self.grid(1, *frames.shape[3:])
-        return x, level, rotary_tables(spec, times, camera.offsets / patch, rows, columns)
-
-    def to_frames(self, x: Tensor, level: Tensor, grid: Grid) -> Tensor:
-        patches, patch = self.head(self.norm(x, level)).to(x.dtype), self.architecture.patch_size
-        return rearrange(patches, "b f (y x) (c p q) -> b f c (y p) (x q)", y=grid[1], p=patch, q=patch)
+        for index, block in enumerate(self.blocks):
+            arguments = x, level, rope, grid, past.layers[index] if past else [], commit
+            if self.activation_checkpointing and torch.is_grad_enabled() and not past:
+                x = checkpoint(block, *arguments, use_reentrant=False)
+            else:
+                x = block(*arguments)
+        patches = self.head(self.norm(x[:, -count:], level[:, -count:])).to(x.dtype)
+        return rearrange(patches, "b f (y x) (c p q) -> b f c (y p) (x q)", y=rows, p=patch, q=patch)
 
     def flops(self, frames: int, height: int, width: int) -> int:
         """Twice the multiplications of the matrix products in one sample's `forward`."""
-        spec, grid, memory = self.architecture, self.grid(frames, height, width), self.memories[0]
+        spec, grid, layer = self.architecture, self.grid(frames, height, width), self.layers[0]
         dim, tokens = spec.dim, math.prod(grid)
         embeddings = dim * (LEVEL_FEATURES + dim) + (dim * (self.controls + dim) if self.controls else 0)
         per_frame = 2 * embeddings + (4 * spec.depth + 1) * 2 * dim**2
-        layer = (4 if memory is None else 5) * dim**2 + 2 * dim * spec.hidden
-        per_token = 3 * dim * COLOURS * spec.patch_size**2 + 2 * spec.depth * layer
-        attention = 4 * dim * dense_pairs(grid, spec.chunk, spec.window) if has_window(memory) else 0
-        attention += 0 if memory is None else memory.flops(grid, spec.chunk, dim)
+        weights = (4 if layer.memory is None else 5) * dim**2 + 2 * dim * spec.hidden
+        per_token = 3 * dim * COLOURS * spec.patch_size**2 + 2 * spec.depth * weights
+        attention = sum(path.flops(grid, spec.chunk, dim) for path in layer.paths)
         return 2 * (frames * per_frame + tokens * per_token) + spec.depth * attention
 
 
-def rotary_tables(
-    spec: Architecture, times: Tensor, corners: Tensor, rows: int, columns: int
-) -> tuple[Tensor, Tensor]:
-    """Sines and cosines [B,1,L,D/H] of each token's time, and of its place on the ground.
+def rotary_tables(spec: Architecture, times: Tensor, corners: Tensor, rows: int, columns: int) -> Rope:
+    """Sines and cosines [B,1,L,D/H] of each token's time, and of its position on the ground.
 
     `times` is [F], and `corners` [B,F,2] is where each frame lies, in tokens.
     """
-    device = times.device
-    places = torch.broadcast_tensors(
+    arange = partial(torch.arange, device=times.device)
+    positions = torch.broadcast_tensors(
         times[:, None, None].to(corners.dtype),
-        corners[:, :, 0, None, None] + torch.arange(rows, device=device)[:, None],
-        corners[:, :, 1, None, None] + torch.arange(columns, device=device),
+        corners[:, :, 0, None, None] + arange(rows)[:, None],
+        corners[:, :, 1, None, None] + arange(columns),
     )
-    angles = torch.cat(
-        [
-            place[..., None] * math.pi / 2 * spec.rope_base ** -(torch.arange(pairs, device=device) / pairs)
-            for place, pairs in zip(places, spec.rotary_pairs, strict=True)
-        ],
-        dim=-1,
-    ).flatten(1, 3)[:, None]
+    by_axis = [
+        position[..., None] * math.pi / 2 * spec.rope_base ** -(arange(pairs) / pairs)
+        for position, pairs in zip(positions, spec.rotary_pairs, strict=True)
+    ]
+    angles = torch.cat(by_axis, dim=-1).flatten(1, 3)[:, None]
     return angles.sin().tile(2), angles.cos().tile(2)

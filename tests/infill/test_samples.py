@@ -39,31 +39,31 @@ def test_a_batch_follows_the_seed_and_step_alone_and_held_out_samples_neither():
 
 
 @pytest.mark.parametrize(("hide", "along", "count"), [("cells", 3, 72), ("bands", 2, 72), ("patches", 1, 64)])
-def test_whole_things_are_hidden_and_show_only_zeros_and_a_flag(hide, along, count):
+def test_whole_things_are_masked_and_show_only_zeros_and_a_flag(hide, along, count):
     batch = task_of(f"infill.hide={hide}").batches("finetune").first()
     scored, cells = batch["scored"], batch["cells"]
-    hidden = scored.all(3)
-    assert torch.equal(scored.all(along), scored.any(along)) and (hidden.sum((1, 2)) == count).all()
-    assert not cells[hidden][:, :4].any() and torch.equal(cells[..., 4], hidden.float())
-    assert len(hidden.unique(dim=0)) > 8
+    masked = scored.all(3)
+    assert torch.equal(scored.all(along), scored.any(along)) and (masked.sum((1, 2)) == count).all()
+    assert not cells[masked][:, :4].any() and torch.equal(cells[..., 4], masked.float())
+    assert len(masked.unique(dim=0)) > 8
 
 
 @pytest.mark.parametrize("share", [0.001, 0.999])
-def test_something_is_always_hidden_and_something_shown(share):
+def test_something_is_always_masked_and_something_shown(share):
     scored = task_of("infill.hide=patches", f"infill.share={share}").batches("finetune").first()["scored"]
     assert scored.flatten(1).any(1).all() and not scored.flatten(1).all(1).any()
 
 
 def test_pixels_are_the_cubes_own_standardised_by_training_and_no_data_is_never_scored(holed):
-    sampler = task_of(*holed).sampler
-    imagery, every = sampler.imagery, np.arange(12)
+    batches = task_of(*holed).batches("finetune")
+    imagery, every = batches.imagery, np.arange(12)
     regions = imagery.regions("pretrain", "train")
     trained = np.hstack([imagery.read(region, region.window, every).reshape(12, -1) for region in regions])
-    drawn = sampler.held_out("test", range(0, 1024, 16))
-    raw = np.stack([imagery.read(place, place.window, every) for place in drawn.places])
+    drawn = batches.held_out("test", range(0, 1024, 16))
+    raw = np.stack([imagery.read(place, place.window, every) for place in drawn.crops])
     expected = (raw - np.nanmean(trained, 1)[:, None, None]) / np.nanstd(trained, 1)[:, None, None]
     np.testing.assert_allclose(drawn.pixels, expected, atol=1e-4)
-    batch = sampler.batch(drawn)
+    batch = batches.batch(drawn)
     assert all(values.isfinite().all() for values in batch.values()) and np.isfinite(raw).any((1, 2, 3)).all()
     assert batch["scored"].sum() == (drawn.masked & np.isfinite(raw)).sum() < drawn.masked.sum()
 
@@ -71,9 +71,11 @@ def test_pixels_are_the_cubes_own_standardised_by_training_and_no_data_is_never_
 def test_the_splits_share_no_pixel_and_a_stray_window_is_found(holed, monkeypatch):
     task = task_of(*holed)
     owners = np.zeros((3, 38, 50), bool)
-    drawn = [task.sampler.held_out(split, range(count)) for split, count in samples.HELD_OUT.items()]
-    for own, found in zip(owners, [task.batches("finetune").samples(0, range(16)), *drawn], strict=True):
-        for place in found.places:
+    drawn = [
+        task.batches("finetune").held_out(split, range(count)) for split, count in samples.HELD_OUT.items()
+    ]
+    for own, found in zip(owners, [task.batches("finetune").trained(0, range(16)), *drawn], strict=True):
+        for place in found.crops:
             own[place.window.slices] = True
     assert owners.sum(0).max() == 1 and task.leaks() == []
 
@@ -108,52 +110,52 @@ def test_each_setting_and_pixel_has_a_folder_of_its_own(tmp_path):
 
 
 def test_the_references_are_their_definitions(holed):
-    sampler = task_of(*holed, "infill.bands=3", "data.window=4").sampler
-    imagery = sampler.imagery
+    batches = task_of(*holed, "infill.bands=3", "data.window=4").batches("finetune")
+    imagery = batches.imagery
     regions = imagery.regions("pretrain", "train")
-    pieces = [imagery.read(region, region.window, np.arange(12)) for region in regions]
-    pieces = [samples.standardise(imagery, piece, np.arange(12)) for piece in pieces]
-    counts = sum(np.isfinite(piece).sum((1, 2)) for piece in pieces)
-    padded = [np.pad(np.nan_to_num(piece).astype(float), [(0, 0), (3, 3), (3, 3)]) for piece in pieces]
-    views = (np.lib.stride_tricks.sliding_window_view(piece, (12, 4, 4)) for piece in padded)
+    cubes = [imagery.read(region, region.window, np.arange(12)) for region in regions]
+    cubes = [samples.standardise(imagery, cube, np.arange(12)) for cube in cubes]
+    counts = sum(np.isfinite(cube).sum((1, 2)) for cube in cubes)
+    padded = [np.pad(np.nan_to_num(cube).astype(float), [(0, 0), (3, 3), (3, 3)]) for cube in cubes]
+    views = (np.lib.stride_tricks.sliding_window_view(cube, (12, 4, 4)) for cube in padded)
     windows = np.vstack([view.reshape(-1, 12, 16) for view in views]) / np.sqrt(counts)[:, None]
 
     errors = {"pixel mean": [], "pixel linear": [], "window linear": []}
     indices, place = list(range(0, 512, 64)), np.tile(np.arange(16), 3)
-    for bands, pixels, hidden in zip(*sampler.held_out("val", indices)[1:], strict=True):
-        own, truth, hidden = windows[:, bands].reshape(-1, 48), pixels.ravel(), hidden.ravel()
-        covariance, shown = own.T @ own, np.isfinite(truth) & ~hidden
-        for value in np.flatnonzero(np.isfinite(truth) & hidden):
+    for bands, pixels, masked in zip(*batches.held_out("val", indices)[1:], strict=True):
+        own, truth, masked = windows[:, bands].reshape(-1, 48), pixels.ravel(), masked.ravel()
+        covariance, shown = own.T @ own, np.isfinite(truth) & ~masked
+        for value in np.flatnonzero(np.isfinite(truth) & masked):
             beside = shown & (place == place[value])
             errors["pixel mean"].append(truth[value] - (truth[beside].mean() if beside.any() else 0))
             for name, given in (("pixel linear", beside), ("window linear", shown)):
                 equations = covariance[given][:, given] + RIDGE * np.eye(given.sum())
                 predicted = covariance[value, given] @ np.linalg.solve(equations, truth[given])
                 errors[name].append(truth[value] - predicted)
-    found = {name: scores["val/mse"] for name, scores in reference_scores(sampler, "val", indices).items()}
+    found = {name: scores["val/mse"] for name, scores in reference_scores(batches, "val", indices).items()}
     assert found == pytest.approx({name: np.mean(np.square(own)) for name, own in errors.items()}, rel=1e-3)
 
 
 def test_validation_references_read_no_test_pixel(holed, monkeypatch):
     forget_files()
-    sampler, touched, read = task_of(*holed).sampler, np.zeros((38, 50), bool), MemoryImage.read
+    batches, touched, read = task_of(*holed).batches("finetune"), np.zeros((38, 50), bool), MemoryImage.read
 
     def watched(image, window, bands):
         touched[window.slices] = True
         return read(image, window, bands)
 
     monkeypatch.setattr(MemoryImage, "read", watched)
-    covariances((sampler.imagery, 1))
-    held_out = {split: sampler.imagery.regions("pretrain", split) for split in ("val", "test")}
+    covariances((batches.imagery, 1))
+    held_out = {split: batches.imagery.regions("pretrain", split) for split in ("val", "test")}
     assert not any(touched[region.window.slices].any() for region in held_out["val"])
-    reference_scores(sampler, "val", list(range(0, 512, 16)))
+    reference_scores(batches, "val", list(range(0, 512, 16)))
     assert not any(touched[region.window.slices].any() for region in held_out["test"])
 
 
 def test_a_large_window_does_without_the_window_linear_reference():
     task = task_of("data.window=16")
     assert "window linear reference is left out" in task.notices[0]
-    assert list(reference_scores(task.sampler, "val", [0])) == ["pixel mean", "pixel linear"]
+    assert list(reference_scores(task.batches("finetune"), "val", [0])) == ["pixel mean", "pixel linear"]
 
 
 def test_a_band_without_a_scale_in_training_is_dropped(tmp_path):
@@ -162,13 +164,13 @@ def test_a_band_without_a_scale_in_training_is_dropped(tmp_path):
         cube[3, *region.window.slices], cube[7, *region.window.slices] = 5, NO_DATA
     task = task_of(*write_scene(tmp_path / "b", cube, nodata=NO_DATA))
     assert task.bands == 10 and "[3, 7]" in task.notices[-1]
-    assert np.abs(task.sampler.held_out("test", range(0, 1024, 64)).pixels).max() < 5
+    assert np.abs(task.batches("finetune").held_out("test", range(0, 1024, 64)).pixels).max() < 5
 
 
 def test_references_are_kept_apart_by_split_and_mask(holed):
     few = SimpleNamespace(samples=lambda split, count: [0, 300])
     cells, bands = (task_of(*holed, f"infill.hide={hide}") for hide in ("cells", "bands"))
     for task in (cells, bands):
-        assert task.validation_baselines(few) == reference_scores(task.sampler, "val", [0, 300])
-        assert task.baselines(few) == reference_scores(task.sampler, "test", [0, 300])
+        assert task.validation_baselines(few) == reference_scores(task.batches("finetune"), "val", [0, 300])
+        assert task.baselines(few) == reference_scores(task.batches("finetune"), "test", [0, 300])
     assert cells.baselines(few) is task_of(*holed, "seed=1", "attn=full").baselines(few)

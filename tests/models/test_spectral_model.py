@@ -5,10 +5,9 @@ from torch.testing import assert_close
 from ablations.models import load_encoder
 from ablations.models.spectral.autoencoder import reconstruction_loss
 from ablations.models.spectral.checkpoints import save_encoder
-from ablations.models.spectral.heads import Classifier, Segmenter
+from ablations.models.spectral.heads import Classifier, Segmenter, SubBatchNorm, UpsamplingHead
 from ablations.models.spectral.positions import Places, absolute_code, perception_field, rotary_tables
 from ablations.models.spectral.transformer import GLOBAL_SUMMARY, PATCH_SUMMARIES, REAL_TOKENS
-from ablations.models.spectral.upsampling import PieceNorm, UpsamplingHead
 from tests.models.building import ARM_FILES, autoencoder, encoder, noise, wavelengths
 from tests.models.test_arms import counted_flops
 
@@ -58,15 +57,15 @@ def test_a_patch_is_predicted_where_it_lies():
 
 
 def test_the_convolutional_head_is_the_published_one():
-    head, image = UpsamplingHead(32, 5, patch_size=16, piece_size=1), noise(1, 2, 16, 32)
+    head, image = UpsamplingHead(32, 5, patch_size=16, sub_batch_size=1), noise(1, 2, 16, 32)
     assert [layer.out_channels for layer in head if isinstance(layer, torch.nn.Conv2d)] == [128, 64, 32, 5]
     model = Segmenter(encoder("less", patch_size=16), 5, "cls", head)
     assert model(image, wavelengths(2)).shape == (1, 5, 16, 32)
     assert model.flops(2, (1, 2)) == counted_flops(lambda: model(image, wavelengths(2)))
 
 
-def test_each_piece_gets_a_batch_norm_of_its_own():
-    ours, x = PieceNorm(3, piece_size=2), noise(4, 3, 2, 2)
+def test_each_sub_batch_is_normalised_alone():
+    ours, x = SubBatchNorm(3, sub_batch_size=2), noise(4, 3, 2, 2)
     plain = [torch.nn.BatchNorm2d(3) for _ in range(2)]
     assert_close(ours(x), torch.cat([plain[0](x[:2]), plain[1](x[2:])]))
     assert not ours.running_mean.any()
@@ -83,7 +82,7 @@ def test_encoder_refuses_what_does_not_fit():
 
 
 @pytest.mark.parametrize("name", ARM_FILES)
-def test_hidden_pixels_cannot_reach_the_prediction(name):
+def test_masked_pixels_cannot_reach_the_prediction(name):
     image = noise(2, 4, 4, 6).requires_grad_()
     autoencoder(name)(image, wavelengths(4), 30.0, BANDS, PATCHES).square().sum().backward()
     read = image.grad.unflatten(2, (2, 2)).unflatten(4, (3, 2)).any(5).any(3).flatten(2)  # [B,C,N]
@@ -100,7 +99,7 @@ def test_visible_tokens_keep_their_true_positions():
     assert_close((visible[0], visible[2]), (whole[0][0, PATCHES], whole[2][0, BANDS]))
 
 
-def test_loss_counts_hidden_patches_and_hidden_bands_and_leaves_out_no_data():
+def test_loss_counts_masked_patches_and_masked_bands_and_leaves_out_no_data():
     image, predicted = noise(2, 4, 4, 6), noise(2, 4, 6, 4, seed=1)
     valid = noise(2, 4, 4, 6, seed=2) > -1
     losses = reconstruction_loss(predicted, image.masked_fill(~valid, torch.nan), valid, BANDS, PATCHES)

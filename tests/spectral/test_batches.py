@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from ablations.api.train import compose_run
 from ablations.data.imagery import SPLITS, band_sets
 from ablations.data.raster import MemoryImage, MemoryLabels
 from ablations.data.scene import Scene
@@ -59,18 +60,17 @@ def numbered_scene(**options):
 @pytest.mark.parametrize("layout", [{"block": 4}, {"block": 7, "gap": 2}])
 def test_samples_stay_in_training_blocks_and_keep_their_labels(mosaic, layout):
     scene, numbers = numbered_scene(**layout)
+    config = compose_run(f"finetune.mosaic={mosaic}").config
     allowed = {
         n for region in scene.regions("finetune", "train") for n in numbers[region.window.slices].ravel()
     }
-    batches = SpectralBatches(
-        scene, "finetune", run_of(f"finetune.mosaic={mosaic}").config.finetune, 0, 2, "standard"
-    )
-    (mean, *_), (deviation, *_) = scene.statistics
+    batches = SpectralBatches(scene, "finetune", config, scene.statistics)
+    (mean, *_), (std, *_) = scene.statistics
     assert mean == pytest.approx(np.mean(list(allowed)))
     for step in range(20):
         batch = batches.training(step, range(8))
         real = batch["labels"] >= 0
-        found = (batch["image"][:, 0] * deviation + mean).round().long()[real]
+        found = (batch["image"][:, 0] * std + mean).round().long()[real]
         assert set(found.tolist()) <= allowed
         assert torch.equal(found % 3, batch["labels"][real])
     assert scene.leaks(["pretrain", "finetune"]) == []
@@ -97,9 +97,9 @@ def test_each_epoch_visits_every_sample_in_a_new_order():
     assert sorted(order[:size]) == sorted(order[size:]) == list(range(size)) and order[:size] != order[size:]
 
 
-def test_pretraining_draws_and_hides_bands_as_published():
+def test_pretraining_draws_and_masks_bands_as_published():
     batches = run_of("data.window=8").task.batches("pretrain")
-    trained = batches.imagery.wavelengths_nm[batches.band_sets["id"]].astype(np.float32)
+    trained = batches.imagery.wavelengths_nm[batches.imagery.band_sets["id"]].astype(np.float32)
     counts = set()
     for step in range(100):
         batch = batches.training(step, range(2))

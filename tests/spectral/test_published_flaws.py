@@ -52,15 +52,15 @@ def test_calibration_uses_the_built_model_and_a_real_batch(stage):
 
 
 @pytest.mark.parametrize("arm", ["less", "full", "additive", "sparse"])
-def test_the_decoder_knows_where_hidden_tokens_lie(arm):
+def test_the_decoder_knows_where_masked_tokens_lie(arm):
     module = started(f"attn={arm}", "model.wavelength_code=0")  # rotary positions alone
     batch = module.batches.training(0, range(1))
     predicted = module.run(batch, module.network)[0].double()
     bands = [c for c in range(predicted.shape[0]) if c not in batch["visible_bands"][0]]
     patches = [n for n in range(predicted.shape[1]) if n not in batch["visible_patches"][0]]
-    hidden = predicted[bands][:, patches]
-    assert (hidden[0] - hidden[-1]).abs().amax(-1).min() > 1e-5
-    assert (hidden[:, 0] - hidden[:, -1]).abs().amax(-1).min() > 1e-5
+    masked = predicted[bands][:, patches]
+    assert (masked[0] - masked[-1]).abs().amax(-1).min() > 1e-5
+    assert (masked[:, 0] - masked[:, -1]).abs().amax(-1).min() > 1e-5
 
 
 @pytest.mark.parametrize(

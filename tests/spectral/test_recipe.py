@@ -24,7 +24,7 @@ def test_batch_norm_does_not_depend_on_how_a_batch_is_cut(tmp_path):
         out = tmp_path / str(accumulate)
         train(out, *CONV, f"trainer.accumulate={accumulate}")
         weights.append(load_file(only_run(out) / "model.safetensors"))
-    heads = [{name: value for name, value in own.items() if name.startswith("head.")} for own in weights]
+    heads = [{name: value for name, value in run.items() if name.startswith("head.")} for run in weights]
     assert_close(*heads, atol=1e-4, rtol=1e-4)
     assert heads[0]["head.2.running_mean"].all()
     assert evaluated(only_run(out), tmp_path / "eval")[1] == result_of(only_run(out))["metrics"]
@@ -42,8 +42,8 @@ def test_the_seed_fixes_the_heads_initialisation_for_all_arms():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("trainer.accumulate=8", "as 4 equal pieces.*a multiple of 8"),
-        ("finetune.norm_pieces=3", "does not divide finetune.batch_size=8"),
+        ("trainer.accumulate=8", "uses 4 equal sub-batches.*a multiple of 8"),
+        ("finetune.norm_pieces=3", "must divide finetune.batch_size=8"),
         ("model.patch_size=1", "power of 2"),
     ],
 )

@@ -6,11 +6,9 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 from ablations.data.raster import Window
 from ablations.kernels import tile_numbers
 from ablations.tasks.video import flights as flights_module
-from ablations.tasks.video.batches import VideoBatches
 from ablations.tasks.video.flights import Flights
-from ablations.tasks.video.references import reference_scores
-from ablations.tasks.video.scores import Attempt, Choices, pooled, summarise, tally_attempt
-from ablations.tasks.video.visits import find_visits
+from ablations.tasks.video.module import VideoBatches
+from ablations.tasks.video.scores import Attempt, Choices, pooled, reference_scores, totals_of
 
 
 @pytest.fixture(scope="module")
@@ -25,14 +23,14 @@ def long_flights():
 
 def ground(flights, index):
     """The number of the scene's pixel that each pixel of a test flight shows."""
-    return flights.fly_held_out(np.arange(145 * 145).reshape(145, 145), "test", index).frames
+    return flights.held_out("test", index, np.arange(145 * 145).reshape(145, 145)).frames
 
 
 def test_visits_follow_from_the_ground_that_frames_show(flights):
     for index in range(8):
         shown, visits = (
             ground(flights, index),
-            find_visits(flights.held_out("test", index).offsets, 16, 16, 8, 4),
+            flights.visits(flights.held_out("test", index).offsets),
         )
         assert not visits.revisit[:8].any() and not visits.first_visit[:8].any()
         for frame in range(8, 16):
@@ -77,32 +75,35 @@ def test_a_batch_does_not_depend_on_how_it_is_sliced(flights):
 
 def test_seeds_share_their_test_flights_and_noise_but_not_their_batches(flights):
     one, other = (VideoBatches(flights, "finetune", 2, seed, chunk=1) for seed in (0, 1))
-    torch.testing.assert_close(one.evaluation("test", [0, 5]), other.evaluation("test", [0, 5]))
+    torch.testing.assert_close(
+        one.evaluation(flights, "test", [0, 5]), other.evaluation(flights, "test", [0, 5])
+    )
     assert not torch.equal(one.first()["frames"], other.first()["frames"])
 
 
 def test_each_psnr_counts_only_its_own_pixels(flights):
     episode = flights.held_out("test", 0)
-    truth, visits = episode.frames / 255, find_visits(episode.offsets, 16, 16, 8, 4)
+    truth, visits = episode.frames / 255, flights.visits(episode.offsets)
     errors = np.where(visits.revisit, 0.01, np.where(visits.first_visit, 0.1, 1.0))
-    tallies = [tally_attempt(Attempt(truth, truth + errors[..., None], episode.offsets, None), flights)]
-    assert pooled(tallies, "revisit/psnr") == pytest.approx(40)
-    assert pooled(tallies, "first_visit/psnr") == pytest.approx(20)
-    assert pooled(tallies, "psnr") == pytest.approx(-10 * np.log10(np.square(errors[8:]).mean()))
+    totals = totals_of(Attempt(truth, truth + errors[..., None], episode.offsets), flights)
+    scores = pooled([totals], flights, "")
+    assert scores["revisit/psnr"] == pytest.approx(40)
+    assert scores["first_visit/psnr"] == pytest.approx(20)
+    assert scores["psnr"] == pytest.approx(-10 * np.log10(np.square(errors[8:]).mean()))
 
 
 def test_a_hit_is_a_given_tile_that_shows_the_same_ground(flights):
     episode, shown = flights.held_out("test", 1), ground(flights, 1)
     tiles = tile_numbers((16, 4, 4), (1, 3, 2)).numpy()
     of_pixel, lists = tiles.repeat(4, 1).repeat(4, 2), np.random.default_rng(0).integers(-1, 40, (3, 64, 5))
-    revisit = find_visits(episode.offsets, 16, 16, 8, 4).revisit
+    revisit = flights.visits(episode.offsets).revisit
     expected = [
         place in shown[:8][np.isin(of_pixel[:8], head[tile])]
         for head in lists
         for place, tile in zip(shown[revisit], of_pixel[revisit], strict=True)
     ]
     attempt = Attempt(episode.frames, episode.frames, episode.offsets, Choices(tiles, lists, 4, np.ones(1)))
-    assert 0 < np.mean(expected) == pooled([tally_attempt(attempt, flights)], "revisit/hit_rate")
+    assert 0 < np.mean(expected) == pooled([totals_of(attempt, flights)], flights, "")["revisit/hit_rate"]
 
 
 def test_ssim_is_that_of_torchmetrics_and_the_references_follow_their_names(flights):
@@ -123,12 +124,12 @@ def test_long_flights_train_short_and_stay_away_long(long_flights):
     assert (long_flights.frames, long_flights.context, long_flights.leaks()) == (72, 64, [])
     paths = long_flights.paths["test"]
     assert np.abs(np.diff(paths, axis=1)).max() <= 12 and 48 < np.max(paths) <= 120
-    away = np.concatenate([(v := find_visits(path, 16, 16, 64, 4)).absence[v.revisit] for path in paths])
+    away = np.concatenate([(v := long_flights.visits(path)).absence[v.revisit] for path in paths])
     assert (away > 32).mean() > 0.25
 
 
 def test_each_absence_is_scored_in_its_own_range(long_flights):
-    tallies = []
+    totals = []
     for index in range(8):
         episode, away = long_flights.held_out("test", index), np.zeros((72, 16, 16))
         rows, columns = np.mgrid[:16, :16]
@@ -137,15 +138,15 @@ def test_each_absence_is_scored_in_its_own_range(long_flights):
             for earlier in range(frame):
                 away[frame][np.isin(shown[frame], shown[earlier])] = frame - earlier
         errors = 2 ** -np.ceil(np.log2(away.clip(1)))[..., None].repeat(3, axis=3)
-        tallies.append(tally_attempt(Attempt(0 * errors, errors, episode.offsets, None), long_flights))
-    scores = summarise(tallies, long_flights, selects_tiles=False)
+        totals.append(totals_of(Attempt(0 * errors, errors, episode.offsets, None), long_flights))
+    scores = pooled(totals, long_flights, "")
     for longest in 8, 16, 32, 64:
         assert scores[f"revisit/absence/{longest}/psnr"] == pytest.approx(20 * np.log10(longest))
 
 
 def test_ground_laid_from_pieces_repeats_itself_and_stays_in_place(long_flights):
     numbers = np.arange(145 * 145).reshape(145, 145)
-    episode, canvas = long_flights.fly_held_out(numbers, "test", 0), {}
+    episode, canvas = long_flights.held_out("test", 0, numbers), {}
     for frame, corner in zip(episode.frames, episode.offsets, strict=True):
         for place in np.ndindex(4, 4):
             value = frame[4 * place[0], 4 * place[1]]

@@ -9,9 +9,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ablations.models.initialisation import initialise
-from ablations.models.video.dense import MASKED_TOKENS, dense_attention
 from ablations.models.video.flow import flow_losses, roll_out, shifted
-from ablations.models.video.memories import DenseMemory, LoneTileMemory, RandomMemory, TileMemory, no_memory
+from ablations.models.video.memories import (
+    MASKED_TOKENS,
+    DenseMemory,
+    LoneTileMemory,
+    RandomMemory,
+    SlidingWindow,
+    TileMemory,
+    no_memory,
+)
 from ablations.models.video.transformer import Architecture, Camera, VideoTransformer
 
 MEMORIES = ("window", "ltm", "ltm_only", "random", "dense")
@@ -127,8 +134,9 @@ def test_dense_attention_is_attention_under_the_mask_of_teacher_forcing(monkeypa
     start = frame // 2 * 2
     own = (start == start[:, None]) & (noisy == noisy[:, None])
     past = ~noisy & (frame < start[:, None]) & (frame >= start[:, None] - (7 if window is None else window))
+    memory = DenseMemory() if window is None else SlidingWindow(window)
     expected = F.scaled_dot_product_attention(q, k, v, own | past)
-    torch.testing.assert_close(dense_attention(q, k, v, (7, 2, 3), 2, window), expected)
+    torch.testing.assert_close(memory(q, k, v, (7, 2, 3), 2), expected)
 
 
 @pytest.mark.parametrize("memory", ["ltm", "random"])

@@ -51,17 +51,17 @@ def test_a_memory_that_keeps_every_tile_is_called_dense():
 
 def test_a_rollout_never_reads_the_frames_that_it_is_scored_against():
     module = run_of("task=video", "memory=random").task.module("finetune").eval()
-    batch, rollouts = module.batches.evaluation("test", [0]), []
+    batch, rollouts = module.batches.evaluation(module.batches.data, "test", [0]), []
     for _ in range(2):
         torch.manual_seed(0)
-        rollouts.append(module.attempts(batch)[0].rollout)
+        rollouts.append(module.attempts(module.batches.data, batch)[0].rollout)
         batch["frames"][:, 8:] *= -1
     assert (rollouts[0] == rollouts[1]).all() and rollouts[0][8:].std() > 0.01
 
 
 def test_without_ground_positions_the_model_gets_only_the_moves():
     told, untold = (run_of("task=video", f"data.positions={positions}") for positions in ("ground", "frame"))
-    batch = untold.task.batches("finetune").evaluation("test", [0])
+    batch = untold.task.batches("finetune").evaluation(untold.task.data, "test", [0])
     known, unknown = (run.task.module("finetune").camera(batch) for run in (told, untold))
     assert known.offsets.any() and not unknown.offsets.any() and unknown.controls.any()
     assert told.folder != untold.folder
@@ -93,7 +93,7 @@ def test_a_file_of_tile_settings_needs_no_selector(tmp_path):
         ("memory=random ltm.select=recent", "ranks no tiles"),
         ("ltm.select=quest", "Use one of mean, minmax, recent, oracle"),
         ("ltm.select=absent.rank", "Cannot import ltm.select=absent.rank"),
-        ("data.test_frames=16", "is not above data.frames=16"),
+        ("data.test_frames=16", "must be above data.frames=16"),
         ("data.test_context=12", "belongs to data.test_frames"),
         ("data.test_frames=32 data.test_context=32", "leaves no frame to generate"),
         ("model.chunk=3", "data.context=8 is not a whole number of chunks"),

@@ -1,24 +1,22 @@
-"""The squared error over hidden, valid pixels."""
+"""The squared error over masked, valid pixels."""
 
 from collections.abc import Iterable
 from functools import partial
 
 from torch import Tensor, nn
 
-from ablations.errors import InputError
 from ablations.models.spectral.positions import Places
 from ablations.operators.cell_task import CellModule
+from ablations.task import Batch, Evaluator, InputError
 from ablations.tasks.infill.samples import HELD_OUT, InfillBatches
-from ablations.training.batches import Batch
-from ablations.training.evaluation import Evaluator
 
 
 class InfillModule(CellModule):
     batches: InfillBatches
 
     def run(self, batch: Batch, network: nn.Module) -> Tensor:
-        sampler = self.batches.sampler
-        places = Places.whole(batch["wavelengths_nm"], (sampler.side,) * 2, sampler.imagery.resolution_m)
+        grid, resolution_m = (self.batches.side,) * 2, self.batches.imagery.resolution_m
+        places = Places.whole(batch["wavelengths_nm"], grid, resolution_m)
         return network(batch["cells"], places).float()
 
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -31,22 +29,22 @@ class InfillModule(CellModule):
         squares, pixels = self.errors(batch)
         return (squares / pixels.clamp(min=1)).mean()
 
-    def tally(self, batch: Batch) -> tuple[float, int]:
+    def totals(self, batch: Batch) -> tuple[float, int]:
         squares, pixels = self.errors(batch)
         return squares.double().sum().item(), int(pixels.sum())
 
     def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
         samples = split, HELD_OUT[split], partial(self.batches.evaluation, split)
-        scores = pooled_error(split, evaluator.measure(*samples, self.tally))
+        scores = pooled_error(split, evaluator.measure(*samples, self.totals))
         return scores | self.tile_scores(evaluator, *samples)
 
 
-def pooled_error(split: str, tallies: Iterable[tuple[float, int]]) -> dict[str, float]:
+def pooled_error(split: str, totals: Iterable[tuple[float, int]]) -> dict[str, float]:
     """A split's mean squared error, from sums of squared errors with their numbers of pixels."""
-    squares, pixels = map(sum, zip(*tallies, strict=True))
+    squares, pixels = map(sum, zip(*totals, strict=True))
     if not pixels:
         raise InputError(
-            f"The {split} samples hide no valid pixel, so there is nothing to score. "
+            f"The {split} samples mask no valid pixel, so there is nothing to score. "
             f"Raise evaluation.{split}_samples or infill.share, or use a cube with less no-data."
         )
     return {f"{split}/mse": squares / pixels}

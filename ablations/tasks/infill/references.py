@@ -9,7 +9,7 @@ from ablations.data.imagery import Imagery, Tiling
 from ablations.store.result import Scores
 from ablations.task import shared
 from ablations.tasks.infill.module import pooled_error
-from ablations.tasks.infill.samples import ALL_GROUND, Sampler, standardise
+from ablations.tasks.infill.samples import ALL_GROUND, InfillBatches, standardise
 
 RIDGE = 1e-4  # of a band's variance: enough to outweigh rounding
 FITTED_PIXELS = 2**15
@@ -18,37 +18,33 @@ MAX_WINDOW_VALUES = 1024  # the window's equations take the cube of this in time
 MAX_COVARIANCES = 2**25
 
 
-def window_is_small(sampler: Sampler) -> bool:
+def window_is_small(batches: InfillBatches) -> bool:
     """Whether the window linear reference can be had in seconds."""
-    size, usable = sampler.imagery.window, len(sampler.imagery.bands)
+    size, usable = batches.imagery.window, len(batches.imagery.bands)
     covariances = ((2 * size - 1) * usable) ** 2
-    return sampler.bands * size**2 <= MAX_WINDOW_VALUES and covariances <= MAX_COVARIANCES
+    return batches.bands * size**2 <= MAX_WINDOW_VALUES and covariances <= MAX_COVARIANCES
 
 
-def reference_scores(sampler: Sampler, split: str, indices: list[int]) -> dict[str, Scores]:
-    with_window = window_is_small(sampler)
-    table = shared(covariances, (sampler.imagery, sampler.imagery.window - 1 if with_window else 0))
-    totals = defaultdict(list)
+def reference_scores(batches: InfillBatches, split: str, indices: list[int]) -> dict[str, Scores]:
+    methods, reach = {"pixel mean": pixel_mean, "pixel linear": pixel_linear}, 0
+    if window_is_small(batches):
+        methods["window linear"], reach = window_linear, batches.imagery.window - 1
+    table, totals = shared(covariances, (batches.imagery, reach)), defaultdict(list)
     for index in indices:
-        _, (bands,), (pixels,), (masked,) = sampler.held_out(split, [index])
+        _, (bands,), (pixels,), (masked,) = batches.held_out(split, [index])
         truth, masked = pixels.reshape(len(bands), -1).astype(np.float64), masked.reshape(len(bands), -1)
         shown, scored = np.isfinite(truth) & ~masked, np.isfinite(truth) & masked
         seen, of_bands = np.where(shown, truth, 0), table[bands[:, None], bands].astype(np.float64)
-        predictions = {
-            "pixel mean": pixel_mean(seen, shown),
-            "pixel linear": pixel_linear(seen, shown, of_bands),
-        }
-        if with_window:
-            predictions["window linear"] = window_linear(seen, shown, of_bands)
-        for name, predicted in predictions.items():
-            totals[name].append((float(np.square((predicted - truth)[scored]).sum()), int(scored.sum())))
+        for name, method in methods.items():
+            errors = (method(seen, shown, of_bands) - truth)[scored]
+            totals[name].append((float(np.square(errors).sum()), errors.size))
     return {name: pooled_error(split, found) for name, found in totals.items()}
 
 
 def covariances(source: tuple[Imagery, int]) -> np.ndarray:
     """[bands,bands,2r+1,2r+1]: of a band at some pixel with another at offsets of up to r pixels from it.
 
-    Each offset's sum is divided by all the pixels, not by its own pairs. Only that keeps the covariance of
+    Each offset's sum is divided by all the pixels, not by its pairs. Only that keeps the covariance of
     a window positive, and its equations stable.
     """
     imagery, reach = source
@@ -74,7 +70,7 @@ def covariances(source: tuple[Imagery, int]) -> np.ndarray:
 # Each predicts one window, [C,H*W]. `seen` is 0 where not `shown`, and `table` has the window's bands.
 
 
-def pixel_mean(seen: np.ndarray, shown: np.ndarray) -> np.ndarray:
+def pixel_mean(seen: np.ndarray, shown: np.ndarray, table: np.ndarray) -> np.ndarray:
     return np.broadcast_to(seen.sum(0) / shown.sum(0).clip(min=1), seen.shape)
 
 

@@ -1,20 +1,20 @@
-"""Windows of a cube, each with its own draw of bands and of masked cells."""
+"""Windows of a cube, each with a separate draw of bands and of masked cells."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from einops import rearrange
+from omegaconf import DictConfig
 
-from ablations.data.imagery import SPLITS, Imagery, Region, Tiling, evenly
+from ablations.data.imagery import SPLITS, Imagery, Region, evenly
 from ablations.data.raster import Window
-from ablations.training.batches import Batch, Batches, stream
+from ablations.task import Batch, Batches, InputError, stream
 
 HELD_OUT = {"val": 512, "test": 1024}  # samples, the same for every seed
+USUAL_BANDS = 16
 ALL_GROUND = "pretrain"  # the stage whose regions do not depend on labels
 
 
@@ -28,36 +28,38 @@ class Draws(NamedTuple):
 
 
 class Samples(NamedTuple):
-    places: list[Region]  # each is one window
+    crops: list[Region]  # each is one sample's window
     bands: np.ndarray  # [B,C]
     pixels: np.ndarray  # [B,C,H,W], standardised; NaN where there is no data
     masked: np.ndarray  # [B,C,H,W]
 
 
-@dataclass(frozen=True)
-class Sampler:
-    imagery: Imagery
-    patch_size: int
-    bands: int  # in one sample
-    hide: str  # cells, bands or patches
-    share: float  # of those
-    held_out_draws: dict[str, Draws] = field(default_factory=dict)
-
-    @cached_property
-    def tiles(self) -> dict[str, Tiling]:
-        """The tiles that hold data, by split."""
-        return {split: self.imagery.tiles(ALL_GROUND, split) for split in SPLITS}
-
-    @property
-    def side(self) -> int:
-        """A window's side, in patches."""
-        return self.imagery.window // self.patch_size
-
-    @property
-    def mask_shape(self) -> tuple[int, int, int]:
-        """Bands, rows and columns of the things that are masked or shown as a whole."""
+class InfillBatches(Batches):
+    def __init__(self, imagery: Imagery, stage: str, config: DictConfig) -> None:
+        self.tiles = {split: imagery.tiles(ALL_GROUND, split) for split in SPLITS}  # those that hold data
+        super().__init__(config.seed, stage, config[stage].batch_size, len(self.tiles["train"]))
+        infill, self.imagery, self.patch_size = config.infill, imagery, config.model.patch_size
+        self.side = imagery.window // self.patch_size
+        self.hide, self.fraction, usable = infill.hide, infill.share, len(imagery.bands)
+        self.bands = min(USUAL_BANDS, usable) if infill.bands == "auto" else infill.bands  # in one sample
+        if self.bands > usable:
+            raise InputError(f"infill.bands={self.bands}, but the data has {usable} usable bands. Lower it.")
         side = 1 if self.hide == "bands" else self.side
-        return 1 if self.hide == "patches" else self.bands, side, side
+        # Bands, rows and columns of the things that are masked or shown as a whole.
+        self.mask_shape = 1 if self.hide == "patches" else self.bands, side, side
+        if math.prod(self.mask_shape) < 2:
+            fix = "Use more bands" if self.hide == "bands" else "Raise data.window"
+            raise InputError(
+                f"infill.hide={self.hide} needs two {self.hide} in a sample: one to mask, one to show. "
+                f"{fix}, or mask something else."
+            )
+        self.held_out_draws: dict[str, Draws] = {}
+
+    def training(self, step: int, positions: range) -> Batch:
+        return self.batch(self.trained(step, positions))
+
+    def evaluation(self, split: str, indices: list[int]) -> Batch:
+        return self.batch(self.held_out(split, indices))
 
     def draw(self, tiles: np.ndarray, random: np.random.Generator) -> Draws:
         """Draw a window, bands and a mask for each tile.
@@ -68,9 +70,15 @@ class Sampler:
         shifts = random.integers(size, size=(count, 2)) - size // 2
         keys = random.random((count, len(self.imagery.bands)))
         bands = np.sort(keys.argpartition(self.bands - 1)[:, : self.bands])
-        masked = np.arange(parts) < min(max(round(self.share * parts), 1), parts - 1)
+        masked = np.arange(parts) < min(max(round(self.fraction * parts), 1), parts - 1)
         masks = random.permuted(np.tile(masked, (count, 1)), axis=1)
         return Draws(tiles, shifts, bands, masks.reshape(count, *self.mask_shape))
+
+    def trained(self, step: int, positions: range) -> Samples:
+        random = self.stream("samples", step)
+        # Tiles are drawn too, since an epoch's order would take memory for each tile of the scene.
+        draws = self.draw(random.integers(self.epoch_size, size=self.batch_size), random)
+        return self.samples("train", draws, positions)
 
     def held_out(self, split: str, indices: Sequence[int]) -> Samples:
         """The samples of a split are spread evenly over its ground."""
@@ -79,39 +87,39 @@ class Sampler:
             self.held_out_draws[split] = self.draw(tiles, stream("infill", split))
         return self.samples(split, self.held_out_draws[split], indices)
 
-    def adjoining(self, most: int) -> Samples:
+    def adjoining(self, limit: int) -> Samples:
         """A square of test windows, up to that many a side, row by row and all with the same bands."""
         size, tiles, usable = self.imagery.window, self.tiles["test"], len(self.imagery.bands)
         region, tile = tiles[len(tiles) // 2]
-        across = min(most, region.window.height // size, region.window.width // size)
+        across = min(limit, region.window.height // size, region.window.width // size)
         ground = inside(region, tile.row, tile.column, across * size).window
-        places = [Region(region.image, None, window) for window in ground.tiles(size, size)]
+        crops = [Region(region.image, None, window) for window in ground.tiles(size, size)]
         bands = np.array(evenly(usable, self.bands)) + usable // (2 * self.bands)
-        pixels = [self.imagery.read(place, place.window, bands) for place in places]
-        masks = self.draw(np.zeros(len(places)), stream("infill", "picture")).masks
-        return self.assemble(places, np.tile(bands, (len(places), 1)), pixels, masks)
+        pixels = [self.imagery.read(crop, crop.window, bands) for crop in crops]
+        masks = self.draw(np.zeros(len(crops)), stream("infill", "picture")).masks
+        return self.assemble(crops, np.tile(bands, (len(crops), 1)), pixels, masks)
 
     def samples(self, split: str, draws: Draws, indices: Sequence[int]) -> Samples:
         tiles, shifts, bands, masks = (values[list(indices)] for values in draws)
-        places, pixels = [], []
+        crops, pixels = [], []
         for index, shift, sample_bands in zip(tiles.tolist(), shifts.tolist(), bands, strict=True):
             region, tile = self.tiles[split][index]
             for down, across in (shift, (0, 0)):  # a shift may leave all of the tile's data behind
-                place = inside(region, tile.row + down, tile.column + across, self.imagery.window)
-                values = self.imagery.read(place, place.window, sample_bands)
+                crop = inside(region, tile.row + down, tile.column + across, self.imagery.window)
+                values = self.imagery.read(crop, crop.window, sample_bands)
                 if not np.isnan(values).all():
                     break
-            places.append(place)
+            crops.append(crop)
             pixels.append(values)
-        return self.assemble(places, bands, pixels, masks)
+        return self.assemble(crops, bands, pixels, masks)
 
     def assemble(
-        self, places: list[Region], bands: np.ndarray, pixels: list[np.ndarray], masks: np.ndarray
+        self, crops: list[Region], bands: np.ndarray, pixels: list[np.ndarray], masks: np.ndarray
     ) -> Samples:
         standard = standardise(self.imagery, np.stack(pixels), bands)
         for axis in (3, 2, 1):
             masks = masks.repeat(standard.shape[axis] // masks.shape[axis], axis)
-        return Samples(places, bands, standard, masks)
+        return Samples(crops, bands, standard, masks)
 
     def batch(self, samples: Samples) -> Batch:
         """The model's batch.
@@ -147,21 +155,3 @@ def inside(region: Region, row: int, column: int, size: int) -> Region:
     top, left, height, width = region.window
     row, column = max(top, min(row, top + height - size)), max(left, min(column, left + width - size))
     return Region(region.image, None, Window(row, column, size, size))
-
-
-class InfillBatches(Batches):
-    def __init__(self, sampler: Sampler, seed: int, stage: str, batch_size: int) -> None:
-        super().__init__(seed, stage, batch_size, len(sampler.tiles["train"]))
-        self.sampler = sampler
-
-    def samples(self, step: int, positions: range) -> Samples:
-        random = self.stream("samples", step)
-        # Tiles are drawn too, since an epoch's order would take memory for each tile of the scene.
-        draws = self.sampler.draw(random.integers(self.epoch_size, size=self.batch_size), random)
-        return self.sampler.samples("train", draws, positions)
-
-    def training(self, step: int, positions: range) -> Batch:
-        return self.sampler.batch(self.samples(step, positions))
-
-    def evaluation(self, split: str, indices: list[int]) -> Batch:
-        return self.sampler.batch(self.sampler.held_out(split, indices))

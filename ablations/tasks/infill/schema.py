@@ -8,11 +8,7 @@ from ablations.config.schema import Values
 from ablations.data.settings import IMAGERY_KEYS, IMAGERY_RULES
 from ablations.errors import InputError
 from ablations.operators.grid_schema import grid_schema
-from ablations.operators.settings import (
-    CELL_RULES,
-    settle_arm,
-    unused_by_arm,
-)
+from ablations.operators.settings import CELL_RULES, settle_arm, unused_by_arm
 
 CUBES = (
     "ablations.data.indian_pines.indian_pines",
@@ -34,7 +30,7 @@ RULES = {
     "model.patch_size": COUNT,
     "infill": {
         "hide": one_of("cells", "bands", "patches"),
-        "share": number(lambda share: 0 < share < 1, "above 0 and below 1"),
+        "share": number(lambda fraction: 0 < fraction < 1, "above 0 and below 1"),
         "bands": COUNT | one_of("auto"),
     },
     "data": IMAGERY_RULES,
@@ -45,16 +41,13 @@ RULES = {
 def settle(values: Values, overridden: Collection[str]) -> None:
     data, patch_size = values["data"], values["model"]["patch_size"]
     if data.get("_target_") not in CUBES:
-        raise InputError("task=infill hides parts of a cube. Set data=indian_pines, scene or chips.")
-    if data["window"] % patch_size:
-        raise InputError(
-            f"model.patch_size={patch_size} does not divide data.window={data['window']}. "
-            "Change one of the two."
-        )
+        raise InputError("task=infill masks parts of a cube. Set data=indian_pines, scene or chips.")
+    if (window := data["window"]) % patch_size:
+        raise InputError(f"model.patch_size={patch_size} does not divide data.window={window}. Change one.")
     # Labels that a data file of the user's names stay, so that the run can say that it leaves them out.
-    values["data"] = {
-        key: value for key, value in data.items() if key not in NOT_READ or (key in LABEL_FILES and value)
-    }
+    for key in NOT_READ:
+        if key not in LABEL_FILES or not data.get(key):
+            data.pop(key, None)
     values["finetune"].pop("mosaic", None)
     settle_arm(values)
 

@@ -1,6 +1,5 @@
 """The infill task: one stage, on windows of a cube."""
 
-import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,25 +12,19 @@ from ablations.config.schema import Values
 from ablations.data.chips import Chips
 from ablations.data.imagery import overlaps
 from ablations.data.scan import ScannedImagery
-from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.models.attention.base import PatchGrid
 from ablations.models.spectral.cells import CellTransformer
 from ablations.models.spectral.transformer import Architecture
 from ablations.operators.cell_task import CellTask
 from ablations.store.result import Scores
-from ablations.store.study import Check
-from ablations.task import build_data, shared
+from ablations.task import Check, Evaluator, Hardware, StageModule, build_data, shared
 from ablations.tasks.infill.module import InfillModule
 from ablations.tasks.infill.picture import draw_infill
 from ablations.tasks.infill.references import reference_scores, window_is_small
-from ablations.tasks.infill.samples import ALL_GROUND, HELD_OUT, InfillBatches, Sampler
+from ablations.tasks.infill.samples import ALL_GROUND, HELD_OUT, USUAL_BANDS, InfillBatches
 from ablations.tasks.infill.schema import LABEL_FILES, NOT_READ, SCHEMA
-from ablations.training.evaluation import Evaluator
-from ablations.training.hardware import Hardware
-from ablations.training.module import StageModule
 
-USUAL_BANDS = 16
 SEARCHED_SAMPLES = 1024  # of training, which the Leakage check holds against the held-out windows
 REFERENCES: dict[str, dict[str, Scores]] = {}  # by data, masks and samples: the runs of a study share them
 
@@ -42,25 +35,15 @@ class InfillTask(CellTask):
 
     def __init__(self, config: DictConfig, hardware: Hardware) -> None:
         super().__init__(config, hardware)
-        data, infill = plain(config.data), config.infill
+        data = plain(config.data)
         read = {key: value for key, value in data.items() if key not in NOT_READ}
         self.imagery: ScannedImagery = build_data(read | {"self_supervised": True})
         shared(make_ready, self.imagery)
         self.notices = list(dict.fromkeys(self.imagery.notices))  # it may have been checked before
         self.notices += [f"data.{key} is not read: {NOT_READ[key]}." for key in LABEL_FILES if data.get(key)]
-
-        usable = len(self.imagery.bands)
-        self.bands = min(USUAL_BANDS, usable) if infill.bands == "auto" else infill.bands
-        if self.bands > usable:
-            raise InputError(f"infill.bands={self.bands}, but the data has {usable} usable bands. Lower it.")
-        self.sampler = Sampler(self.imagery, config.model.patch_size, self.bands, infill.hide, infill.share)
-        if math.prod(self.sampler.mask_shape) < 2:
-            fix = "Use more bands" if infill.hide == "bands" else "Raise data.window"
-            raise InputError(
-                f"infill.hide={infill.hide} needs two {infill.hide} in a sample: one to hide, one to show. "
-                f"{fix}, or hide something else."
-            )
-        if not window_is_small(self.sampler):
+        batches = self.batches(self.stages[0])
+        self.bands = batches.bands
+        if not window_is_small(batches):
             self.notices.append(
                 "The window linear reference is left out: at this size it would take longer than training. "
                 "Lower data.window or infill.bands to have it."
@@ -90,7 +73,7 @@ class InfillTask(CellTask):
         return self.imagery.identity(ALL_GROUND)
 
     def batches(self, stage: str) -> InfillBatches:
-        return InfillBatches(self.sampler, self.config.seed, stage, self.config[stage].batch_size)
+        return InfillBatches(self.imagery, stage, self.config)
 
     def module(self, stage: str) -> InfillModule:
         return InfillModule(self.network(), self.batches(stage))
@@ -103,17 +86,17 @@ class InfillTask(CellTask):
         """Overlaps of held-out and training inputs, among the regions and among the windows really drawn."""
         batches = self.batches(self.stages[0])
         steps, positions = range(SEARCHED_SAMPLES // batches.batch_size + 1), range(batches.batch_size)
-        drawn = [place for step in steps for place in batches.samples(step, positions).places]
+        drawn = [crop for step in steps for crop in batches.trained(step, positions).crops]
         windows = defaultdict(list)
         for region in (*self.imagery.regions(ALL_GROUND, "train"), *drawn):
             windows[region.image.name].append(region.window)
         trained = {name: np.array(found) for name, found in windows.items()}
         return self.imagery.leaks([ALL_GROUND]) + [
-            f"the {split} window at row {place.window.row}, column {place.window.column} of {name}"
+            f"the {split} window at row {crop.window.row}, column {crop.window.column} of {name}"
             for split, count in HELD_OUT.items()
             for index in range(count)
-            for place in self.sampler.held_out(split, [index]).places
-            if (name := place.image.name) in trained and overlaps(place.window, trained[name])
+            for crop in batches.held_out(split, [index]).crops
+            if (name := crop.image.name) in trained and overlaps(crop.window, trained[name])
         ]
 
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
@@ -123,10 +106,10 @@ class InfillTask(CellTask):
         return self.references("val", evaluator)
 
     def references(self, split: str, evaluator: Evaluator) -> dict[str, Scores]:
-        sampler, indices = self.sampler, evaluator.samples(split, HELD_OUT[split])
-        masks = sampler.patch_size, sampler.bands, sampler.hide, sampler.share
+        batches, indices = self.batches(self.stages[0]), evaluator.samples(split, HELD_OUT[split])
+        masks = batches.patch_size, batches.bands, batches.hide, batches.fraction
         if (key := fingerprint([self.data_fingerprint(), masks, split, indices])) not in REFERENCES:
-            REFERENCES[key] = reference_scores(sampler, split, indices)
+            REFERENCES[key] = reference_scores(batches, split, indices)
         return REFERENCES[key]
 
     def draw(self, module: StageModule, evaluator: Evaluator, folder: Path) -> None:

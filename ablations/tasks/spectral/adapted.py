@@ -52,10 +52,8 @@ class AdaptedImagery(Imagery):
         if self.response is None:
             return self.source.read(region, window, self.bands[bands])
         pixels = self.source.read(region, window, self.bands)
-        valid = np.isfinite(pixels)
-        total, weight = (
-            np.tensordot(self.response[bands], values, 1) for values in (np.where(valid, pixels, 0), valid)
-        )
+        valid, response = np.isfinite(pixels), self.response[bands]
+        total, weight = (np.tensordot(response, values, 1) for values in (np.where(valid, pixels, 0), valid))
         # A band is no-data where most of its response falls on no-data.
         return total / np.where(weight > 0.5, weight, np.nan)
 

@@ -1,4 +1,4 @@
-"""Two rules that a model should be read against, on the same split."""
+"""Two simple methods that a model should be read against, on the same split."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.spatial import KDTree
+from torch.optim import LBFGS
 
-from ablations.data.imagery import UNLABELLED, Classes, Imagery, Region, evenly
+from ablations.data.imagery import UNLABELLED, Imagery, Region, evenly
 from ablations.data.raster import Window
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores
 
@@ -20,19 +21,18 @@ Rule = Callable[[np.ndarray, np.ndarray], np.ndarray]  # spectra [n,C], position
 
 def baselines(imagery: Imagery, split: str, samples: list[int]) -> dict[str, dict[str, float]]:
     """Scores on those tiles of the split. The regression is fitted to the band set that it is scored on."""
-    classes = imagery.classes
-    assert classes is not None
+    assert imagery.classes is not None
     training = imagery.tiles("finetune", "train")
     tiles = training.sample(min(TRAINING_TILES, 20 * POSITIONS // imagery.window**2))
     kept_spectra, kept_positions = [], []
     for index, tile in enumerate(tiles):
-        spectra, positions, labels = labelled_pixels(imagery, classes, *tile)
+        spectra, positions, labels = labelled_pixels(imagery, *tile)
         order = np.random.default_rng(index).permutation(len(labels))
         few, many = order[: 5 * SPECTRA // len(tiles) + 1], order[: POSITIONS // len(tiles) + 1]
         kept_spectra.append((spectra[few], labels[few]))
         kept_positions.append((positions[many], labels[many]))
     spectra, labels = (np.concatenate(part) for part in zip(*kept_spectra, strict=True))
-    fitted, sets, count = evenly(len(labels), SPECTRA), imagery.band_sets, len(classes.names)
+    fitted, sets, count = evenly(len(labels), SPECTRA), imagery.band_sets, len(imagery.classes.names)
     rules = {
         ("logistic regression", name): logistic_regression(spectra[fitted], labels[fitted], sets[name], count)
         for name in ("id", "all")
@@ -43,7 +43,7 @@ def baselines(imagery: Imagery, split: str, samples: list[int]) -> dict[str, dic
 
     confusions = {key: np.zeros((count, count), dtype=np.int64) for key in rules}
     for index in samples:
-        spectra, positions, labels = labelled_pixels(imagery, classes, *tested[index])
+        spectra, positions, labels = labelled_pixels(imagery, *tested[index])
         for key, rule in rules.items():
             confusions[key] += confusion_matrix(labels, rule(spectra, positions), count)
     scores: dict[str, dict[str, float]] = {}
@@ -53,12 +53,11 @@ def baselines(imagery: Imagery, split: str, samples: list[int]) -> dict[str, dic
     return scores
 
 
-def labelled_pixels(
-    imagery: Imagery, classes: Classes, region: Region, window: Window
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    assert region.labels is not None
+def labelled_pixels(imagery: Imagery, region: Region, window: Window) -> tuple[np.ndarray, ...]:
+    """Their spectra [n,C], positions [n,2] and classes [n]."""
+    assert imagery.classes is not None and region.labels is not None
     pixels = imagery.read_stored(region, window, imagery.bands)
-    labels = classes.indices(region.labels.read(window))
+    labels = imagery.classes.indices(region.labels.read(window))
     usable = (labels != UNLABELLED) & np.isfinite(pixels).any(0)
     mean, std = imagery.normalisation(["finetune"])
     spectra = np.nan_to_num((pixels[:, usable].T - mean) / std)
@@ -70,15 +69,12 @@ def logistic_regression(spectra: np.ndarray, labels: np.ndarray, bands: np.ndarr
     inputs, targets = torch.from_numpy(spectra[:, bands]), torch.from_numpy(labels)
     weight = torch.zeros(classes, len(bands), requires_grad=True)
     bias = torch.zeros(classes, requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [weight, bias], max_iter=300, history_size=10, line_search_fn="strong_wolfe"
-    )
+    optimizer = LBFGS([weight, bias], max_iter=300, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> torch.Tensor:
         optimizer.zero_grad()
-        loss = F.cross_entropy(F.linear(inputs, weight, bias), targets) + weight.square().sum() / (
-            2 * len(targets)
-        )
+        loss = F.cross_entropy(F.linear(inputs, weight, bias), targets)
+        loss = loss + weight.square().sum() / (2 * len(targets))
         loss.backward()
         return loss
 

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from ablations.data.files.rasters import CACHED_VALUES
 from ablations.data.imagery import UNLABELLED, Classes, Imagery, Region, Statistics, Tiling
 from ablations.data.raster import NO_CODE, Window
-from ablations.training.batches import Batch, Batches, stream
+from ablations.task import Batch, Batches, stream
 
 MIN_BANDS = 3  # two stay visible in pretraining, and one is masked
 
@@ -24,10 +24,6 @@ class Sample(NamedTuple):
     turns: int = 0
     flipped: int = 0
 
-    def oriented(self, values: np.ndarray) -> np.ndarray:
-        values = values[..., ::-1] if self.flipped else values
-        return np.rot90(values, self.turns, (-2, -1)) if self.turns else values
-
 
 class SpectralBatches(Batches):
     """A batch has `image` [B,C,H,W] and `wavelengths_nm` [C]. Fine-tuning adds `labels` [B,H,W], or
@@ -36,29 +32,16 @@ class SpectralBatches(Batches):
 
     shared = ("wavelengths_nm",)
 
-    def __init__(
-        self,
-        imagery: Imagery,
-        stage: str,
-        settings: DictConfig,
-        seed: int,
-        patch_size: int,
-        scaling: str,
-        statistics: Statistics | None = None,
-    ) -> None:
-        self.tiles = imagery.tiles(stage, "train")
-        super().__init__(seed, stage, settings.batch_size, len(self.tiles))
-        self.imagery, self.scaling, self.size = imagery, scaling, imagery.sample_side(stage)
-        self.statistics = statistics or imagery.normalisation([stage])
-        self.patches = (imagery.window // patch_size) ** 2
-        self.band_sets = imagery.band_sets
+    def __init__(self, imagery: Imagery, stage: str, config: DictConfig, statistics: Statistics) -> None:
+        settings, self.tiles = config[stage], imagery.tiles(stage, "train")
+        super().__init__(config.seed, stage, settings.batch_size, len(self.tiles))
+        self.imagery, self.statistics, self.scaling = imagery, statistics, config.model.input_scaling
+        self.size, self.patches = imagery.sample_side(stage), (imagery.window // config.model.patch_size) ** 2
         self.random_crops, self.flips, self.mosaic = settings.random_crops, settings.flips, settings.mosaic
-        self.mask_ratios = (settings.hidden_bands, settings.hidden_patches) if stage == "pretrain" else None
-        self.trained_bands = self.band_sets.get("id", self.band_sets["all"])
-        trained = len(self.trained_bands)
-        self.band_counts = [
-            min(trained, max(MIN_BANDS, int(fraction * trained))) for fraction in settings.band_share
-        ]
+        self.mask_ratios = (settings.hidden_bands, settings.hidden_patches) if stage == "pretrain" else ()
+        self.trained_bands = imagery.band_sets.get("id", imagery.band_sets["all"])
+        count = len(self.trained_bands)
+        self.band_counts = [min(count, max(MIN_BANDS, int(part * count))) for part in settings.band_share]
 
     def training(self, step: int, positions: range) -> Batch:
         random = self.stream("bands", step)
@@ -79,10 +62,7 @@ class SpectralBatches(Batches):
         crops = [self.tiles[index] for index in (self.sample_index(step, position), *others)]
         if self.random_crops or self.mosaic:
             shifts = random.random((len(crops), 2)).tolist()
-            crops = [
-                (region, crop(around(tile, side // 2, region.window), side, *shift))
-                for (region, tile), shift in zip(crops, shifts, strict=True)
-            ]
+            crops = [crop_near(*tile, side, *shift) for tile, shift in zip(crops, shifts, strict=True)]
         crops = [(self.imagery.on_some_date(region, random), window) for region, window in crops]
         return Sample(crops, side, *divmod(int(random.integers(8)) if self.flips else 0, 2))
 
@@ -91,13 +71,14 @@ class SpectralBatches(Batches):
     ) -> None:
         """Fill `out` [...,H,W] with the crops. One at a region's edge is padded."""
         if sample.crops[0][1][2:] == out.shape[-2:]:
-            whole = read(*sample.crops[0])
+            laid = read(*sample.crops[0])
         else:
-            whole = np.full_like(out, padding)
+            laid = np.full_like(out, padding)
             for index, (region, window) in enumerate(sample.crops):
                 row, column = (sample.side * i for i in divmod(index, self.size // sample.side))
-                whole[..., *Window(row, column, *window[2:]).slices] = read(region, window)
-        out[...] = sample.oriented(whole)
+                laid[..., *Window(row, column, *window[2:]).slices] = read(region, window)
+        laid = laid[..., ::-1] if sample.flipped else laid
+        out[...] = np.rot90(laid, sample.turns, (-2, -1)) if sample.turns else laid
 
     def pixels(self, samples: list[Sample], bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The normalised values and where they are valid, both [B,C,H,W]."""
@@ -121,22 +102,18 @@ class SpectralBatches(Batches):
                 values.clip(0, 1, out=values)
         return image, valid
 
-    def codes(self, samples: list[Sample]) -> np.ndarray:
-        """[B,H,W]."""
-        codes = np.empty((len(samples), self.size, self.size), np.int64)
-        for sample, out in zip(samples, codes, strict=True):
-            self.lay_out(sample, read_codes, out, NO_CODE)
-        return codes
-
     def assemble(self, samples: list[Sample], bands: np.ndarray, mask_streams: list[tuple]) -> Batch:
         image, valid = self.pixels(samples, bands)
         batch = {"image": image, "wavelengths_nm": self.imagery.wavelengths_nm[bands].astype(np.float32)}
-        if self.mask_ratios is not None:
-            masks = [self.visible(stream(*path), len(bands)) for path in mask_streams]
-            visible_bands, visible_patches = (np.stack(part) for part in zip(*masks, strict=True))
-            batch |= {"valid": valid, "visible_bands": visible_bands, "visible_patches": visible_patches}
+        if self.mask_ratios:
+            batch["valid"], streams = valid, [stream(*path) for path in mask_streams]
+            counts = {"visible_bands": len(bands), "visible_patches": self.patches}
+            for (name, count), kept in zip(counts.items(), self.visible_counts(len(bands)), strict=True):
+                batch[name] = np.sort([random.permutation(count)[:kept] for random in streams])
         elif classes := self.imagery.classes:
-            codes = self.codes(samples)
+            codes = np.empty((len(samples), self.size, self.size), np.int64)
+            for sample, out in zip(samples, codes, strict=True):
+                self.lay_out(sample, read_codes, out, NO_CODE)
             if classes.multi_label:
                 batch["present"] = present(classes, codes)
             else:
@@ -144,17 +121,10 @@ class SpectralBatches(Batches):
         return {name: torch.from_numpy(np.ascontiguousarray(values)) for name, values in batch.items()}
 
     def visible_counts(self, bands: int) -> tuple[int, int]:
-        assert self.mask_ratios is not None
+        counts = zip((bands, self.patches), self.mask_ratios, strict=True)
         # Rounded down, but not so that 10 * (1 - 0.9) becomes 0.
-        kept = [
-            int(round(n * (1 - fraction), 6))
-            for n, fraction in zip((bands, self.patches), self.mask_ratios, strict=True)
-        ]
+        kept = [int(round(count * (1 - masked), 6)) for count, masked in counts]
         return min(bands, max(2, kept[0])), max(1, kept[1])
-
-    def visible(self, random: np.random.Generator, bands: int) -> list[np.ndarray]:
-        counts = zip((bands, self.patches), self.visible_counts(bands), strict=True)
-        return [np.sort(random.permutation(count)[:kept]) for count, kept in counts]
 
 
 def read_codes(region: Region, window: Window) -> np.ndarray:
@@ -167,18 +137,23 @@ def present(classes: Classes, codes: np.ndarray) -> np.ndarray:
     return np.stack([np.isin(every, mask) for mask in classes.indices(codes)]).astype(np.float32)
 
 
-def around(tile: Window, margin: int, bounds: Window) -> Window:
-    """Crops stay near their tile, since the rest of a large region may be empty or unlabelled."""
-    top, left = max(tile.row - margin, bounds.row), max(tile.column - margin, bounds.column)
-    bottom = min(tile.row + tile.height + margin, bounds.row + bounds.height)
-    right = min(tile.column + tile.width + margin, bounds.column + bounds.width)
-    return Window(top, left, bottom - top, right - left)
+def crop_near(region: Region, tile: Window, side: int, down: float, across: float) -> tuple[Region, Window]:
+    """A square within half a side of the tile, at the given fractions of the room that it has there.
+
+    Crops stay near their tile, since the rest of a large region may be empty or unlabelled.
+    """
+
+    def along(axis: int, fraction: float) -> tuple[int, int]:
+        first = max(tile[axis] - side // 2, region.window[axis])
+        end = min(tile[axis] + tile[axis + 2] + side // 2, region.window[axis] + region.window[axis + 2])
+        length = min(side, end - first)
+        return first + int(fraction * (end - first - length + 1)), length
+
+    (row, height), (column, width) = along(0, down), along(1, across)
+    return region, Window(row, column, height, width)
 
 
-def crop(area: Window, side: int, down: float, across: float) -> Window:
-    """A square inside the area, at the given fractions of the room that it leaves."""
-    row, column, height, width = area
-    tall, wide = min(side, height), min(side, width)
-    return Window(
-        row + int(down * (height - tall + 1)), column + int(across * (width - wide + 1)), tall, wide
-    )
+def within(outer: Window, inner: Window) -> tuple[slice, slice]:
+    """The part of `inner` that lies in `outer`, as slices of an array that holds `outer`."""
+    top, left = inner.row - outer.row, inner.column - outer.column
+    return slice(max(top, 0), max(top + inner.height, 0)), slice(max(left, 0), max(left + inner.width, 0))

@@ -11,23 +11,19 @@ from omegaconf import DictConfig
 from ablations.config.keys import with_values
 from ablations.config.schema import Values
 from ablations.data.fixed_masks import MaskedScene
-from ablations.data.imagery import TRANSFER, Classes, Imagery, Statistics, Tiling
+from ablations.data.imagery import TRANSFER, Classes, Imagery, Tiling
 from ablations.data.scene import Scene
 from ablations.data.sensors import load_sensor
-from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.store.result import Result
-from ablations.task import Evaluation
+from ablations.task import Evaluation, Evaluator, Hardware, InputError, StageModule
 from ablations.tasks.spectral.adapted import AdaptedImagery
-from ablations.tasks.spectral.bands import build_imagery
-from ablations.tasks.spectral.class_map import predict_scene
-from ablations.tasks.spectral.inputs import Inputs, read_inputs
-from ablations.training.evaluation import Evaluator
-from ablations.training.hardware import Hardware
-from ablations.training.module import StageModule
+from ablations.tasks.spectral.class_map import map_scene
+from ablations.tasks.spectral.modules import Segmentation
+from ablations.tasks.spectral.stored_encoder import Inputs, read_inputs
 
-SUSPICIOUS_DEVIATIONS = 3  # between the means of the run's data and of other data
-SUSPICIOUS_RATIO = 10  # between their deviations
+SUSPICIOUS_STDS = 3  # between the means of the run's data and of other data
+SUSPICIOUS_RATIO = 10  # between their standard deviations
 
 
 class SpectralEvaluation(Evaluation):
@@ -39,45 +35,35 @@ class SpectralEvaluation(Evaluation):
         if inputs is None:
             raise InputError(f"{result.folder}/encoder/config.json records no inputs. Restore the run's own.")
         stage = "finetune" if inputs.classes else "pretrain"
-        source = build_imagery(config.data)
-        if not isinstance(source, Imagery):
-            raise InputError("A spectral run cannot be scored on video. Use data=scene or data=chips.")
+        source = kind.build_imagery(config)
         self.changes = {}
         self.data_fingerprint = fingerprint(source.identity(stage if source.classes else "pretrain"))
         self.has_truth = not inputs.classes or source.classes is not None
         if self.data_fingerprint == result.fingerprints.data and self.has_truth:
             if options["normalise_by"] == "data":
-                raise InputError(
-                    "normalise_by=data applies only to other data, and this is the run's own. Leave it out."
-                )
+                raise InputError("normalise_by=data applies only to other data, and this is the run's own.")
             adapted = AdaptedImagery(source, stage, "test", inputs.classes, inputs.statistics)
         else:
             if config.data.get("gap"):  # nothing is split, so no pixel need be left out
                 config = with_values(config, {"data.gap": 0})
-                source = build_imagery(config.data)
+                source = kind.build_imagery(config)
             config = with_values(config, {"evaluation.test_samples": None})
-            adapted = other_data(
-                source, inputs, stage if self.has_truth else "pretrain", options["normalise_by"]
-            )
+            adapted = other_data(source, inputs, options["normalise_by"])
             name = Path(config.data.get("image") or config.data.get("root") or "other").stem
             self.changes[name] = [self.data_fingerprint, options["normalise_by"]]
         if options["sensor"] is not None:
             sensor = load_sensor(options["sensor"])
             adapted.simulate(sensor)
-            self.changes[f"as_{Path(sensor.name).stem}"] = [
-                sensor.centres_nm.tolist(),
-                sensor.fwhm_nm.tolist(),
-            ]
+            bands = [sensor.centres_nm.tolist(), sensor.fwhm_nm.tolist()]
+            self.changes[f"as_{Path(sensor.name).stem}"] = bands
         if limits := options["wavelength_range_nm"]:
             adapted.keep_range(*limits)
             self.changes[f"{limits[0]:g}_to_{limits[1]:g}nm"] = list(limits)
         if inputs.statistics_for(adapted) is None or options["sensor"] is not None:
             # The other sets are defined on the run's bands.
-            adapted.band_sets = {"all": np.arange(len(adapted.wavelengths_nm))}
-            first, last = adapted.wavelengths_nm[[0, -1]]
-            adapted.notices.append(
-                f"The model sees {len(adapted.wavelengths_nm)} bands, from {first:g} to {last:g} nm."
-            )
+            nm = adapted.wavelengths_nm
+            adapted.band_sets = {"all": np.arange(len(nm))}
+            adapted.notices.append(f"The model sees {len(nm)} bands, from {nm[0]:g} to {nm[-1]:g} nm.")
         self.scene = source.image if isinstance(source, Scene | MaskedScene) else None
         if not (self.has_truth or self.scene):
             raise InputError("The data has no labels to score. Add them, or map one image with data=scene.")
@@ -87,31 +73,31 @@ class SpectralEvaluation(Evaluation):
         """For a scene, also a class map."""
         super().draw(module, evaluator, folder)
         if self.scene and self.classes:
-            # Where several codes share a class, the first stands for it.
-            code_of = {index: code for code, index in reversed(self.classes.index_of_code.items())}
-            codes = np.array([code_of[index] for index in range(len(code_of))])
-            predict_scene(module, self.scene, codes, evaluator, folder / "class_map.tif")
+            assert isinstance(module, Segmentation)
+            map_scene(module, self.scene, self.classes, evaluator, folder / "class_map.tif")
 
 
-def other_data(source: Imagery, inputs: Inputs, stage: str, normalise_by: str) -> AdaptedImagery:
-    if not source.regions(stage, TRANSFER):
-        raise InputError(
-            "The test list of data.splits holds nothing to score. List some labelled chips in test.txt."
-        )
+def other_data(source: Imagery, inputs: Inputs, normalise_by: str) -> AdaptedImagery:
+    stage = "finetune" if inputs.classes and source.classes else "pretrain"
+    if not (regions := source.regions(stage, TRANSFER)):
+        raise InputError("test.txt of data.splits holds nothing to score. List some labelled chips in it.")
     notices = list(source.notices)
     classes = inputs.classes and shared_classes(inputs.classes, source.classes, notices)
-    own = source.measure(Tiling(source.regions(stage, TRANSFER), 64))
-    statistics = own if normalise_by == "data" else interpolated(inputs, source.wavelengths_nm)
-    distance = np.median(np.abs(own[0] - statistics[0]) / statistics[1])
-    ratio = np.median(own[1] / statistics[1])
-    if distance > SUSPICIOUS_DEVIATIONS or not 1 / SUSPICIOUS_RATIO < ratio < SUSPICIOUS_RATIO:
+    measured = source.measure(Tiling(regions, 64))
+    mean, std = measured if normalise_by == "data" else inputs.statistics
+    # The run's statistics are exact on its bands, even where two share a wavelength.
+    if normalise_by == "run" and inputs.statistics_for(source) is None:
+        ours, theirs = inputs.wavelengths_nm, source.wavelengths_nm
+        mean, std = (np.interp(theirs, ours, values).astype(np.float32) for values in (mean, std))
+    distance, ratio = np.median(np.abs(measured[0] - mean) / std), np.median(measured[1] / std)
+    if distance > SUSPICIOUS_STDS or not 1 / SUSPICIOUS_RATIO < ratio < SUSPICIOUS_RATIO:
         notices.append(
-            f"The values lie far from those that the run trained on ({own[0].mean():.4g} against "
-            f"{statistics[0].mean():.4g} on average). If their units differ, set normalise_by=data."
+            f"The values lie far from those that the run trained on ({measured[0].mean():.4g} against "
+            f"{mean.mean():.4g} on average). If their units differ, set normalise_by=data."
         )
-    if inputs.same_pixels(source) and stage == ("finetune" if inputs.classes else "pretrain"):
+    if inputs.same_pixels(source) and (source.classes or not inputs.classes):
         notices.append("The run trained on these images, so the scores include its training pixels.")
-    adapted = AdaptedImagery(source, stage, TRANSFER, classes, statistics)
+    adapted = AdaptedImagery(source, stage, TRANSFER, classes, (mean, std))
     adapted.notices += notices
     return adapted
 
@@ -119,9 +105,7 @@ def other_data(source: Imagery, inputs: Inputs, stage: str, normalise_by: str) -
 def shared_classes(trained: Classes, given: Classes | None, notices: list[str]) -> Classes:
     """A code means in other data what it meant in training."""
     if trained.multi_label != bool(given and given.multi_label):
-        raise InputError(
-            "Only one of the run and the data is multi-label. Score the run on data of its own kind."
-        )
+        raise InputError("Only one of the run and the data is multi-label. Use data of the run's kind.")
     if given is None:
         return trained
     ours, theirs = trained.index_of_code, given.index_of_code
@@ -137,12 +121,3 @@ def shared_classes(trained: Classes, given: Classes | None, notices: list[str]) 
 
 def few(codes: Collection[int]) -> str:
     return ", ".join(map(str, sorted(codes)[:20])) + (" and more" if len(codes) > 20 else "")
-
-
-def interpolated(inputs: Inputs, wavelengths_nm: np.ndarray) -> Statistics:
-    if np.array_equal(wavelengths_nm, inputs.wavelengths_nm):
-        return inputs.statistics  # exact even where two bands share a wavelength
-    mean, deviation = (
-        np.interp(wavelengths_nm, inputs.wavelengths_nm, values) for values in inputs.statistics
-    )
-    return mean.astype(np.float32), deviation.astype(np.float32)

@@ -1,8 +1,9 @@
 """The Lightning modules of pretraining and fine-tuning."""
 
 from abc import abstractmethod
-from functools import cached_property, partial
-from typing import Any
+from functools import cache, partial
+from itertools import chain
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,18 +13,26 @@ from torch import Tensor, nn
 
 from ablations.data.imagery import UNLABELLED, Tiling
 from ablations.models.spectral.autoencoder import reconstruction_loss
-from ablations.models.spectral.upsampling import PieceNorm
+from ablations.models.spectral.encoder import SpectralEncoder
+from ablations.models.spectral.heads import SubBatchNorm
 from ablations.operators.recall import mass_recall, sparse_arms
 from ablations.store.confusion import Confusion
-from ablations.tasks.spectral.batches import SpectralBatches
+from ablations.task import Batch, Evaluator, StageModule
+from ablations.tasks.spectral.batches import SpectralBatches, within
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores, mean_average_precision
-from ablations.training.batches import Batch
-from ablations.training.evaluation import Evaluator
-from ablations.training.module import StageModule
 
 
 class SpectralModule(StageModule):
     batches: SpectralBatches
+
+    def __init__(self, network: nn.Module, batches: SpectralBatches) -> None:
+        super().__init__(network, batches)
+        # One object for each split, so that all validations keep their loader.
+        self.tiles = cache(partial(batches.imagery.tiles, batches.stage))
+
+    @property
+    def encoder(self) -> SpectralEncoder:
+        return cast(SpectralEncoder, self.network.encoder)
 
     def run(self, batch: Batch, network: nn.Module) -> Tensor:
         masks = [batch[name] for name in ("visible_bands", "visible_patches") if name in batch]
@@ -31,40 +40,25 @@ class SpectralModule(StageModule):
 
     def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
         """Validation sees only the training bands."""
-        names = ["id"] if split == "val" else list(self.batches.band_sets)
-        scores = {
-            f"{split}/{name}/{metric}": value
-            for name in names
-            for metric, value in self.score_bands(split, self.batches.band_sets[name], evaluator).items()
-        }
-        if arms := sparse_arms(self.network.get_submodule("encoder")):
-            tiles, run = self.tiles(split), partial(self.run, network=self.network)
-            make = partial(self.batches.evaluation, tiles, self.batches.band_sets[names[0]])
-            scores[f"{split}/{names[0]}/mass_recall"] = mass_recall(
-                arms, run, evaluator, split, len(tiles), make
-            )
+        tiles, band_sets, scores = self.tiles(split), self.batches.imagery.band_sets, {}
+        names = ["id"] if split == "val" else list(band_sets)
+        for name in names:
+            make = partial(self.batches.evaluation, tiles, band_sets[name])
+            found = self.summarise(evaluator.measure(split, len(tiles), make, self.measure), split, name)
+            for metric, value in found.items():
+                scores[f"{split}/{name}/{metric}"] = value
+        if arms := sparse_arms(self.encoder):
+            run = partial(self.run, network=self.network)
+            make = partial(self.batches.evaluation, tiles, band_sets[names[0]])
+            recall = mass_recall(arms, run, evaluator, split, len(tiles), make)
+            scores[f"{split}/{names[0]}/mass_recall"] = recall
         return scores
 
-    def tiles(self, split: str) -> Tiling:
-        return self.val_tiles if split == "val" else self.batches.imagery.tiles(self.batches.stage, split)
-
-    @cached_property
-    def val_tiles(self) -> Tiling:
-        """One object for all validations, so that they keep their loader."""
-        return self.batches.imagery.tiles(self.batches.stage, "val")
-
-    def score_bands(self, split: str, bands: np.ndarray, evaluator: Evaluator) -> dict[str, float]:
-        tiles = self.tiles(split)
-        tallies = evaluator.measure(
-            split, len(tiles), partial(self.batches.evaluation, tiles, bands), self.tally
-        )
-        return self.summarise(tallies, split)
+    @abstractmethod
+    def measure(self, batch: Batch) -> Any: ...
 
     @abstractmethod
-    def tally(self, batch: Batch) -> Any: ...
-
-    @abstractmethod
-    def summarise(self, tallies: list[Any], split: str) -> dict[str, float]: ...
+    def summarise(self, parts: list[Any], split: str, band_set: str) -> dict[str, float]: ...
 
 
 class Pretraining(SpectralModule):
@@ -75,20 +69,19 @@ class Pretraining(SpectralModule):
     def loss(self, batch: Batch) -> Tensor:
         return self.sample_losses(batch).mean()
 
-    def tally(self, batch: Batch) -> np.ndarray:
+    def measure(self, batch: Batch) -> np.ndarray:
         return self.sample_losses(batch).double().cpu().numpy()
 
-    def summarise(self, tallies: list[np.ndarray], split: str) -> dict[str, float]:
-        return {"loss": float(np.concatenate(tallies).mean())}
+    def summarise(self, parts: list[np.ndarray], split: str, band_set: str) -> dict[str, float]:
+        return {"loss": float(np.concatenate(parts).mean())}
 
 
 class Segmentation(SpectralModule):
     def __init__(self, network: nn.Module, batches: SpectralBatches) -> None:
         super().__init__(network, batches)
-        self.confusion: Confusion | None = None  # of the first band set in the latest test
-        self.seen: dict[PieceNorm, list[Tensor]] = {  # in each pass of the current step
-            module: [] for module in network.modules() if isinstance(module, PieceNorm)
-        }
+        self.confusions: dict[str, Confusion] = {}  # of the latest test, by band set
+        norms = [module for module in network.modules() if isinstance(module, SubBatchNorm)]
+        self.seen: dict[SubBatchNorm, list[Tensor]] = {norm: [] for norm in norms}  # in this step's passes
 
     def on_before_backward(self, loss: Tensor) -> None:
         for norm, seen in self.seen.items():
@@ -109,24 +102,31 @@ class Segmentation(SpectralModule):
         labelled = (batch["labels"] != UNLABELLED).sum((1, 2))
         return (losses.sum((1, 2)) / labelled.clamp(min=1)).mean()
 
-    def predict(self, batch: Batch) -> np.ndarray:
-        return self.run(batch, self.network).argmax(1).cpu().numpy()
+    def class_map(self, tiles: Tiling, evaluator: Evaluator) -> np.ndarray:
+        """The classes [H,W] of the tiles' one region, or UNLABELLED if not scored. All ranks call it."""
 
-    def tally(self, batch: Batch) -> tuple[float, np.ndarray]:
+        def predict(batch: Batch) -> np.ndarray:
+            return self.run(batch, self.network).argmax(1).cpu().numpy()
+
+        make = partial(self.batches.evaluation, tiles, self.batches.trained_bands)
+        maps = chain(*evaluator.measure("test", len(tiles), make, predict))
+        predicted = np.full((area := tiles.regions[0].window)[2:], UNLABELLED)
+        for index, classes in zip(evaluator.samples("test", len(tiles)), maps, strict=True):
+            window = tiles[index][1]
+            predicted[within(area, window)] = classes[: window.height, : window.width]
+        return predicted
+
+    def measure(self, batch: Batch) -> tuple[float, np.ndarray]:
         logits, labels = self.run(batch, self.network), batch["labels"]
         confusion = confusion_matrix(labels.cpu().numpy(), logits.argmax(1).cpu().numpy(), logits.shape[1])
         return self.pixel_losses(logits, labels).sum(dtype=torch.float64).item(), confusion
 
-    def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
-        self.confusion = None
-        return super().score(split, evaluator)
-
-    def summarise(self, tallies: list[tuple[float, np.ndarray]], split: str) -> dict[str, float]:
-        losses, confusions = zip(*tallies, strict=True)
+    def summarise(self, parts: list[tuple], split: str, band_set: str) -> dict[str, float]:
+        losses, confusions = zip(*parts, strict=True)
         confusion, classes = np.sum(confusions, axis=0), self.batches.imagery.classes
         names = classes.names if classes and split == "test" else ()
-        if names and self.confusion is None:
-            self.confusion = Confusion(list(names), confusion.tolist())
+        if names:
+            self.confusions[band_set] = Confusion(list(names), confusion.tolist())
         return {"loss": sum(losses) / max(int(confusion.sum()), 1), **map_scores(confusion, names)}
 
 
@@ -141,10 +141,10 @@ class Tagging(SpectralModule):
     def loss(self, batch: Batch) -> Tensor:
         return F.binary_cross_entropy_with_logits(self.run(batch, self.network), batch["present"])
 
-    def tally(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def measure(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.run(batch, self.network).cpu(), batch["present"].cpu()
 
-    def summarise(self, tallies: list[tuple[Tensor, Tensor]], split: str) -> dict[str, float]:
-        logits, present = (torch.cat(part) for part in zip(*tallies, strict=True))
+    def summarise(self, parts: list[tuple], split: str, band_set: str) -> dict[str, float]:
+        logits, present = (torch.cat(part) for part in zip(*parts, strict=True))
         loss = F.binary_cross_entropy_with_logits(logits.double(), present.double()).item()
         return {"loss": loss, "map": mean_average_precision(logits, present)}

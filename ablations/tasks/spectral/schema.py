@@ -26,7 +26,7 @@ from ablations.errors import InputError
 from ablations.operators.grid_schema import grid_schema
 from ablations.operators.settings import (
     ARM_EXEMPT,
-    ARM_RULES,
+    CELL_RULES,
     FUSION_KEYS,
     POSITION_RULES,
     WIDTHS,
@@ -51,7 +51,7 @@ SAMPLING = {
 }
 MASKING = {"hidden_bands": BELOW_ONE, "hidden_patches": BELOW_ONE}
 RULES = {
-    **ARM_RULES,
+    **CELL_RULES,
     "task.stages": Rule(lambda stages: stages == list(STAGES), "[pretrain,finetune]"),
     "init_from": PATH | NULL,
     "pretrain": SAMPLING | MASKING | {"steps": whole(0) | NULL},
@@ -63,15 +63,7 @@ RULES = {
         "dropout": SWITCH | NULL,
         "freeze_encoder": SWITCH,
     },
-    "model": {
-        **WIDTHS,
-        **CONVENTIONS,
-        "patch_size": COUNT,
-        "mlp_ratio": POSITIVE,
-        "layer_scale": POSITIVE | NULL,
-        "drop_path": BELOW_ONE,
-        "mlp_drop": BELOW_ONE | NULL,
-    },
+    **flatten({"model": CONVENTIONS | {"patch_size": COUNT, "mlp_drop": BELOW_ONE | NULL}}),
     "decoder": WIDTHS,
     "data": {
         **IMAGERY_RULES,
@@ -94,9 +86,7 @@ AS_NULL = {
 def settle(values: Values, overridden: Collection[str]) -> None:
     if values.get("init_from"):
         if "pretrain.steps" in overridden and values["pretrain"]["steps"] != 0:
-            raise InputError(
-                "init_from takes the place of pretraining. Leave out pretrain.steps, or init_from."
-            )
+            raise InputError("init_from replaces pretraining. Leave out pretrain.steps, or init_from.")
         values["pretrain"]["steps"] = 0
     settle_arm(values)
     for key, value in flatten(values).items():
@@ -104,18 +94,12 @@ def settle(values: Values, overridden: Collection[str]) -> None:
             assign(values, key, None)
     if (statistics := values["data"].get("statistics")) not in (None, "pretraining"):
         values["data"]["statistics"] = str(Path(statistics).expanduser().absolute())
-    resolve_head(values["finetune"])
-
-
-def resolve_head(finetune: Values) -> None:
-    pieces, batch_size = finetune.get("norm_pieces") or 1, finetune["batch_size"]
-    if pieces == 1 or finetune.get("head") != "conv":
+    finetune = values["finetune"]
+    count, batch_size = finetune.get("norm_pieces") or 1, finetune["batch_size"]
+    if count == 1 or finetune.get("head") != "conv":
         finetune["norm_pieces"] = None
-    elif batch_size % min(pieces, batch_size):
-        raise InputError(
-            f"finetune.norm_pieces={pieces} does not divide finetune.batch_size={batch_size}. "
-            "Change one of the two."
-        )
+    elif batch_size % min(count, batch_size):
+        raise InputError(f"finetune.norm_pieces={count} must divide finetune.batch_size={batch_size}.")
 
 
 def has_labels(values: Values) -> bool:
@@ -134,9 +118,7 @@ def unused(values: Values, interpolated: Collection[str]) -> dict[str, str]:
     if values["finetune"].get("head") != "conv":
         found["finetune.norm_pieces"] = "only finetune.head=conv has a BatchNorm"
     if values["data"].get("task") == "enmap_corine":
-        found |= dict.fromkeys(
-            ["finetune.head", "finetune.norm_pieces"], "enmap_corine has no class map to predict"
-        )
+        found["finetune.head"] = found["finetune.norm_pieces"] = "enmap_corine has no class map to predict"
     else:
         found["data.quadrants"] = "only enmap_corine has samples of another kind"
     if values["data"].get("train_labels"):
@@ -150,21 +132,19 @@ def cautions(values: Values) -> list[str]:
     flat = flatten(values)
     skipped = {"pretrain": flat.get("pretrain.steps") == 0, "finetune": not has_labels(values)}
     return [
-        f"{title} used mosaics of unrelated pieces, so an arm gained little from mixing patches. "
+        f"{title} used mosaics of unrelated crops, so an arm gained little from mixing patches. "
         f"{stage}.mosaic=null trains on whole windows."
         for stage, title in STAGES.items()
         if not skipped[stage] and 0 < (flat.get(f"{stage}.mosaic") or 0) < flat.get("data.window", 0)
     ]
 
 
-def other_data(own: Values, given: Values, named: Collection[str]) -> Values:
+def other_data(trained: Values, given: Values, named: Collection[str]) -> Values:
     """The settings of other data for `eval.py`, cut up as the run's was unless overrides say otherwise."""
-    cutting = CUTTING if given["_target_"] == own["_target_"] else ["window"]
-    inherited = own.keys() & given.keys() & {*cutting, "train_bands"}
-    stated = {
-        key: value for key, value in given.items() if value is not None or key not in FILES or key in named
-    }
-    return stated | {key: own[key] for key in inherited if key not in named}
+    cutting = CUTTING if given["_target_"] == trained["_target_"] else ["window"]
+    inherited = trained.keys() & given.keys() & {*cutting, "train_bands"}
+    stated = {key: given[key] for key in given if given[key] is not None or key not in FILES or key in named}
+    return stated | {key: trained[key] for key in inherited if key not in named}
 
 
 SCHEMA = grid_schema(

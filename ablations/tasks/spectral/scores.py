@@ -29,11 +29,8 @@ def map_scores(confusion: np.ndarray, names: Sequence[str] = ()) -> dict[str, fl
         "aa": float((hits[present] / truth[present]).sum() / classes),
         "kappa": float((agreement - by_chance) / (1 - by_chance)) if by_chance < 1 else 0.0,
     }
-    if names:
-        scores |= {
-            f"iou/{names[index]}": float(value) for index, value in zip(present.tolist(), iou, strict=True)
-        }
-    return scores
+    by_class = zip(present.tolist(), iou.tolist(), strict=True) if names else ()
+    return scores | {f"iou/{names[index]}": value for index, value in by_class}
 
 
 def mean_average_precision(logits: torch.Tensor, present: torch.Tensor) -> float:

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablations.models.attention.base import PatchGrid
+from ablations.models.spectral.cells import CellTransformer
+from ablations.models.spectral.positions import Places
 from ablations.operators.cell_task import CellModule
+from ablations.task import Batch, Batches, Evaluator, stream
 from ablations.tasks.synthetic.skills import UNSCORED, Skill
-from ablations.training.batches import Batch, Batches, stream
-from ablations.training.evaluation import Evaluator
 
 HELD_OUT = {"val": 128, "test": 512}  # grids, the same for every seed
 EPOCH = 1024  # grids; it only gives `epochs` a meaning
@@ -35,6 +36,7 @@ class SkillBatches(Batches):
 
 
 class SkillModule(CellModule):
+    network: CellTransformer
     batches: SkillBatches
 
     def __init__(self, network: nn.Module, batches: SkillBatches, patch_grid: PatchGrid) -> None:
@@ -42,7 +44,11 @@ class SkillModule(CellModule):
         self.patch_grid = patch_grid
 
     def run(self, batch: Batch, network: nn.Module) -> Tensor:
-        return network(batch["cells"], self.patch_grid).float()
+        """Grids have no wavelengths, so their bands lie evenly over the architecture's range."""
+        cells, (low, high) = batch["cells"], self.network.architecture.wavelength_range_nm
+        steps = torch.arange(cells.shape[1], device=cells.device) + 0.5
+        wavelengths_nm = low + (high - low) * steps / cells.shape[1]
+        return network(cells, Places.whole(wavelengths_nm, self.patch_grid, 1.0)).float()
 
     def loss(self, batch: Batch) -> Tensor:
         # Every grid has as many scored cells, so this is a mean over samples too.

@@ -7,14 +7,10 @@ from ablations.config.rules import COUNT, SWITCH, one_of, whole
 from ablations.config.schema import Values
 from ablations.errors import InputError
 from ablations.operators.grid_schema import grid_schema
-from ablations.operators.settings import (
-    ARM_EXEMPT,
-    CELL_RULES,
-    settle_arm,
-    unused_by_arm,
-)
+from ablations.operators.settings import ARM_EXEMPT, CELL_RULES, settle_arm, unused_by_arm
 
 SKILLS = "ablations.tasks.synthetic.skills"
+NEEDS_SKILL = "task=synthetic generates its grids. Set data=recall, shift or parity."
 MAX_FEATURES = 2**22  # in one grid
 RULES = {
     **CELL_RULES,
@@ -26,11 +22,9 @@ RULES = {
 def settle(values: Values, overridden: Collection[str]) -> None:
     data, model = values["data"], values["model"]
     if not {"bands", "patches"} <= data.keys():
-        raise InputError("task=synthetic draws its own grids. Set data=recall, shift or parity.")
+        raise InputError(NEEDS_SKILL)
     if data["bands"] * data["patches"] * (2 * data["bands"] + data.get("symbols", 0)) > MAX_FEATURES:
-        raise InputError(
-            f"A grid would hold over {MAX_FEATURES:,} numbers. Lower data.bands, patches or symbols."
-        )
+        raise InputError(f"A grid exceeds {MAX_FEATURES:,} numbers. Lower data.bands, patches or symbols.")
     if model["bare"] == "auto":
         model["bare"] = data["_target_"] == f"{SKILLS}.Parity"
     if model["bare"]:

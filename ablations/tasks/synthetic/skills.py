@@ -22,10 +22,6 @@ class Skill(ABC):
     @abstractmethod
     def draw(self, random: np.random.Generator, count: int) -> Grids: ...
 
-    @property
-    def features(self) -> int:
-        return self.draw(np.random.default_rng(0), 1)[0].shape[-1]
-
 
 @dataclass(frozen=True, kw_only=True)
 class SymbolSkill(Skill):

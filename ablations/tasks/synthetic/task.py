@@ -7,18 +7,15 @@ from omegaconf import DictConfig
 
 from ablations.config.constructors import building, construct
 from ablations.config.keys import plain
-from ablations.errors import InputError
 from ablations.models.attention.base import PatchGrid
-from ablations.models.spectral.cells import CellClassifier
+from ablations.models.spectral.cells import CellTransformer
 from ablations.models.spectral.transformer import Architecture
 from ablations.operators.cell_task import CellTask
 from ablations.store.result import Scores
-from ablations.task import build_data
+from ablations.task import Evaluator, Hardware, InputError, build_data, stream
 from ablations.tasks.synthetic.module import HELD_OUT, SkillBatches, SkillModule
-from ablations.tasks.synthetic.schema import SCHEMA
+from ablations.tasks.synthetic.schema import NEEDS_SKILL, SCHEMA
 from ablations.tasks.synthetic.skills import Skill
-from ablations.training.evaluation import Evaluator
-from ablations.training.hardware import Hardware
 
 MAX_SEARCHED_CELLS = 10**7  # of training, in which the Leakage check looks for held-out grids
 
@@ -31,7 +28,7 @@ class SyntheticTask(CellTask):
         super().__init__(config, hardware)
         self.skill: Skill = build_data(config.data)
         if not isinstance(self.skill, Skill):
-            raise InputError("task=synthetic draws its own grids. Set data=recall, shift or parity.")
+            raise InputError(NEEDS_SKILL)
         self.bands = self.skill.bands
         self.try_settings(lambda: [self.network()])
         self.notice_padding(self.bands)
@@ -55,11 +52,10 @@ class SyntheticTask(CellTask):
     def bands_to_check(cls, config: DictConfig) -> int:
         return config.data.bands
 
-    def network(self) -> CellClassifier:
+    def network(self) -> CellTransformer:
+        features = self.skill.draw(stream("any"), 1)[0].shape[-1]
         with building("model", "attn"):
-            return CellClassifier(
-                *self.architecture_and_arm(self.config), self.skill.features, self.skill.classes
-            )
+            return CellTransformer(*self.architecture_and_arm(self.config), features, self.skill.classes)
 
     def model_identity(self, stage: str) -> dict[str, Any]:
         return {"task": self.config.task.name}
@@ -81,12 +77,9 @@ class SyntheticTask(CellTask):
             for split, count in HELD_OUT.items()
             for index, grid in enumerate(batches.evaluation(split, list(range(count)))["cells"].numpy())
         }
-        trained = (
-            batches.training(step, range(batches.batch_size))["cells"].numpy() for step in range(steps)
-        )
-        return sorted(
-            {held_out[key] for cells in trained for grid in cells if (key := grid.tobytes()) in held_out}
-        )
+        trained = (batches.training(step, range(batches.batch_size))["cells"] for step in range(steps))
+        grids = (grid.tobytes() for cells in trained for grid in cells.numpy())
+        return sorted({held_out[grid] for grid in grids if grid in held_out})
 
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
         classes = self.skill.classes

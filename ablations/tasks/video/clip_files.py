@@ -1,10 +1,10 @@
 """The mp4 files under a folder, their splits, and the actions and poses that lie beside them."""
 
 import hashlib
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,7 @@ SPLIT_FOLDERS = {"train": "train", "training": "train", "val": "val", "validatio
 SAMPLED_BYTES = 2**16  # from the start, the middle and the end of a video, for its digest
 
 
-@dataclass(frozen=True)
-class Clip:
+class Clip(NamedTuple):
     name: str  # its path under the root, without the extension
     video: Video
     sidecar: Path | None
@@ -51,7 +50,7 @@ def find_clips(root: Path) -> tuple[list[Clip], str | None]:
     for name in names:
         video, sidecar = open_video(files[name, ".mp4"]), files[name, kind] if kind else None
         pixels = sampled_digest(video.path) + video.corrections
-        clips.append(Clip(name, video, sidecar, pixels, whole_digest(sidecar) if sidecar else None))
+        clips.append(Clip(name, video, sidecar, pixels, full_digest(sidecar) if sidecar else None))
     return clips, kind
 
 
@@ -65,7 +64,7 @@ def sampled_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def whole_digest(path: Path) -> str:
+def full_digest(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -95,7 +94,7 @@ def by_folders(clips: list[Clip]) -> dict[str, str]:
 def by_lists(clips: list[Clip], folder: Path) -> dict[str, str]:
     if not folder.is_dir():
         raise InputError(
-            f"{folder} is not a folder. Set data.splits to one with train.txt, val.txt and test.txt."
+            f"{folder} is not a folder. Set data.splits to one with train.txt, val.txt, test.txt."
         )
     known = {clip.name for clip in clips}
 
@@ -122,10 +121,8 @@ class Controls:
         self.stamps = {clip.sidecar: Stamp.of(clip.sidecar) for clip in clips if clip.sidecar}
         posed = {}
         for clip in clips:
-            if kind == REAL_ESTATE and clip.sidecar:
-                read_real_estate(clip.sidecar, clip.video.frames)
-            if kind == MINECRAFT and clip.sidecar:
-                play = read_minecraft(clip.sidecar, clip.video.frames)
+            play = self.load(clip)
+            if kind == MINECRAFT:
                 posed[play.poses is not None] = clip.sidecar
                 self.categories = list(map(np.union1d, self.categories, play.actions.T))
                 if max(map(len, self.categories)) > self.MAX_CATEGORIES:
@@ -134,27 +131,27 @@ class Controls:
                         "values. Save actions as categories."
                     )
         if len(posed) > 1:
-            raise InputError(
-                f"{posed[True]} has poses but {posed[False]} has none. Give them to all, or to none."
-            )
+            raise InputError(f"{posed[True]} has poses but {posed[False]} has none. Make all clips alike.")
         self.width = self.read(clips[0], range(1)).shape[1]
 
+    def load(self, clip: Clip) -> Any:
+        if clip.sidecar:
+            with unchanged(self.stamps.get(clip.sidecar)):
+                read = read_minecraft if self.kind == MINECRAFT else read_real_estate
+                return read(clip.sidecar, clip.video.frames)
+
     def read(self, clip: Clip, frames: range) -> np.ndarray:
-        """[F,C]. Positions count from the first of these frames, since each clip has an origin of its own."""
+        """[F,C]. Positions count from the first of these frames, since each clip has a different origin."""
         if clip.sidecar is None:
             return np.empty((len(frames), 0))
         if self.kind == REAL_ESTATE:
-            with unchanged(self.stamps.get(clip.sidecar)):
-                cameras = read_real_estate(clip.sidecar, clip.video.frames)
+            cameras = self.load(clip)
             rotations, shifts = np.split(cameras.world_to_camera[frames], [3], axis=2)
             turns = rotations @ rotations[0].T
             relative = np.concatenate([turns, shifts - turns @ shifts[0]], axis=2)
             return np.hstack([relative.reshape(-1, 12), cameras.intrinsics[frames]])
-        with unchanged(self.stamps.get(clip.sidecar)):
-            play = read_minecraft(clip.sidecar, clip.video.frames)
-        parts = [
-            play.actions[frames, column, None] == values for column, values in enumerate(self.categories)
-        ]
+        play = self.load(clip)
+        parts = [play.actions[frames, index, None] == values for index, values in enumerate(self.categories)]
         if play.poses is not None:
             positions, directions = np.split(play.poses[frames], [3], axis=1)
             phases = 2 * np.pi * (positions - positions[0])[..., None] / self.WAVELENGTHS

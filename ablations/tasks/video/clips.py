@@ -1,8 +1,6 @@
 """A user's folder of mp4 files, split by clip."""
 
-import copy
 import hashlib
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +9,23 @@ import numpy as np
 from ablations.data.imagery import SPLITS
 from ablations.errors import InputError
 from ablations.tasks.video.clip_files import MINECRAFT, Clip, Controls, find_clips, split_clips
-from ablations.tasks.video.footage import Episode, Footage, held_out_length
+from ablations.tasks.video.episodes import Episode, VideoDataset
 
 MINECRAFT_SKIP = 100  # as in WorldMem
 
 
-class Clips(Footage):
+class Clips(VideoDataset):
     def __init__(
         self,
-        *,
         root: str,
         splits: str | None,
         split_seed: int,
-        frames: int,
-        context: int,
+        skip: int | None,
         height: int,
         width: int,
-        skip: int | None,
-        test_frames: int | None = None,
-        test_context: int | None = None,
+        **lengths: Any,
     ) -> None:
-        super().__init__(frames, context, height, width)
-        held_out = held_out_length(frames, context, test_frames, test_context)
+        super().__init__((height, width), **lengths)
         if not root:
             raise InputError("data.root is empty. Set it to a folder of clips.")
         found, kind = find_clips(Path(root))
@@ -41,25 +34,22 @@ class Clips(Footage):
         assigned = split_clips(found, Path(splits) if splits else None, split_seed)
         if not all(assigned.values()):
             raise InputError(f"{root} has too few clips for training, validation and testing. Add more.")
-        self.clips = {
-            split: self.long_enough(split, assigned[split], test_frames if split != "train" else None)
-            for split in SPLITS
-        }
+        self.clips = {split: self.long_enough(split, assigned[split]) for split in SPLITS}
         self.reader = Controls([clip for split in SPLITS for clip in self.clips[split]], kind)
         self.controls = self.reader.width
         if unlisted := len(found) - sum(map(len, assigned.values())):
             self.notices.append(f"{unlisted:,} of {len(found):,} clips are in no list, and are left out.")
         counts = ", ".join(f"{self.count(split):,} {split}" for split in SPLITS)
         self.notices.append(f"Clips: {counts}" + (f", with their {kind} files." if kind else "."))
-        if test_frames is not None:
-            self.short, notices = copy.copy(self), self.notices  # on the same clips, so that scores compare
-            super().__init__(*held_out, height, width)
-            self.notices = notices
+        contents = [[(clip.pixels_digest, clip.sidecar_digest) for clip in self.clips[s]] for s in SPLITS]
+        self.digest = hashlib.sha256(str(contents).encode()).hexdigest()
+        self.lengthen()  # on the same clips, so that scores compare
 
-    def long_enough(self, split: str, clips: list[Clip], test_frames: int | None) -> list[Clip]:
-        key, frames = ("data.test_frames", test_frames) if test_frames else ("data.frames", self.frames)
+    def long_enough(self, split: str, clips: list[Clip]) -> list[Clip]:
+        prefix = "data.test_" if split != "train" and "data.test_" in self.lengths else "data."
+        frames = self.lengths[prefix][0]
         needed = self.skip + frames
-        wanted = f"data.skip={self.skip} and {key}={frames} need {needed} frames"
+        wanted = f"data.skip={self.skip} and {prefix}frames={frames} need {needed} frames"
         short = [clip.video for clip in clips if clip.video.frames < needed]
         if len(short) == len(clips):
             longest = max(short, key=lambda video: video.frames)
@@ -87,11 +77,8 @@ class Clips(Footage):
 
     def episode(self, clip: Clip, start: int) -> Episode:
         frames = range(start, start + self.frames)
-        return Episode(
-            clip.video.read(frames, self.height, self.width),
-            self.reader.read(clip, frames).astype(np.float32),
-            np.zeros((self.frames, 2), np.int64),
-        )
+        pixels, controls = clip.video.read(frames, self.height, self.width), self.reader.read(clip, frames)
+        return Episode(pixels, controls.astype(np.float32), np.zeros((self.frames, 2), np.int64))
 
     def leaks(self) -> list[str]:
         trained = {clip.pixels_digest: clip.video.path for clip in self.clips["train"]}
@@ -101,13 +88,6 @@ class Clips(Footage):
             for clip in self.clips[split]
             if clip.pixels_digest in trained
         ]
-
-    @cached_property
-    def digest(self) -> str:
-        contents = [
-            [(clip.pixels_digest, clip.sidecar_digest) for clip in self.clips[split]] for split in SPLITS
-        ]
-        return hashlib.sha256(str(contents).encode()).hexdigest()
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"clips": self.digest, "skip": self.skip}

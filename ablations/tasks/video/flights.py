@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,8 @@ from ablations.data.imagery import SPLITS
 from ablations.data.indian_pines import load_rasters
 from ablations.data.preview import COLOUR_INFRARED_NM
 from ablations.data.raster import Window
-from ablations.errors import InputError
-from ablations.tasks.video.footage import Episode, Footage, held_out_length
-from ablations.tasks.video.visits import find_visits
-from ablations.training.batches import stream
+from ablations.task import InputError, stream
+from ablations.tasks.video.episodes import Episode, VideoDataset
 
 REGIONS = {"train": Window(68, 0, 77, 145), "val": Window(0, 81, 64, 64), "test": Window(0, 0, 64, 77)}
 FLIGHTS = {"train": 512, "val": 32, "test": 128}
@@ -25,7 +22,7 @@ ATTEMPTS = 20  # for each flight, on average
 Position = list[int]  # row and column, from 0 to `room`, in steps of the camera
 
 
-class Flights(Footage):
+class Flights(VideoDataset):
     """The camera sees `size` x `size` pixels, and moves by multiples of `stride` pixels."""
 
     controls = 2  # the move that led to the frame
@@ -33,46 +30,36 @@ class Flights(Footage):
 
     def __init__(
         self,
-        *,
-        frames: int,
-        context: int,
         size: int,
         stride: int,
         absence: int,
         positions: str = "ground",
         pieces: int | None = None,
-        test_frames: int | None = None,
-        test_context: int | None = None,
+        **lengths: Any,
     ) -> None:
-        if test_frames is not None:
-            alike = partial(Flights, size=size, stride=stride, positions=positions, pieces=pieces)
-            self.short = alike(frames=frames, context=context, absence=absence)
-        super().__init__(*held_out_length(frames, context, test_frames, test_context), size, size)
+        super().__init__((size, size), **lengths)
         if size % stride or size > ROOM // 2:
             raise InputError(
                 f"data.size={size} must be a multiple of data.stride={stride}, and at most {ROOM // 2} "
                 "so that the camera can leave a place. Change it."
             )
         self.stride, self.absence, self.pieces = stride, absence, pieces
-        self.tells_offsets = positions == "ground"
-        # Ground that is laid has no edge, so a longer flight gets as much of it for each frame.
-        self.room = round(ROOM * math.sqrt(self.frames / frames)) if pieces else ROOM
-        self.scene = false_colour_scene()
-        self.paths: dict[str, list[np.ndarray]] = {split: self.draw_paths(split) for split in SPLITS}
+        self.tells_offsets, self.room, self.scene = positions == "ground", ROOM, false_colour_scene()
+        self.paths = {split: self.draw_paths(split) for split in SPLITS}
+        self.lengthen()
+        if self.short:
+            # Ground that is laid has no edge, so a longer flight gets as much of it for each frame.
+            self.room = round(ROOM * math.sqrt(self.frames / self.short.frames)) if pieces else ROOM
+            self.paths = self.paths | {split: self.draw_paths(split) for split in SPLITS[1:]}
 
     def draw_paths(self, split: str) -> list[np.ndarray]:
         """Offsets [F,2] in pixels. Only paths with enough of both kinds of visit are kept."""
-        if split == "train" and isinstance(self.short, Flights):
-            return self.short.paths[split]
         random, paths = stream("paths", split), []
         view, room = self.height // self.stride, (self.room - self.height) // self.stride
         course = random, self.frames, self.context, room, max(1, 3 * view // 4)
         for attempt in range(ATTEMPTS * FLIGHTS[split]):
             path = stay_away(*course, view) if self.short else wander(*course)
-            visits = find_visits(path, view, view, self.context, self.absence)
-            revisits, first_visits = (
-                mask[self.context :].mean() for mask in (visits.revisit, visits.first_visit)
-            )
+            revisits, first_visits = (x[self.context :].mean() for x in self.visits(path, self.stride)[:2])
             # A long flight may leave no ground unseen.
             if revisits >= MIN_REVISITS and (self.short or first_visits >= MIN_FIRST_VISITS):
                 paths.append((path - path.min(0)) * self.stride)
@@ -96,56 +83,50 @@ class Flights(Footage):
 
     def training(self, index: int, random: np.random.Generator) -> Episode:
         turns, flipped = divmod(int(random.integers(8)), 2)
-        ground = ground_of(self.scene, "train")
+        ground = self.scene[REGIONS["train"].slices]
         return self.fly(np.rot90(ground[::-1] if flipped else ground, turns), "train", index, random)
 
-    def held_out(self, split: str, index: int) -> Episode:
-        return self.fly_held_out(self.scene, split, index)
-
-    def fly_held_out(self, scene: np.ndarray, split: str, index: int) -> Episode:
-        return self.fly(ground_of(scene, split), split, index, stream("start", split, index))
+    def held_out(self, split: str, index: int, scene: np.ndarray | None = None) -> Episode:
+        ground = (self.scene if scene is None else scene)[REGIONS[split].slices]
+        return self.fly(ground, split, index, stream("start", split, index))
 
     def fly(self, ground: np.ndarray, split: str, index: int, random: np.random.Generator) -> Episode:
         """Offsets count from the first frame, so they do not tell where in the scene a flight is."""
         path, size = self.paths[split][index], self.height
         if self.pieces:
-            ground = patchwork(ground, self.pieces, max(size // 2, 1), self.room, random)
+            ground = self.patchwork(ground, self.pieces, random)
         corners = path + random.integers(ground.shape[:2] - path.max(0) - size + 1)
-        frames = np.stack([ground[row : row + size, column : column + size] for row, column in corners])
         moves = np.diff(path, axis=0, prepend=path[:1]) / size
-        return Episode(frames, moves.astype(np.float32), path - path[0])
+        return Episode(cut(ground, corners, size), moves.astype(np.float32), path - path[0])
+
+    def patchwork(self, ground: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+        """A square of at least `room` pixels, laid at random from so many squares of the ground."""
+        side = max(self.height // 2, 1)
+        squares = cut(ground, random.integers(np.array(ground.shape[:2]) - side + 1, size=(count, 2)), side)
+        laid = squares[random.integers(count, size=(-(-self.room // side),) * 2)]
+        return rearrange(laid, "rows columns y x ... -> (rows y) (columns x) ...")
 
     def leaks(self) -> list[str]:
-        """Flies the held-out flights over a scene in which each pixel holds its own number."""
+        """Flies the held-out flights over a scene in which each pixel holds its number."""
         numbers = np.arange(self.scene[..., 0].size).reshape(self.scene.shape[:2])
-        seen, found = {"train": ground_of(numbers, "train").ravel()}, []
+        seen, found = {"train": numbers[REGIONS["train"].slices].ravel()}, []
         for split in SPLITS[1:]:
-            flown = [self.fly_held_out(numbers, split, index).frames for index in range(self.count(split))]
+            flown = [self.held_out(split, index, numbers).frames for index in range(self.count(split))]
             for other, pixels in seen.items():
-                found += [
-                    f"{split} flight {index}, which crosses {other} ground"
-                    for index in np.flatnonzero(np.isin(flown, pixels).any((1, 2, 3)))
-                ]
+                crossing = np.flatnonzero(np.isin(flown, pixels).any((1, 2, 3)))
+                found += [f"{split} flight {index}, which crosses {other} ground" for index in crossing]
             seen[split] = np.unique(flown)
         return found + (self.short.leaks() if self.short else [])
 
-    @cached_property
-    def digest(self) -> str:
-        paths = np.concatenate([path for split in SPLITS for path in self.paths[split]])
-        return hashlib.sha256(self.scene.tobytes() + paths.tobytes()).hexdigest()
-
     def identity(self) -> dict[str, Any]:
+        paths = np.concatenate([path for split in SPLITS for path in self.paths[split]])
         return super().identity() | {
-            "flights": self.digest,
+            "flights": hashlib.sha256(self.scene.tobytes() + paths.tobytes()).hexdigest(),
             "regions": REGIONS,
             "absence": self.absence,
             "pieces": self.pieces,
             "positions": None if self.tells_offsets else "frame",
         }
-
-
-def ground_of(scene: np.ndarray, split: str) -> np.ndarray:
-    return scene[REGIONS[split].slices]
 
 
 def false_colour_scene() -> np.ndarray:
@@ -154,28 +135,18 @@ def false_colour_scene() -> np.ndarray:
     assert image.wavelengths_nm is not None
     bands = np.abs(image.wavelengths_nm - np.array(COLOUR_INFRARED_NM)[:, None]).argmin(1)
     scene = np.moveaxis(image.read(image.extent, bands), 0, -1)
-    low, high = np.percentile(ground_of(scene, "train"), [2, 98], axis=(0, 1))
+    low, high = np.percentile(scene[REGIONS["train"].slices], [2, 98], axis=(0, 1))
     return np.rint(255 * ((scene - low) / (high - low)).clip(0, 1)).astype(np.uint8)
 
 
-def patchwork(
-    ground: np.ndarray, pieces: int, side: int, room: int, random: np.random.Generator
-) -> np.ndarray:
-    """A square of at least `room` pixels, laid at random from a few squares of the ground."""
-    corners = random.integers(np.array(ground.shape[:2]) - side + 1, size=(pieces, 2))
-    squares = np.stack([ground[row : row + side, column : column + side] for row, column in corners])
-    laid = squares[random.integers(pieces, size=(-(-room // side),) * 2)]
-    return rearrange(laid, "rows columns y x ... -> (rows y) (columns x) ...")
+def cut(ground: np.ndarray, corners: np.ndarray, side: int) -> np.ndarray:
+    return np.stack([ground[row : row + side, column : column + side] for row, column in corners])
 
 
 def towards(goal: Position, position: Position, speed: int) -> Position:
     way = [to - at for at, to in zip(position, goal, strict=True)]
     fraction = speed / max(*map(abs, way), speed)
     return [at + round(fraction * length) for at, length in zip(position, way, strict=True)]
-
-
-def distance(first: Position, second: Position) -> int:
-    return max(abs(one - other) for one, other in zip(first, second, strict=True))
 
 
 def wander(random: np.random.Generator, frames: int, context: int, room: int, fastest: int) -> np.ndarray:
@@ -207,13 +178,16 @@ def stay_away(
     def anywhere() -> Position:
         return random.integers(room + 1, size=2).tolist()
 
+    def from_home(position: Position) -> int:
+        return max(abs(position[0] - home[0]), abs(position[1] - home[1]))
+
     def fly(start: Position, goals: list[Position], length: int, absent: bool = False) -> list[Position]:
         path, goal = [start], goals.pop(0)
         while len(path) <= length:
-            away = distance(path[-1], home)
+            away = from_home(path[-1])
             late = absent and away - slowest * (length - len(path)) > view + fastest
             position = towards(home if late else goal, path[-1], int(random.integers(slowest, fastest + 1)))
-            blocked = absent and distance(position, home) < min(view, away)
+            blocked = absent and from_home(position) < min(view, away)
             if not blocked:
                 path.append(position)
             if blocked or position == goal:

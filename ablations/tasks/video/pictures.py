@@ -4,16 +4,14 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image, ImageDraw
 
 from ablations.store.files import atomically
-from ablations.tasks.video.footage import Footage
+from ablations.tasks.video.episodes import VideoDataset
 from ablations.tasks.video.scores import Attempt, Choices
-from ablations.tasks.video.visits import find_visits, right_tiles
 
 MAX_COLUMNS, MAX_ROWS = 16, 8
 REVISIT, QUERY, CHOSEN = "#ffd400", "#0072ff", "#ff00b4"
@@ -22,20 +20,17 @@ ANIMATION_HEIGHT, CAPTION_HEIGHT, GAP = 192, 24, 8  # pixels
 FRAME_MS, CONTEXT_MS, SHORTEST_MS = 400, 4000, 40  # a long context plays faster
 
 
-def draw_attempt(attempt: Attempt, footage: Footage, folder: Path) -> None:
-    revisit = np.zeros(attempt.truth.shape[:3], bool)
-    if footage.absence is not None:
-        size = footage.height, footage.width
-        revisit = find_visits(attempt.offsets, *size, footage.context, footage.absence).revisit
-    figures = {"prediction.png": strip(attempt, footage.context, revisit)}
+def draw_attempt(attempt: Attempt, data: VideoDataset, folder: Path) -> None:
+    revisit = data.visits(attempt.offsets).revisit
+    figures = {"prediction.png": strip(attempt, data.context, revisit)}
     if attempt.choices is not None:
-        figures["tiles.png"] = chosen_tiles(attempt, attempt.choices, footage.context, revisit)
+        figures["tiles.png"] = chosen_tiles(attempt, attempt.choices, data.context, revisit)
     for name, figure in figures.items():
         with atomically(folder / name) as temporary:
             figure.savefig(temporary, dpi=110)
-    first, *others = (side_by_side(attempt, frame, footage.context) for frame in range(footage.frames))
-    given = min(max(CONTEXT_MS // footage.context, SHORTEST_MS), FRAME_MS)
-    durations = [given if frame < footage.context else FRAME_MS for frame in range(footage.frames)]
+    first, *others = (side_by_side(attempt, frame, data.context) for frame in range(data.frames))
+    given = min(max(CONTEXT_MS // data.context, SHORTEST_MS), FRAME_MS)
+    durations = [given if frame < data.context else FRAME_MS for frame in range(data.frames)]
     with atomically(folder / "rollout.gif") as temporary:
         first.save(temporary, save_all=True, append_images=others, duration=durations, loop=0)
 
@@ -53,14 +48,12 @@ class Sheet:
         self.canvas = np.ones((*self.pitch * (len(rows), len(frames)), 3))
         self.figure = Figure(figsize=(12, 0.95 + 11 * min(len(self.canvas) / self.canvas.shape[1], 0.7)))
         self.edges: dict[tuple[str, float], list] = defaultdict(list)  # by colour and width
-        self.axes: Axes = self.figure.subplots()
+        self.axes = self.figure.subplots()
         self.axes.set_title(title, fontsize=10, loc="left")
-        self.axes.set_yticks(np.arange(len(rows)) * self.pitch[0] + size[0] / 2, rows, fontsize=9)
-        self.axes.set_xticks(
-            np.arange(len(frames)) * self.pitch[1] + size[1] / 2, map(str, frames), fontsize=9
-        )
+        self.axes.set_yticks(np.arange(len(rows)) * self.pitch[0] + size[0] / 2, rows)
+        self.axes.set_xticks(np.arange(len(frames)) * self.pitch[1] + size[1] / 2, map(str, frames))
         self.axes.set_xlabel("Frame", fontsize=9)
-        self.axes.tick_params(length=0)
+        self.axes.tick_params(length=0, labelsize=9)
         self.axes.spines[:].set_visible(False)
 
     def put(self, row: int, column: int, picture: np.ndarray) -> None:
@@ -79,7 +72,7 @@ class Sheet:
     def finished(self) -> Figure:
         height, width = self.canvas.shape[:2]
         self.axes.imshow(self.canvas, extent=(0, width, height, 0), interpolation="nearest")
-        ConstrainedLayoutEngine().execute(self.figure)  # as the figure's own engine, it would draw twice
+        ConstrainedLayoutEngine().execute(self.figure)  # as the figure's engine, it would draw twice
         for (colour, thickness), edges in sorted(self.edges.items(), key=lambda item: -item[0][1]):
             lines = LineCollection(edges, colors=colour, linewidths=thickness, clip_on=False)
             self.axes.add_collection(lines, autolim=False)
@@ -109,13 +102,10 @@ def chosen_tiles(attempt: Attempt, choices: Choices, context: int, revisit: np.n
         np.bincount(tiles[frame][revisit[frame]]).argmax() if revisit[frame].any() else middle[frame]
         for frame in queries
     ]
-    fractions = [
-        np.bincount(choices.lists[:, query_tile].ravel() + 1, minlength=tiles.max() + 2)[1:]
-        / len(choices.lists)
-        for query_tile in query_tiles
-    ]
+    counts = [np.bincount(choices.lists[:, at].ravel() + 1, minlength=tiles.max() + 2) for at in query_tiles]
+    fractions = np.array(counts)[:, 1:] / len(choices.lists)  # of the heads that chose each tile
     # A long episode shows the frames that were chosen from most.
-    use = np.sum(fractions, axis=0)[choices.tiles].sum((1, 2))
+    use = fractions.sum(0)[choices.tiles].sum((1, 2))
     use[queries] = np.inf
     frames = sorted(np.argsort(-use, kind="stable")[: MAX_COLUMNS + MAX_ROWS].tolist())
     title = "The blue tile chose the pink ones: the more heads did, the clearer they are."
@@ -124,7 +114,7 @@ def chosen_tiles(attempt: Attempt, choices: Choices, context: int, revisit: np.n
     sheet = Sheet(title, [f"Frame {frame}" for frame in queries], frames, tiles.shape[1:])
     for row, (query, query_tile, fraction) in enumerate(zip(queries, query_tiles, fractions, strict=True)):
         pixels = np.argwhere(revisit & (tiles == query_tile))
-        right = right_tiles(attempt.offsets, choices.tiles, choices.patch, context, pixels)
+        right = choices.right_tiles(attempt.offsets, context, pixels)
         for column, frame in enumerate(frames):
             if frame <= query or fraction[choices.tiles[frame]].any():
                 # Pale and not dark: most tiles go unchosen, and a video may be dark already.

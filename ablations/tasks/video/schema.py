@@ -15,12 +15,12 @@ MEMORIES = {
     "random": "RandomMemory",
     "dense": "DenseMemory",
 }
-NEEDS_FOOTAGE = "task=video needs a video data set. Set data=flights or data=clips."
+NEEDS_VIDEO = "task=video needs a video data set. Set data=flights or data=clips."
 
 
 def settle(values: Values, overridden: Collection[str]) -> None:
     if "train_bands" in values["data"]:
-        raise InputError(NEEDS_FOOTAGE)
+        raise InputError(NEEDS_VIDEO)
     settle_tiles(values, values["model"]["chunk"])
 
 

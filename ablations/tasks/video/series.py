@@ -3,25 +3,21 @@
 import statistics
 import time
 from functools import partial
+from timeit import repeat
 
 import torch
-from torch import Tensor
 
-from ablations.models.video.transformer import Camera, VideoTransformer
-from ablations.store.result import Scores, Series
-from ablations.tasks.video.footage import Footage
+from ablations.store.result import Scores
+from ablations.task import Batch, Evaluator, Series
+from ablations.tasks.video.episodes import VideoDataset
 from ablations.tasks.video.module import VideoModule
 from ablations.tasks.video.scores import absences
-from ablations.training.batches import Batch
-from ablations.training.evaluation import Evaluator
 
 REPEATS = 7
 
 
-def by_absence(footage: Footage, metrics: Scores) -> Series:
-    names = {
-        frames: f"test/{name}" for frames, name in absences(footage).items() if f"test/{name}" in metrics
-    }
+def by_absence(data: VideoDataset, metrics: Scores) -> Series:
+    names = {frames: f"test/{name}" for frames, name in absences(data).items() if f"test/{name}" in metrics}
     return Series(
         title="Revisits by absence",
         x_title="frames since the ground was last in view, at most",
@@ -30,18 +26,16 @@ def by_absence(footage: Footage, metrics: Scores) -> Series:
         y=[metrics[name] for name in names.values()],
         log_x=True,
         caption="Each point covers the absences above the point before it. "
-        f"Training flights have {footage.training_frames} frames, and test flights {footage.frames}.",
+        f"Training flights have {(data.short or data).frames} frames, and test flights {data.frames}.",
         metrics=list(names.values()),
     )
 
 
 def by_past(module: VideoModule, evaluator: Evaluator) -> Series:
-    def measure(batch: Batch) -> dict[int, float]:
-        return frame_times(module.network, batch["frames"], module.camera(batch), module.denoising_steps)
-
-    samples = min(evaluator.settings.batch_size, module.batches.footage.count("test"))
-    samples = len(evaluator.samples("test", samples))
-    (times,) = evaluator.measure("test", samples, partial(module.batches.evaluation, "test"), measure)
+    data = module.batches.data
+    samples = len(evaluator.samples("test", min(evaluator.settings.batch_size, data.count("test"))))
+    make = partial(module.batches.evaluation, data, "test")
+    (times,) = evaluator.measure("test", samples, make, partial(frame_times, module))
     return Series(
         title="Time for a frame",
         x_title="frames in the past",
@@ -62,8 +56,9 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def frame_times(network: VideoTransformer, frames: Tensor, camera: Camera, steps: int) -> dict[int, float]:
+def frame_times(module: VideoModule, batch: Batch) -> dict[int, float]:
     """Frames in the past -> seconds for one frame of one sample, over its denoising steps and its commit."""
+    network, frames, camera = module.network, batch["frames"], module.camera(batch)
     chunk, past, times = network.architecture.chunk, network.new_past(*frames.shape[3:]), {}
     chunks = frames.shape[1] // chunk
     timed = {chunks - 1, *(2**power for power in range(chunks.bit_length()))}
@@ -71,11 +66,8 @@ def frame_times(network: VideoTransformer, frames: Tensor, camera: Camera, steps
         now = slice(number * chunk, (number + 1) * chunk)
         x, view = frames[:, now], camera.during(now)
         if number in timed:
-            passes = []
-            for _ in range(REPEATS):
-                start = clock(x.device)
-                network.denoise(x, 1.0, view, past)
-                passes.append(clock(x.device) - start)
-            times[past.frames] = (steps + 1) * statistics.median(passes) / (len(x) * chunk)
+            denoise = partial(network.denoise, x, 1.0, view, past)
+            passes = repeat(denoise, timer=partial(clock, x.device), repeat=REPEATS, number=1)
+            times[past.frames] = (module.denoising_steps + 1) * statistics.median(passes) / (len(x) * chunk)
         network.commit(x, view, past)
     return times
