@@ -32,6 +32,7 @@ def test_an_arm_stays_on_the_gpu(arm):
     with GPU:
         encoder = SpectralEncoder(replace(TINY, depth=1), arm_factory(arm))
         autoencoder = MaskedAutoencoder(encoder, dim=32, depth=1, num_heads=2)
+        # The heads are the same for every arm, so one tests them.
         heads = [Segmenter(encoder, 3), Classifier(encoder, 3)] if arm == "mean" else [encoder]
         image, nm = torch.randn(2, 5, 6, 6), torch.linspace(450, 2300, 5)
         visible = torch.arange(2).repeat(2, 1), torch.arange(3).repeat(2, 1)
