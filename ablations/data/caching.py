@@ -4,16 +4,15 @@ import pickle
 import shutil
 import tempfile
 import weakref
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
 from ablations.console import say
-from ablations.data.files.rasters import FileImage
-from ablations.data.files.stored import RawCube
-from ablations.data.raster import Image, Labels, MemoryImage, MemoryLabels, Window
+from ablations.data.files.rasters import FileImage, RawCube
+from ablations.data.raster import Image, Labels, MemoryImage, MemoryLabels, Window, description
 
 MEMORY_BYTES = 2**27
 BLOCK_BYTES = 2**25
@@ -24,10 +23,6 @@ HELD: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 def float_bytes(image: Image) -> int:
     return 4 * image.rows * image.columns * image.bands
-
-
-def description(image: Image) -> dict[str, Any]:
-    return {field.name: getattr(image, field.name) for field in fields(Image)}
 
 
 def held_once(values: np.ndarray) -> np.ndarray:
@@ -53,11 +48,10 @@ def quick_image(image: Image) -> Image:
         return in_memory(image)
     if image.chunk is None:
         return image
-    if 2 * float_bytes(image) > shutil.disk_usage(tempfile.gettempdir()).free:
-        say(
-            f"{tempfile.gettempdir()} has too little room to unpack {image.name}, so reading will be slow. "
-            f"Set TMPDIR to a folder with {2 * float_bytes(image) / 1e9:.1f} GB free."
-        )
+    folder, needed = tempfile.gettempdir(), 2 * float_bytes(image)
+    if needed > shutil.disk_usage(folder).free:
+        fix = f"Set TMPDIR to a folder with {needed / 1e9:.1f} GB free."
+        say(f"{folder} has too little room to unpack {image.name}, so reading will be slow. {fix}")
         return image
     return unpacked(image, image.chunk)
 
@@ -69,7 +63,7 @@ class UnpackedImage(Image):
 
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
         shape = self.rows, self.columns, self.bands
-        return RawCube(self.file.fileno(), 0, shape, np.dtype(np.float32), "rcb").read(window, bands)
+        return RawCube(self.file.fileno(), 0, shape, np.dtype(np.float32), "rcb")(window, bands)
 
     def __reduce__(self) -> Any:
         """A worker that is spawned, not forked, cannot inherit the file."""

@@ -1,8 +1,7 @@
-"""What the spectral task asks of a data set: regions of images, assigned to splits."""
+"""What the spectral task asks of an image data set: regions of images, assigned to splits."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -107,6 +106,18 @@ class Imagery(ABC):
     def tiles(self, stage: str, split: str) -> Tiling:
         """The samples of a split."""
 
+    @property
+    def last_stage(self) -> str:
+        return "finetune" if self.classes else "pretrain"
+
+    @property
+    def view_side(self) -> int:
+        return max(VIEW_SIDE, 2 * self.window)
+
+    def corner(self, region: Region) -> Region:
+        """The top left corner of a region, as large as a picture shows."""
+        return replace(region, window=next(region.window.tiles(self.view_side, self.view_side)))
+
     def check_trainable(self) -> None:  # noqa: B027
         """Refuse splits that cannot serve, and add notices about them. Mere scoring needs no splits."""
 
@@ -115,7 +126,7 @@ class Imagery(ABC):
         return self.window
 
     def on_some_date(self, region: Region, random: np.random.Generator) -> Region:
-        """The region on one of its dates, drawn at random, if the place was imaged several times."""
+        """The region on one of its dates, drawn at random, if its location was imaged several times."""
         return region
 
     def read(self, region: Region, window: Window, bands: np.ndarray) -> np.ndarray:
@@ -135,10 +146,7 @@ class Imagery(ABC):
         return band_sets(self.wavelengths_nm)
 
     def normalisation(self, stages: Sequence[str], stored: Statistics | None = None) -> Statistics:
-        """The band statistics for a run of these stages.
-
-        `stored` is that of `init_from`, if its bands are the same.
-        """
+        """The band statistics for a run of these stages. `stored` is from `init_from`, on these bands."""
         return self.statistics
 
     def statistics_identity(self, stages: Sequence[str], stored: Statistics | None) -> Any:
@@ -150,12 +158,8 @@ class Imagery(ABC):
         """Each band's mean and standard deviation over the training regions."""
         return self.measure(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
 
-    def measure(self, tiles: Tiling) -> Statistics:
-        mean, std = self.moments(tiles)
-        return mean, np.where(std > 0, std, np.float32(1))
-
-    def moments(self, tiles: Tiling) -> Statistics:
-        """The standard deviation is 0 for a band that is constant there, or has no data."""
+    def measure(self, tiles: Tiling, flat: float = 1) -> Statistics:
+        """`flat` stands for the standard deviation of a band that is constant there, or has no data."""
         count, total, squares = np.zeros((3, len(self.bands)))
         typical = max(tiles[0][1].height * tiles[0][1].width, self.window**2)
         for region, window in tiles.sample(STATISTICS_PIXELS // typical + 1):
@@ -164,22 +168,18 @@ class Imagery(ABC):
             total += np.nansum(pixels, (1, 2))
             squares += np.nansum(pixels**2, (1, 2))
         mean = total / count.clip(min=1)
-        std = np.sqrt((squares / count.clip(min=1) - mean**2).clip(min=0))
-        return mean.astype(np.float32), std.astype(np.float32)
+        std = np.sqrt((squares / count.clip(min=1) - mean**2).clip(min=0)).astype(np.float32)
+        return mean.astype(np.float32), np.where(std > 0, std, np.float32(flat))
 
     def leaks(self, stages: Sequence[str]) -> list[str]:
-        """Validation and test regions that share a pixel with a training region of any of the stages."""
-        windows = defaultdict(list)
-        for stage in stages:
-            for region in self.regions(stage, "train"):
-                windows[region.image.name].append(region.window)
-        trained = {name: np.array(found) for name, found in windows.items()}
+        """Held-out regions that share a pixel with a training region of these stages, in a single image."""
+        trained = np.array([region.window for stage in stages for region in self.regions(stage, "train")])
         return [
             f"{split} pixels at row {region.window.row}, column {region.window.column} of {region.image.name}"
             for stage in stages
             for split in SPLITS[1:]
             for region in self.regions(stage, split)
-            if region.image.name in trained and overlaps(region.window, trained[region.image.name])
+            if len(trained) and overlaps(region.window, trained)
         ]
 
 
@@ -194,12 +194,6 @@ def occupied(mask: np.ndarray, size: int) -> np.ndarray:
     for axis in (-2, -1):
         mask = np.logical_or.reduceat(mask, np.arange(0, mask.shape[axis], size), axis=axis)
     return mask
-
-
-def corner(region: Region, window: int) -> Region:
-    """The top left corner of a region, as large as a picture shows."""
-    side = max(VIEW_SIDE, 2 * window)
-    return replace(region, window=next(region.window.tiles(side, side)))
 
 
 def digest(contents: list) -> str:
@@ -221,10 +215,10 @@ def band_sets(wavelengths_nm: np.ndarray) -> dict[str, np.ndarray]:
     if min(cut, len(every) - cut) < max(3, len(every) // 5):
         cut = len(every) // 2  # the sensor covers (nearly) one side only
     short, long = every[:cut], every[cut:]
-    seen = np.concatenate([spread(short, len(short) * 4 // 5), spread(long, len(long) * 2 // 5)])
-    shift = np.concatenate([spread(short, len(short) * 2 // 5), spread(long, len(long) * 4 // 5)])
+    seen, shift = np.r_[fifths(short, 4), fifths(long, 2)], np.r_[fifths(short, 2), fifths(long, 4)]
     return {"id": seen, "shift": shift, "unseen": np.setdiff1d(every, seen), "all": every}
 
 
-def spread(indices: np.ndarray, count: int) -> np.ndarray:
-    return np.linspace(indices[0], indices[-1], count).round().astype(np.int64)
+def fifths(indices: np.ndarray, count: int) -> np.ndarray:
+    """That many fifths of a run of indices, evenly spaced."""
+    return np.linspace(indices[0], indices[-1], len(indices) * count // 5).round().astype(np.int64)

@@ -10,7 +10,7 @@ from ablations.data.fixed_masks import MaskedScene, open_masks
 from ablations.data.raster import MemoryImage, MemoryLabels
 from ablations.data.scene import Scene
 
-CLASS_NAMES = (
+CLASS_NAMES = (  # of the codes from 1 up
     "Alfalfa",
     "Corn-notill",
     "Corn-mintill",
@@ -28,7 +28,6 @@ CLASS_NAMES = (
     "Buildings-Grass-Trees-Drives",
     "Stone-Steel-Towers",
 )
-NAMES_BY_CODE = dict(enumerate(CLASS_NAMES, start=1))
 
 
 @cache
@@ -56,14 +55,10 @@ def indian_pines(
     self_supervised: bool = False,
 ) -> Scene | MaskedScene:
     if masks := open_masks(train_labels, test_labels, train_labels_variable, test_labels_variable):
-        return MaskedScene(
-            load_rasters()[0], *masks, window=window, split_seed=split_seed, class_names=NAMES_BY_CODE
-        )
-    return split_in_blocks(
-        window=window, block=block, gap=gap, split_seed=split_seed, self_supervised=self_supervised
-    )
+        return MaskedScene(load_rasters()[0], *masks, split_seed, window=window, class_names=CLASS_NAMES)
+    return split_in_blocks(block, gap, split_seed, self_supervised, window=window)
 
 
 @lru_cache(maxsize=2)  # unlike a user's files, these cannot change between two commands
-def split_in_blocks(**cutting: Any) -> Scene:
-    return Scene(*load_rasters(), **cutting, class_names=NAMES_BY_CODE)
+def split_in_blocks(*splitting: Any, window: int) -> Scene:
+    return Scene(*load_rasters(), *splitting, window=window, class_names=CLASS_NAMES)

@@ -21,16 +21,17 @@ def describe(image: Image) -> dict[str, Any]:
 
     An empty band has no data, or one value throughout. A pixel is no-data if any usable band lacks it.
     """
-    low, high, gaps = _survey(image)
+    low, high = np.full((2, image.bands), np.nan)  # each band's least and greatest value, if it has any
+    gaps = np.zeros(image.bands, bool)
+    for values in _pixels(image, np.arange(image.bands)):
+        low, high = np.fmin(low, np.fmin.reduce(values, 1)), np.fmax(high, np.fmax.reduce(values, 1))
+        gaps |= np.isnan(values).any(axis=1)
     flat = low == high
     # In a single pixel, or a blank cube, being flat sets no band apart.
     empty = np.isnan(low) | (flat if (low < high).any() else flat & (low == 0))
-    usable = ~empty
-    usable[list(image.bad_bands)] = False
+    usable = ~empty & ~np.isin(range(image.bands), image.bad_bands)
     holed = np.flatnonzero(usable & gaps)
-    lacking = (
-        sum(int(np.isnan(part).any(axis=0).sum()) for part in _pixels(image, holed)) if holed.size else 0
-    )
+    lacking = sum(int(np.isnan(part).any(0).sum()) for part in _pixels(image, holed)) if holed.size else 0
     return {
         "file": image.name,
         "rows": image.rows,
@@ -76,9 +77,7 @@ def show(image: Image, preview: Path) -> None:
         with atomically(preview) as temporary:
             imsave(temporary, picture.repeat(zoom, axis=0).repeat(zoom, axis=1), format="png")
     except OSError as error:
-        raise InputError(
-            f"Cannot write the preview {preview}: {error.strerror}. Choose another place."
-        ) from error
+        raise InputError(f"Cannot write the preview {preview}: {error.strerror}. Choose another.") from error
     print(f"  {'preview':<14}{preview}")
 
 
@@ -86,17 +85,6 @@ def _pixels(image: Image, bands: np.ndarray) -> Iterator[np.ndarray]:
     """All pixels, as [bands, n] at a time. Sides are powers of two, to line up with a file's tiles."""
     side = 2 ** int(math.log2(VALUES_PER_READ / len(bands)) / 2)
     return (image.read(tile, bands).reshape(len(bands), -1) for tile in image.extent.tiles(side, side))
-
-
-def _survey(image: Image) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each band's least and greatest value (NaN if it has none), and whether it lacks any pixel."""
-    low, high = np.full((2, image.bands), np.nan)
-    gaps = np.zeros(image.bands, bool)
-    for values in _pixels(image, np.arange(image.bands)):
-        low = np.fmin(low, np.fmin.reduce(values, axis=1))
-        high = np.fmax(high, np.fmax.reduce(values, axis=1))
-        gaps |= np.isnan(values).any(axis=1)
-    return low, high, gaps
 
 
 def _runs(bands: list[int]) -> str:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -66,6 +66,11 @@ class Labels(Raster):
     @abstractmethod
     def read(self, window: Window) -> np.ndarray:
         """int64 [height, width] class codes, NO_CODE where there is no data."""
+
+
+def description(raster: Raster, kind: type[Raster] = Image) -> dict[str, Any]:
+    """The fields that every raster of that kind has, to make another like this one."""
+    return {field.name: getattr(raster, field.name) for field in fields(kind)}
 
 
 @dataclass(kw_only=True, eq=False)

@@ -1,12 +1,11 @@
 """Another sensor, simulated as Gaussian responses over the bands of the data."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ablations.data.files import read_band_table
+from ablations.data.files.tables import read_band_table
 from ablations.errors import InputError
 
 BUILT_IN = {"sentinel2": Path(__file__).parent / "bands" / "sentinel2.csv"}
@@ -20,8 +19,7 @@ class Response(NamedTuple):
     dropped_nm: tuple[float, ...]  # the centres of target bands that no source band covers
 
 
-@dataclass(frozen=True, eq=False)
-class Sensor:
+class Sensor(NamedTuple):
     name: str
     centres_nm: np.ndarray
     fwhm_nm: np.ndarray
@@ -47,7 +45,6 @@ def load_sensor(name: str | Path) -> Sensor:
     """A built-in sensor by its name, or a CSV file of centres and widths."""
     path = BUILT_IN.get(str(name).lower().replace("-", ""), Path(name).expanduser())
     if not path.exists():
-        raise InputError(
-            f"There is no sensor or file {name}. Use {', '.join(BUILT_IN)}, or a CSV of center_nm,fwhm_nm."
-        )
+        fix = f"Use {', '.join(BUILT_IN)}, or a CSV of center_nm,fwhm_nm."
+        raise InputError(f"There is no sensor or file {name}. {fix}")
     return Sensor(str(name), *read_band_table(path))

@@ -13,28 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ablations.data.files import (
-    check_aligned,
-    open_image,
-    open_labels,
-    read_names,
-    read_statistics,
-    read_wavelengths,
-)
 from ablations.data.files.access import reading, some, version
+from ablations.data.files.alignment import check_aligned
+from ablations.data.files.opening import open_image, open_labels
 from ablations.data.files.plain_tiff import open_plain_tiff
-from ablations.data.imagery import (
-    SPLITS,
-    TRANSFER,
-    Classes,
-    Imagery,
-    Region,
-    Statistics,
-    Tiling,
-    corner,
-    digest,
-    evenly,
-)
+from ablations.data.files.tables import read_names, read_statistics, read_wavelengths
+from ablations.data.imagery import SPLITS, TRANSFER, Classes, Imagery, Region, Statistics, Tiling, digest
 from ablations.data.raster import Image, Window
 from ablations.data.splits import read_lists
 from ablations.data.tile_cache import TileCache
@@ -69,19 +53,13 @@ class Tile(Image):
 
     image: Image | None = None  # a task's tile is opened once, before training
 
-    def dates(self) -> list[Path]:
-        path = Path(self.name)
-        return dates_in(path) if path.is_dir() else [path]
-
     def opened(self) -> Image:
-        path = self.dates()[0]
+        path = dates_of(self.name)[0]
         with reading(path):
             image = self.image or open_tile(path, version(path))
         if image.extent != self.extent:
-            raise InputError(
-                f"{path} is {image.rows} x {image.columns} pixels, but other tiles are {self.rows} x "
-                f"{self.columns}. Download it again."
-            )
+            sizes = f"{image.rows} x {image.columns} pixels, but other tiles are {self.rows} x {self.columns}"
+            raise InputError(f"{path} is {sizes}. Download it again.")
         return image
 
     def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
@@ -129,55 +107,38 @@ class SpectralEarth(Imagery):
         cache: str | None = None,
         cache_gb: float | None = None,
     ) -> None:
-        if task not in (None, *TASKS):
-            raise InputError(
-                f"data.task={task} is not known. Choose from {', '.join(TASKS)}, or null to pretrain only."
-            )
         self.root, self.task, self.window = Path(root), task, window
-        self.resolution_m, self.notices = 30.0, []
-        self.quadrants, self.statistics_from = bool(quadrants) and task in MULTI_LABEL, statistics
+        if task not in (None, *TASKS):
+            raise InputError(f"data.task={task} is unknown. Use {', '.join(TASKS)}, or null to pretrain.")
         if not self.root.is_dir():
-            raise InputError(
-                f"{root} is not a folder. Set data.root to the one that holds enmap/ and splits/."
-            )
+            raise InputError(f"{root} is not a folder. Set data.root to the one with enmap/ and splits/.")
         if (cache is None) != (cache_gb is None):
-            raise InputError(
-                "data.cache names a folder, and data.cache_gb bounds its size. Set both, or neither."
-            )
+            raise InputError("data.cache names a folder, and data.cache_gb bounds it. Set both, or neither.")
+        self.quadrants, self.statistics_from = bool(quadrants) and task in MULTI_LABEL, statistics
         self.cache = TileCache(Path(cache), int(cache_gb * 1e9)) if cache and cache_gb else None
+        self.resolution_m, self.notices, self.classes = 30.0, [], None
         self.bands = np.argsort(ENMAP_NM, kind="stable")
         self.wavelengths_nm = ENMAP_NM[self.bands].round(3)
         self.identities: dict[str, dict[str, Any]] = {}
         self.statistics_of = lru_cache(lambda stage: self.measure(Centres(self.regions(stage, "train"), 64)))
-        self.classes = None
         if task is not None:
-            names = tuple(TASKS[task].split())
-            codes = {int(code): index for index, name in enumerate(names) for code in name.split("+")}
-            self.classes = Classes(names, codes, multi_label=task in MULTI_LABEL)
-            self.ids = self.task_ids(task)
-            self.labelled = self.task_regions(task)
+            self.open_task(task)
 
-    def split_list(self, task: str, split: str) -> Path:
-        return self.root / "splits" / task / f"{split}.txt"
-
-    def task_ids(self, task: str) -> dict[str, list[str]]:
-        ids = read_lists({split: self.split_list(task, split) for split in SPLITS})
+    def open_task(self, task: str) -> None:
+        names = tuple(TASKS[task].split())
+        codes = {int(code): index for index, name in enumerate(names) for code in name.split("+")}
+        self.classes = Classes(names, codes, multi_label=task in MULTI_LABEL)
+        lists = {split: self.root / f"splits/{task}/{split}.txt" for split in SPLITS}
+        self.ids = read_lists(lists)
         # The lists are the benchmark, so they stand as they are.
-        if shared := locations_of(ids["train"]) & locations_of(ids["val"] + ids["test"]):
-            self.notices.append(
-                f"In {task}, training shares locations with val or test, which may flatter the scores: "
-                f"{some(shared)}."
-            )
-        return ids
-
-    def task_regions(self, task: str) -> dict[str, list[Region]]:
-        images, masks = (self.root / task / folder for folder in ("enmap", task.removeprefix("enmap_")))
-        for split, names in self.ids.items():
-            for path in (folder / name for name in names for folder in (images, masks)):
+        if shared := locations_of(self.ids["train"]) & locations_of(self.ids["val"] + self.ids["test"]):
+            warning = "training shares locations with val or test, which may flatter the scores"
+            self.notices.append(f"In {task}, {warning}: {some(shared)}.")
+        images, masks = self.root / task / "enmap", self.root / task / task.removeprefix("enmap_")
+        for split, ids in self.ids.items():
+            for path in (folder / name for name in ids for folder in (images, masks)):
                 if not path.is_file():
-                    raise InputError(
-                        f"{path} is missing, but {self.split_list(task, split)} lists it. Download it."
-                    )
+                    raise InputError(f"{path} is missing, but {lists[split]} lists it. Download it.")
         like = tile_like(images / self.ids["train"][0])
 
         def region(name: str) -> Region:
@@ -186,14 +147,14 @@ class SpectralEarth(Imagery):
             check_aligned(tile.opened(), mask)  # now, not hours into training
             return Region(tile, mask, like.extent)
 
-        return {split: [region(name) for name in names] for split, names in self.ids.items()}
+        self.labelled = {split: [region(name) for name in ids] for split, ids in self.ids.items()}
 
     @cached_property
     def unlabelled(self) -> dict[str, Locations]:
         """Without the val and test locations of any task, so that one pretraining serves them all."""
         folder = self.root / "enmap"
         present = {name for name in next(os.walk(folder), ("", [], []))[1] if not name.startswith(".")}
-        lists = [self.split_list(task, split) for task in TASKS for split in SPLITS[1:]]
+        lists = [self.root / f"splits/{task}/{split}.txt" for task in TASKS for split in SPLITS[1:]]
         held_out = locations_of(name for path in lists if path.exists() for name in read_names(path))
         names = np.array(sorted(present - held_out))
         if len(names) < len(SPLITS):
@@ -202,7 +163,7 @@ class SpectralEarth(Imagery):
                 "Download the pretraining tiles, or set init_from or pretrain.steps=0"
                 f"{', and data.statistics to a file or null' if self.statistics_from == PRETRAINING else ''}."
             )
-        like, position = tile_like(dates_in(folder / names[0])[0]), np.arange(len(names)) % HELD_OUT_EVERY
+        like, position = tile_like(folder / names[0]), np.arange(len(names)) % HELD_OUT_EVERY
         chosen = {"train": (position != 1) & (position != 2), "val": position == 1, "test": position == 2}
         return {split: Locations(folder, names[mask], like) for split, mask in chosen.items()}
 
@@ -222,7 +183,7 @@ class SpectralEarth(Imagery):
     def on_some_date(self, region: Region, random: np.random.Generator) -> Region:
         if region.labels is not None:
             return region
-        dates = dates_in(Path(region.image.name))
+        dates = dates_of(region.image.name)
         return replace(region, image=replace(region.image, name=str(dates[random.integers(len(dates))])))
 
     def read(self, region: Region, window: Window, bands: np.ndarray) -> np.ndarray:
@@ -230,7 +191,7 @@ class SpectralEarth(Imagery):
         tile = region.image
         if self.cache is None or not isinstance(tile, Tile):
             return super().read(region, window, bands)
-        return self.cache.read(tile.dates()[0], tile.opened, window, self.bands[bands])
+        return self.cache.read(dates_of(tile.name)[0], tile.opened, window, self.bands[bands])
 
     def normalisation(self, stages: Sequence[str], stored: Statistics | None = None) -> Statistics:
         """By default that of the pretraining, here or in `init_from`. Without one, the task's tiles serve."""
@@ -251,49 +212,47 @@ class SpectralEarth(Imagery):
 
     def identity(self, stage: str) -> dict[str, Any]:
         """Every name, and the contents of a few files."""
-        if stage not in self.identities:
-            names = (
-                self.ids if stage == "finetune" else {s: self.unlabelled[s].names.tolist() for s in SPLITS}
-            )
-            contents = hashlib.sha256()
-            for regions in (self.regions(stage, split) for split in SPLITS):
-                for region in (regions[index] for index in evenly(len(regions), FINGERPRINTED)):
-                    assert isinstance(region.image, Tile)
-                    for date in region.image.dates():
-                        pixels = replace(region.image, name=str(date)).read(region.window, self.bands[::8])
-                        contents.update(np.nan_to_num(pixels, nan=np.inf).tobytes())
-                    if region.labels is not None:
-                        contents.update(region.labels.read(region.window).tobytes())
-            self.identities[stage] = {
-                "spectral_earth": self.task if stage == "finetune" else "pretraining",
-                "names": digest([names[split] for split in SPLITS]),
-                "contents": contents.hexdigest(),
-                "window": self.window,
-                "quadrants": True if self.quadrants and stage == "finetune" else None,
-            }
+        if stage in self.identities:
+            return self.identities[stage]
+        is_task, contents = stage == "finetune", hashlib.sha256()
+        for split in SPLITS:
+            for region, _ in Centres(self.regions(stage, split), self.window).sample(FINGERPRINTED):
+                for date in dates_of(region.image.name):
+                    pixels = replace(region.image, name=str(date)).read(region.window, self.bands[::8])
+                    contents.update(np.nan_to_num(pixels, nan=np.inf).tobytes())
+                if region.labels is not None:
+                    contents.update(region.labels.read(region.window).tobytes())
+        names = [self.ids[split] if is_task else self.unlabelled[split].names.tolist() for split in SPLITS]
+        self.identities[stage] = {
+            "spectral_earth": self.task if is_task else "pretraining",
+            "names": digest(names),
+            "contents": contents.hexdigest(),
+            "window": self.window,
+            "quadrants": True if self.quadrants and is_task else None,
+        }
         return self.identities[stage]
 
     def leaks(self, stages: Sequence[str]) -> list[str]:
-        """By location: another date of a test tile shows the same ground. `task_ids` checks the lists."""
+        """By location: another date of a test tile shows the same ground. `open_task` checks the lists."""
         if not {"pretrain", "finetune"} <= set(stages):
             return []
         trained = set(self.unlabelled["train"].names.tolist())
-        return [
-            f"{split} location {name}"
-            for split in SPLITS[1:]
-            for name in sorted(locations_of(self.ids[split]) & trained)
-        ]
+        shared = {split: sorted(locations_of(self.ids[split]) & trained) for split in SPLITS[1:]}
+        return [f"{split} location {name}" for split, names in shared.items() for name in names]
 
     def view(self) -> Region:
-        regions = self.regions("finetune" if self.classes else "pretrain", "test")
-        return corner(regions[len(regions) // 2], self.window)
+        regions = self.regions(self.last_stage, "test")
+        return self.corner(regions[len(regions) // 2])
 
 
 def locations_of(ids: Iterable[str]) -> set[str]:
     return {name.partition("/")[0] for name in ids}
 
 
-def dates_in(location: Path) -> list[Path]:
+def dates_of(tile: str | Path) -> list[Path]:
+    """The files in a location's folder, or the file itself."""
+    if not (location := Path(tile)).is_dir():
+        return [location]
     with reading(location):
         names = os.listdir(location)  # noqa: PTH208 (this runs for every sample, and pathlib is slow)
     if dates := sorted(name for name in names if name.lower().endswith(".tif") and name[0] != "."):
@@ -302,5 +261,5 @@ def dates_in(location: Path) -> list[Path]:
 
 
 def tile_like(path: Path) -> Tile:
-    image = open_image(path, wavelengths=ENMAP_NM)
+    image = open_image(dates_of(path)[0], wavelengths=ENMAP_NM)
     return Tile(name=image.name, rows=image.rows, columns=image.columns, bands=image.bands, dtype=image.dtype)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ablations.data.files import read_names
-from ablations.data.imagery import SPLITS
+from ablations.data.files.tables import read_names
+from ablations.data.imagery import SPLITS, TRANSFER
 from ablations.errors import InputError
 
 FRACTIONS = np.array([0.60, 0.15, 0.25])  # train, val, test
@@ -30,6 +30,12 @@ def split_blocks(class_counts: np.ndarray, seed: int) -> list[str]:
         splits[block] = np.argmin((2 * held + portions[block]) @ portions[block] / FRACTIONS)
         held[splits[block]] += portions[block]
     return [SPLITS[index] for index in splits]
+
+
+def by_split(parts: list, chosen: list[str]) -> dict[str, list]:
+    """Group the parts by the split that was chosen for each. A model from other data is scored on all."""
+    pairs = list(zip(parts, chosen, strict=True))
+    return {split: [part for part, name in pairs if name == split] for split in SPLITS} | {TRANSFER: parts}
 
 
 def read_lists(

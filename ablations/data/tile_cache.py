@@ -9,7 +9,6 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -26,26 +25,7 @@ from ablations.errors import InputError
 
 FORMAT = 1
 CHECKSUM_BYTES = 8
-
-
-@dataclass(frozen=True)
-class CopiedBands:
-    descriptor: int
-    start: int
-    shape: tuple[int, int]  # of one band
-    dtype: str
-    seed: int
-
-    def read(self, window: Window, bands: np.ndarray) -> np.ndarray:
-        values, whole = np.empty((len(bands), *window[2:]), self.dtype), np.empty(self.shape, self.dtype)
-        checksum, wanted = bytearray(CHECKSUM_BYTES), whole[window.slices]
-        for index, band in enumerate(bands.tolist()):
-            offset = self.start + band * (whole.nbytes + CHECKSUM_BYTES)
-            os.preadv(self.descriptor, [whole.data, checksum], offset)
-            if checksum != xxh3_64_digest(whole.data, self.seed ^ band):
-                raise ValueError(f"band {band} fails its checksum")
-            values[index] = wanted
-        return values
+HEADER_FIELDS = ("rows", "columns", "bands", "dtype", "no_data", "scaling")
 
 
 class TileCache:
@@ -78,7 +58,9 @@ class TileCache:
         """In place and with no lock: jobs that copy one tile at once write the same bytes."""
         if not isinstance(image, FileImage) or (isinstance(image.source, TiffSource) and image.source.masked):
             return False
-        header = header_of(image, seed)
+        fields = {name: getattr(image, name) for name in HEADER_FIELDS}
+        text = json.dumps(fields, default=np.ndarray.tolist).encode()
+        header = b"%s %s\n" % (xxh3_64_hexdigest(text, seed).encode(), text)
         band_bytes = image.rows * image.columns * np.dtype(image.dtype).itemsize
         if not self.reserve(copy, len(header) + image.bands * (band_bytes + CHECKSUM_BYTES)):
             return False
@@ -111,22 +93,22 @@ class TileCache:
         return True
 
 
-def header_of(image: FileImage, seed: int) -> bytes:
-    fields = {name: getattr(image, name) for name in ("rows", "columns", "bands", "dtype", "no_data")}
-    text = json.dumps(
-        fields | {"scaling": None if image.scaling is None else image.scaling.tolist()}
-    ).encode()
-    return b"%s %s\n" % (xxh3_64_hexdigest(text, seed).encode(), text)
-
-
 def read_copy(copy: Path, seed: int, window: Window, bands: np.ndarray) -> np.ndarray:
+    def read_bands(window: Window, bands: np.ndarray) -> np.ndarray:
+        plane = np.empty((fields["rows"], fields["columns"]), fields["dtype"])
+        values, checksum = np.empty((len(bands), *window[2:]), plane.dtype), bytearray(CHECKSUM_BYTES)
+        wanted, stride = plane[window.slices], plane.nbytes + CHECKSUM_BYTES
+        for index, band in enumerate(bands.tolist()):
+            os.preadv(file.fileno(), [plane.data, checksum], len(header) + band * stride)
+            if checksum != xxh3_64_digest(plane.data, seed ^ band):
+                raise ValueError(f"band {band} fails its checksum")
+            values[index] = wanted
+        return values
+
     with copy.open("rb") as file:
-        checksum, _, text = file.readline().rstrip().partition(b" ")
+        checksum, _, text = (header := file.readline()).rstrip().partition(b" ")
         if checksum != xxh3_64_hexdigest(text, seed).encode():
             raise ValueError("the header fails its checksum")
         fields = json.loads(text)
         fields["scaling"] = fields["scaling"] and np.array(fields["scaling"])
-        source = CopiedBands(
-            file.fileno(), file.tell(), (fields["rows"], fields["columns"]), fields["dtype"], seed
-        )
-        return FileImage(name=str(copy), source=source, **fields).read(window, bands)
+        return FileImage(name=str(copy), source=read_bands, **fields).read(window, bands)

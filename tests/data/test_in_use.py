@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from ablations.data import caching
-from ablations.data.files import open_image, open_labels, open_video
+from ablations.data.files import open_video
+from ablations.data.files.opening import open_image, open_labels
 from ablations.errors import InputError
 from ablations.task import forget_files, shared
 from ablations.tasks.video.clip_files import Controls, find_clips

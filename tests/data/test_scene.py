@@ -122,7 +122,7 @@ CUBE, CODES = make_fields()
     ("arguments", "file", "message"),
     [
         ({"codes": CODES[:-1]}, "labels.tif", "is 25 x 35 pixels, but"),
-        ({"wavelengths": None}, "1.TIF", "states no wavelengths. List them in a file: data.wavelengths="),
+        ({"wavelengths": None}, "1.TIF", "states no wavelengths. List them with data.wavelengths="),
         ({"wavelengths": WAVELENGTHS[:-1]}, "1.TIF", "has 12 bands, but the file itself lists 11"),
         ({"cube": CUBE * 0, "nodata": 0, "wavelengths": None}, "1.TIF", "has no valid pixel"),
         ({"cube": CUBE * 0, "nodata": 0}, "1.TIF", "has no valid pixel"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ablations.data.files import read_statistics
+from ablations.data.files.tables import read_statistics
 from ablations.data.imagery import UNLABELLED
 from ablations.data.spectral_earth import TASKS, SpectralEarth
 from ablations.errors import InputError

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import rasterio
 
-from ablations.data.files import open_image, open_labels, write_class_map
+from ablations.data.files import write_class_map
+from ablations.data.files.opening import open_image, open_labels
 from ablations.data.raster import NO_CODE, Window
 from tests.files.writers import UTM, UTM_MAP_INFO, make_cube, write_envi, write_geotiff
 

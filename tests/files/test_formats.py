@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ablations.data.files import access, open_image, open_labels, rasters, stored
+from ablations.data.files import access, rasters
+from ablations.data.files.opening import open_image, open_labels
 from ablations.data.raster import Window
 from ablations.errors import InputError
 from tests.files import writers
@@ -109,9 +110,9 @@ def test_every_format_gives_the_same_reads(tmp_path, monkeypatch, name, case):
     np.testing.assert_array_equal(image.wavelengths_nm, WAVELENGTHS)
     assert_reads_the_cube(image)
     # The paths that large files take: seeking past gaps, and reading in pieces.
-    monkeypatch.setattr(stored, "SKIPPED_BYTES", 8)
+    monkeypatch.setattr(rasters, "SKIPPED_BYTES", 8)
     monkeypatch.setattr(rasters, "CACHED_VALUES", 100)
-    monkeypatch.setattr(stored, "READ_BYTES", 300)
+    monkeypatch.setattr(rasters, "READ_BYTES", 300)
     assert_reads_the_cube(pickle.loads(pickle.dumps(image)))
 
 

@@ -9,7 +9,7 @@ import scipy.sparse
 import tifffile
 from rasterio import CRS
 
-from ablations.data.files import open_image, open_labels
+from ablations.data.files.opening import open_image, open_labels
 from ablations.data.inspection import describe
 from ablations.data.raster import Window
 from ablations.errors import InputError

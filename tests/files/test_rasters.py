@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import rasterio
 
-from ablations.data.files import access, check_aligned, open_image, open_labels
+from ablations.data.files import access
+from ablations.data.files.alignment import check_aligned
+from ablations.data.files.opening import open_image, open_labels
 from ablations.data.raster import NO_CODE
 from ablations.errors import InputError
 from tests.files.writers import (
@@ -79,7 +81,7 @@ def test_an_envi_header_saved_on_windows_keeps_all_its_facts(tmp_path):
         ({"data_type": 6}, "data type = 6"),
         ({"data_type": 1}, "has 1,848 bytes, but a.hdr describes 924"),
         ({"bands": 5000}, "limit of 4,096"),
-        ({"bbl": "{1, 0}"}, "2 values in `bbl`, not 6"),
+        ({"bbl": "{1, 0}"}, "`bbl = 1, 0`, which has 2 values, not 6"),
         ({"file_compression": 1}, "gunzip"),
         ({"wavelength": "{400, 500"}, "no closing brace"),
         ({"wavelength": "{400, 500}"}, "6 bands, but the file itself lists 2 wavelengths"),

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import rasterio
 
-from ablations.data.files import open_image, open_labels
 from ablations.data.files.gdal import open_dataset
+from ablations.data.files.opening import open_image, open_labels
 from ablations.data.files.plain_tiff import open_plain_tiff
 from ablations.data.raster import NO_CODE, Window
 from ablations.data.scene import scene_from_files

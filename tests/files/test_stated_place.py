@@ -6,7 +6,8 @@ import pytest
 from rasterio import CRS, Affine
 from rasterio.control import GroundControlPoint
 
-from ablations.data.files import check_aligned, open_image, open_labels
+from ablations.data.files.alignment import check_aligned
+from ablations.data.files.opening import open_image, open_labels
 from ablations.errors import InputError
 from tests.files.writers import (
     UTM,

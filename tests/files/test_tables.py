@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ablations.data.files import read_band_table, read_names, read_wavelengths
+from ablations.data.files.tables import read_band_table, read_names, read_wavelengths
 from ablations.errors import InputError
 
 CENTRES, WIDTHS = [400.02, 1003.5, 995.0], [9.5, 10.0, 12.25]

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ablations.data.files import access, open_image, open_labels
+from ablations.data.files import access
+from ablations.data.files.opening import open_image, open_labels
 from ablations.errors import InputError
 from tests.files import writers
 

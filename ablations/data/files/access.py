@@ -21,9 +21,8 @@ def existing(path: str | Path, key: str = "the path") -> Path:
     file = Path(path).expanduser().absolute()
     with reading(file):
         if not file.is_file():
-            raise InputError(
-                f"{path} {'is not a file' if file.exists() else 'does not exist'}. Check {key}.", (key,)
-            )
+            fault = "is not a file" if file.exists() else "does not exist"
+            raise InputError(f"{path} {fault}. Check {key}.", (key,))
         if not file.stat().st_size:
             raise InputError(f"{path} is empty. Copy or export it again.")
     return file
@@ -37,9 +36,7 @@ def reading(path: str | Path) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except (FileNotFoundError, PermissionError) as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from error
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and permissions.") from error
     except Exception as error:
         cause = " ".join(str(error.__cause__ or error).split())[:200].rstrip(".")
         raise InputError(
@@ -85,30 +82,25 @@ def check_whole(what: str, size: int, fix: str) -> None:
         )
 
 
-def read_text(path: Path, errors: str = "replace") -> str:
-    """By default, a stray byte in a title or a comment does not spoil the numbers under it."""
+def read_text(path: Path, strict: bool = False) -> str:
+    """Read UTF-8 text. Unless `strict`, a stray byte in a title does not spoil the numbers under it."""
     with reading(path):
         if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(
-                f"{path} exceeds the limit of {MAX_TEXT_BYTES // 2**20} MiB for text. Check the path."
-            )
-        try:
-            text = path.read_text(encoding="utf-8-sig", errors=errors)
-        except UnicodeDecodeError:
-            text = "\0"
-    if "\0" in text:
+            raise InputError(f"{path} has over {MAX_TEXT_BYTES // 2**20} MiB of text. Check the path.")
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text or (strict and "\ufffd" in text):
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 text or CSV.")
     return text
 
 
 def version(path: Path) -> tuple[int, int, int]:
-    """ScannedRegion of every cache key, so that a file which was written again is read again."""
+    """A part of every cache key, so that a file which was written again is read again."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Stamp(NamedTuple):
-    """A file as it was when opened. Not by its inode, which some network mounts make up anew."""
+    """A file's size and time when it was opened. Not its inode, which some network mounts make up anew."""
 
     path: Path
     size_and_time: tuple[int, ...]
@@ -121,7 +113,7 @@ class Stamp(NamedTuple):
 
 @contextmanager
 def unchanged(stamp: Stamp | None) -> Iterator[None]:
-    """Around a read. The data's fingerprint speaks of the file as it was, so any other must not be used."""
+    """Refuse a read of a file that has changed, since the data's fingerprint describes it as it was."""
     try:
         yield
     finally:
@@ -132,47 +124,29 @@ def unchanged(stamp: Stamp | None) -> Iterator[None]:
             )
 
 
-_lock = threading.RLock()
-_pool: dict[tuple[Any, ...], tuple[Any, ExitStack]] = {}  # least recently used first
+_lock = threading.Lock()
+_pool: dict[tuple[Any, ...], Any] = {}  # files and their ExitStacks, least recently used first
 
 
 @contextmanager
 def pooled(opener: Callable[..., AbstractContextManager[Any]], path: Path, *arguments: str) -> Iterator[Any]:
     """Borrow `opener(path, *arguments)`, which stays open, with its decoded blocks, for the next read."""
-    key = (path, version(path), opener, arguments)
+    key, stack = (path, version(path), opener, arguments), ExitStack()
     with _lock:
-        if key in _pool:
-            _pool[key] = _pool.pop(key)
-        else:
-            close_stale(path)
-            _close_all_but(MAX_OPEN_FILES - 1)
-            stack = ExitStack()
-            _pool[key] = stack.enter_context(opener(path, *arguments)), stack
+        _pool[key] = _pool.pop(key, ()) or (stack.enter_context(opener(path, *arguments)), stack)
+        if len(_pool) > MAX_OPEN_FILES:
+            _pool.pop(next(iter(_pool)))[1].close()
         yield _pool[key][0]
 
 
-def close_stale(path: Path) -> None:
-    """Close a file's handles if it was written again: while one lives, HDF5 answers from its cache."""
+def close_pooled() -> None:
     with _lock:
-        for key in [key for key in _pool if key[0] == path and key[1] != version(path)]:
-            _pool.pop(key)[1].close()
+        while _pool:
+            _pool.popitem()[1][1].close()
 
 
-def _close_all_but(kept: int) -> None:
-    while len(_pool) > kept:
-        _pool.pop(next(iter(_pool)))[1].close()
-
-
+atexit.register(close_pooled)  # once h5py is torn down, closing a file would print a traceback
 # A loader's workers would share the position of each inherited file, and read each other's bytes.
-def _before_fork() -> None:
-    _lock.acquire()
-    _close_all_but(0)
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-atexit.register(_close_all_but, 0)  # once h5py is torn down, closing a file would print a traceback
-os.register_at_fork(before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock)
+# Of the hooks before a fork, the last one registered runs first.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(before=close_pooled)

@@ -21,39 +21,32 @@ def check_aligned(image: Raster, labels: Raster) -> None:
             f"{labels.name} is {labels.rows} x {labels.columns} pixels, but {image.name} is "
             f"{image.rows} x {image.columns}. {'Transpose the labels.' if swapped else FIX}"
         )
-    ours, theirs = image.georeferencing or {}, labels.georeferencing or {}
-    if not (ours and theirs) and image.start and labels.start and image.start != labels.start:
-        raise InputError(
-            f"By `y start` and `x start`, {labels.name} begins at {labels.start} of the scene, but "
-            f"{image.name} at {image.start}. {FIX}"
-        )
-    if all(ours.get(key) == theirs.get(key) for key in ("crs", "transform", "gcps")):
+    stated, other = image.georeferencing or {}, labels.georeferencing or {}
+    if not (stated and other) and image.start and labels.start and image.start != labels.start:
+        starts = f"{labels.name} begins at {labels.start} of the scene, but {image.name} at {image.start}"
+        raise InputError(f"By `y start` and `x start`, {starts}. {FIX}")
+    if all(stated.get(key) == other.get(key) for key in ("crs", "transform", "gcps")):
         return
     with reading(labels.name):
-        (grid, crs), (other, other_crs) = _grid(ours), _grid(theirs)
+        (grid, crs), (label_grid, label_crs) = _grid(stated), _grid(other)
     # Control points fit an affine grid only roughly, so they are compared only with their like.
-    if grid is None or other is None or ("gcps" in ours) != ("gcps" in theirs):
+    if grid is None or label_grid is None or ("gcps" in stated) != ("gcps" in other):
         return
     corners = np.array([(0, 0, 1), (image.columns, 0, 1), (0, image.rows, 1)]).T
-    reprojected = crs and other_crs and crs != other_crs
-    shifts = (
-        _reproject(other @ corners, other_crs, crs) if reprojected else other @ corners
-    ) - grid @ corners
+    label_corners, reprojected = label_grid @ corners, crs and label_crs and crs != label_crs
+    shifts = (_reproject(label_corners, label_crs, crs) if reprojected else label_corners) - grid @ corners
     with np.errstate(invalid="ignore"):
         if crs and crs.is_geographic:
             shifts[0] = (shifts[0] + 180) % 360 - 180
         distance = np.abs(np.linalg.pinv(grid[:, :2]) @ shifts).max()  # in pixels
     if distance <= 1.001:
         return
-    if reprojected and _name(crs) != _name(other_crs):
-        raise InputError(
-            f"{labels.name} has the CRS {_name(other_crs)}, and does not lie on the grid of {image.name}, "
-            f"which has {_name(crs)}. {FIX}"
-        )
-    raise InputError(
-        f"{labels.name} is shifted or flipped: a corner lies {distance:.0f} pixels "
-        f"from that of {image.name}. {FIX}"
-    )
+    fault = f"is shifted or flipped: a corner lies {distance:.0f} pixels from that of {image.name}"
+    if reprojected:
+        name, label_name = (":".join(one.to_authority() or ()) or one.to_proj4() for one in (crs, label_crs))
+        if name != label_name:
+            fault = f"has the CRS {label_name}, and does not lie on the grid of {image.name}, in {name}"
+    raise InputError(f"{labels.name} {fault}. {FIX}")
 
 
 def _grid(stated: dict[str, Any]) -> tuple[np.ndarray | None, Any]:
@@ -78,10 +71,6 @@ def _reproject(points: np.ndarray, source: Any, target: Any) -> np.ndarray:
         return np.full_like(points, np.nan)
 
 
-def _name(crs: Any) -> str:
-    return ":".join(crs.to_authority() or ()) or crs.to_proj4()
-
-
 def overlapping(images: list[Image]) -> list[tuple[int, int]]:
     """The indices of each two images whose footprints overlap in one CRS."""
     from scipy.spatial import KDTree
@@ -92,8 +81,8 @@ def overlapping(images: list[Image]) -> list[tuple[int, int]]:
             centre = np.reshape(tuple(grid)[:6], (2, 3)) @ (image.columns / 2, image.rows / 2, 1)
             boxes[stated["crs"]][index] = np.array([centre, (image.columns * grid.a, image.rows * grid.e)])
     found: list[tuple[int, int]] = []
-    for own in boxes.values():
-        indices, (centres, sizes) = np.array(list(own)), np.stack(list(own.values()), 1)
+    for group in boxes.values():
+        indices, (centres, sizes) = np.array(list(group)), np.stack(list(group.values()), 1)
         first, second = KDTree(centres).query_pairs(abs(sizes).max(), p=np.inf, output_type="ndarray").T
         reach = 0.999 * (abs(sizes[first]) + abs(sizes[second])) / 2
         meet = (abs(centres[first] - centres[second]) < reach).all(1)

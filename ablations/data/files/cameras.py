@@ -1,6 +1,7 @@
 """The actions and camera poses that come with a clip."""
 
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,19 +27,13 @@ class Cameras(NamedTuple):
 def read_minecraft(path: str | Path, frames: int) -> Play:
     """The npz beside a clip of `frames` frames. If the first frame has no pose, it takes the second's."""
     file = existing(path)
-    with (
-        reading(file),
-        file.open("rb") as stream,
-        np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive,
-    ):
+    with reading(file), file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
         size = sum(item.file_size for item in zipfile.ZipFile(stream).infolist())
         check_whole(str(file), size, "Keep only actions and poses in it.")
-        if "actions" not in archive:
-            raise InputError(
-                f"{file} has no `actions`, only {', '.join(archive) or 'nothing'}. Save them by that name."
-            )
-        actions = _table(file, archive, "actions", ACTION_COLUMNS)
-        poses = _table(file, archive, "poses", POSE_COLUMNS) if "poses" in archive else None
+        if "actions" not in arrays:
+            raise InputError(f"{file} has no `actions`, only {', '.join(arrays) or 'nothing'}. Add them.")
+        actions = _table(file, arrays, "actions", ACTION_COLUMNS)
+        poses = _table(file, arrays, "poses", POSE_COLUMNS) if "poses" in arrays else None
     if (actions != np.rint(actions)).any():
         raise InputError(f"{file} has actions that are not integers. Save them as integer categories.")
     _check_count(file, "actions", len(actions), frames)
@@ -50,43 +45,32 @@ def read_minecraft(path: str | Path, frames: int) -> Play:
 
 def read_real_estate(path: str | Path, frames: int) -> Cameras:
     """The text file of a clip of `frames` frames: a URL, then one row for each frame."""
-    file = existing(path)
-    lines = [
-        (number, line.split()) for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip()
-    ]
-    rows = []
-    for number, words in lines[1:] if lines and len(lines[0][1]) == 1 else lines:
-        try:
-            row = np.array(words, np.float64)
-        except ValueError:
-            row = np.empty(0)
-        if len(row) != CAMERA_COLUMNS or not np.isfinite(row).all():
+    text = read_text(file := existing(path))
+    lines = [(line, words) for line, words in enumerate(map(str.split, text.split("\n")), 1) if words]
+    lines = lines[1:] if lines and len(lines[0][1]) == 1 else lines
+    table = np.full((len(lines), CAMERA_COLUMNS), np.nan)
+    for row, (line, words) in zip(table, lines, strict=True):
+        with suppress(ValueError):
+            row[:] = np.array(words, np.float64).reshape(CAMERA_COLUMNS)
+        if not np.isfinite(row).all():
             raise InputError(
-                f"Line {number} of {file} is not {CAMERA_COLUMNS} numbers (the time, fx, fy, cx, cy, "
+                f"Line {line} of {file} is not {CAMERA_COLUMNS} numbers (the time, fx, fy, cx, cy, "
                 "two zeros and a 3 x 4 matrix). Correct it."
             )
-        rows.append(row)
-    _check_count(file, "cameras", len(rows), frames)
-    table = np.array(rows)
+    _check_count(file, "cameras", len(table), frames)
     return Cameras(table[:, 0].astype(np.int64), table[:, 1:5], table[:, 7:].reshape(-1, 3, 4))
 
 
-def _table(path: Path, archive: np.lib.npyio.NpzFile, name: str, columns: int) -> np.ndarray:
+def _table(path: Path, arrays: np.lib.npyio.NpzFile, name: str, columns: int) -> np.ndarray:
+    where, fix = f"`{name}` in {path}", f"Save it as a plain array of [frames, {columns}] numbers."
     try:
-        table = archive[name]
+        table = arrays[name]
     except ValueError as error:
-        raise InputError(
-            f"`{name}` in {path} is pickled or damaged. Save it as a plain array of numbers."
-        ) from error
+        raise InputError(f"{where} is pickled or damaged. {fix}") from error
     if table.dtype.kind not in "biuf" or table.shape[1:] != (columns,):
-        raise InputError(
-            f"`{name}` in {path} is {table.dtype.name} {list(table.shape)}. "
-            f"Save it as [frames, {columns}] numbers."
-        )
+        raise InputError(f"{where} is {table.dtype.name} {list(table.shape)}. {fix}")
     if not (finite := np.isfinite(table).all(axis=1)).all():
-        raise InputError(
-            f"`{name}` in {path} is not finite in row {finite.argmin()}. Correct it, or remove the clip."
-        )
+        raise InputError(f"{where} is not finite in row {finite.argmin()}. Correct it, or remove the clip.")
     return table.astype(np.float64)
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from ablations.data.files.gdal import open_dataset
-from ablations.data.files.rasters import open_labels
+from ablations.data.files.opening import open_labels
 from ablations.data.raster import NO_CODE, Image, Window
 from ablations.errors import InputError
 from ablations.store.files import atomically
 
-LAYOUT = {"tiled": True, "blockxsize": 256, "blockysize": 256, "compress": "deflate", "bigtiff": "if_safer"}
+LAYOUT: dict = {"driver": "GTiff", "tiled": True, "compress": "deflate", "bigtiff": "if_safer"}
 
 
 def write_class_map(path: Path, image: Image, windows_and_codes: Iterable[tuple[Window, np.ndarray]]) -> None:
@@ -31,10 +31,8 @@ def write_class_map(path: Path, image: Image, windows_and_codes: Iterable[tuple[
             windows.append(window)
         dtype, no_data = _storage(seen - {NO_CODE})
         spool.seek(0)
-        grid = {"height": image.rows, "width": image.columns, **LAYOUT, **(image.georeferencing or {})}
-        with open_dataset(
-            temporary, "w", driver="GTiff", count=1, dtype=dtype, nodata=no_data, **grid
-        ) as file:
+        grid = {"height": image.rows, "width": image.columns, **(image.georeferencing or {})}
+        with open_dataset(temporary, "w", count=1, dtype=dtype, nodata=no_data, **LAYOUT, **grid) as file:
             for window in windows:
                 present, indices = np.load(spool), np.load(spool)
                 stored = np.where(present == NO_CODE, no_data, present).astype(dtype)

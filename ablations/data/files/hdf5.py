@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -12,26 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from ablations.data.files import matlab, missions
-from ablations.data.files.access import check_whole, close_stale, pooled
+from ablations.data.files import matlab, missions, variables
+from ablations.data.files.access import check_whole, close_pooled, pooled
 from ablations.data.files.attributes import Attributes, text
 from ablations.data.files.gdal import open_dataset
-from ablations.data.files.stored import Contents, StatedWavelengths, join
-from ablations.data.files.units import LENGTH_UNIT
-from ablations.data.files.variables import (
-    GOOD_BAND_NAMES,
-    LIKELY_WAVELENGTH_NAME,
-    WAVELENGTH_NAME,
-    Entry,
-    Variable,
-    Wanted,
-    arrange,
-    bad_bands,
-    choose,
-    lists,
-    look_like_wavelengths,
-    wavelength_entries,
-)
+from ablations.data.files.rasters import FileImage, zeros_in
+from ablations.data.files.units import LENGTH_UNIT, StatedWavelengths
+from ablations.data.files.variables import LIKELY_WAVELENGTH_NAME, WAVELENGTH_NAME, Load, Variable, Wanted
+from ablations.data.raster import Window
 from ablations.errors import InputError
 
 CHUNK_CACHE_BYTES = 2**26
@@ -42,91 +30,111 @@ EASTWARD = re.compile(r"x|lon|longitude|easting|projection_x_coordinate|degrees?
 METRES = {"m": 1, "metre": 1, "meter": 1, "metres": 1, "meters": 1, "km": 1000}
 
 
-def _read(path: Path, name: str, dtype: np.dtype, index: tuple[slice, ...]) -> np.ndarray:
-    with pooled(_open_variable, path, name) as dataset:
-        return dataset[index].view(dtype)
-
-
-def _open_file(path: Path) -> Any:
+@contextmanager
+def _open(path: Path, name: str) -> Iterator[Any]:
     import h5py
 
-    return h5py.File(path, "r", rdcc_nbytes=CHUNK_CACHE_BYTES, rdcc_nslots=10_007)
-
-
-@contextmanager
-def _open_variable(path: Path, name: str) -> Iterator[Any]:
-    with _open_file(path) as file:
+    with h5py.File(path, "r", rdcc_nbytes=CHUNK_CACHE_BYTES, rdcc_nslots=10_007) as file:
         yield file[name]
 
 
-def open_hdf5(path: Path, wanted: Wanted) -> Contents:
-    close_stale(path)
-    with _open_file(path) as file:
-        entries = _entries(file)
-        names = _joined_names(entries, wanted)
-        if len(names) < 2:
-            return _open_entry(path, file, entries, wanted)
-        parts = [
-            _open_entry(path, file, entries, replace(wanted, variable=name, wavelength_count=None))
-            for name in names
-        ]
+def _read(path: Path, name: str, dtype: np.dtype, index: tuple[slice, ...]) -> np.ndarray:
+    with pooled(_open, path, name) as dataset:
+        return dataset[index].view(dtype)
+
+
+def open_hdf5(path: Path, wanted: Wanted) -> FileImage:
+    close_pooled()  # the file may have been written again, and HDF5 answers from the cache of any open handle
+    with _open(path, "/") as root:
+        found = _variables(path, root)
+        names = [variable.name for variable in found]
+        joined = missions.prisma_cubes(names) if wanted.variable is None else str(wanted.variable).split("+")
+        if len(joined) < 2 or not wanted.cube or any("+" in name for name in names):
+            return _open_variable(path, root, found, wanted)
+        each = (wanted._replace(variable=name, wavelength_count=None) for name in joined)
+        parts = [_open_variable(path, root, found, part) for part in each]
     if len(sizes := dict.fromkeys(f"{part.rows} x {part.columns}" for part in parts)) > 1:
         raise InputError(
-            f"The cubes {' and '.join(names)} in {path} have {' and '.join(sizes)} pixels, so they cannot be "
-            "joined. Choose one with data.variable=NAME.",
+            f"The cubes {' and '.join(joined)} in {path} have {' and '.join(sizes)} pixels, so they cannot "
+            "be joined. Choose one with data.variable=NAME.",
             ("data.variable",),
         )
-    return join(parts)
+    return _join(parts)
 
 
-def _joined_names(entries: list[Entry], wanted: Wanted) -> list[str]:
-    names = [entry.name for entry in entries]
-    if not wanted.cube or any("+" in name for name in names):
-        return []
-    return missions.prisma_cubes(names) if wanted.variable is None else str(wanted.variable).split("+")
+def _join(parts: list[FileImage]) -> FileImage:
+    """The bands of several cubes of one size, such as those of a sensor's two spectrometers."""
+    image = replace(parts[0], bands=0, bad_bands=(), no_data=(), stated_wavelengths=None)
+    image.source = partial(_read_joined, [replace(part, scaling=None) for part in parts])
+    image.dtype = np.result_type(*(part.dtype for part in parts)).name
+    lists = []
+    for part in parts:
+        image.bad_bands += tuple(image.bands + band for band in part.bad_bands)
+        image.bands += part.bands
+        if part.stated_wavelengths and len(part.stated_wavelengths.values) == part.bands:
+            lists.append(part.stated_wavelengths)
+    image.set_scaling(*np.hstack([part.scale_and_offset() for part in parts]))
+    if len(lists) == len(parts):
+        image.stated_wavelengths = lists[0]._replace(values=np.hstack([stated.values for stated in lists]))
+    return image
 
 
-def _open_entry(path: Path, file: Any, entries: list[Entry], wanted: Wanted) -> Contents:
+def _read_joined(parts: list[FileImage], window: Window, bands: np.ndarray) -> np.ndarray:
+    values = np.empty((len(bands), window.height, window.width), np.float32)
+    for part in parts:
+        inside = (bands >= 0) & (bands < part.bands)
+        values[inside], bands = part.read(window, bands[inside]), bands - part.bands
+    return values
+
+
+def _variables(path: Path, root: Any) -> list[Variable]:
+    import h5py
+
+    def note(name: str, item: Any) -> None:
+        # MATLAB keeps the insides of cells under #refs#.
+        if isinstance(item, h5py.Dataset) and name[0] != "#" and not _is_bare_dimension(item):
+            kind, shape = _attribute(item, "MATLAB_class"), item.shape or ()
+            numeric = item.dtype.kind in "biufc" and (not kind or kind in matlab.MATLAB_NUMBERS)
+            array, flipped = partial(_read, path, name, _dtype(item)), is_matlab or bool(kind)
+            found.append(Variable(name, shape[::-1] if flipped else shape, array, numeric, flipped, flipped))
+
+    is_matlab, found = path.suffix.lower() == ".mat", list[Variable]()
+    root.visititems(note)
+    return matlab.fold(found, lambda name: root[name][()]) if is_matlab else found
+
+
+def _dtype(dataset: Any) -> np.dtype:
+    unsigned = dataset.dtype.kind == "i" and _attribute(dataset, "_Unsigned").lower() == "true"
+    return np.dtype(dataset.dtype.str.replace("i", "u")) if unsigned else dataset.dtype
+
+
+def _open_variable(path: Path, root: Any, found: list[Variable], wanted: Wanted) -> FileImage:
     def load(name: str) -> np.ndarray:
-        return file[name][()]
+        return root[name][()]
 
-    is_matlab = path.suffix.lower() == ".mat"
-    entries = matlab.fold(entries, load) if is_matlab else entries
-    entry = choose(path, entries, wanted)
-    dataset, where = file[entry.name], f"{entry.name} in {path}"
+    variable = variables.choose(path, found, wanted)
+    dataset, where = root[variable.name], f"{variable.name} in {path}"
     _check_chunks(dataset, where)
-    dtype = dataset.dtype
-    if dtype.kind == "i" and attribute(dataset, "_Unsigned").lower() == "true":
-        dtype = np.dtype(dtype.str.replace("i", "u"))
-    from_matlab = is_matlab or "MATLAB_class" in dataset.attrs
-    variable = Variable(
-        array=partial(_read, path, entry.name, dtype),
-        shape=entry.shape,
-        dtype=dtype,
-        transposed=from_matlab,
-        from_matlab=from_matlab,
-        dimensions=() if from_matlab else _dimension_names(dataset),
-        wavelengths=tuple(_wavelength_lists(dataset, entry, entries)) if wanted.cube else (),
-    )
-    contents, axes = arrange(path, matlab.folded(variable, entry), wanted)
-    if entry.pixel_axis is None:
-        chunk = dict(zip(axes[::-1] if from_matlab else axes, dataset.chunks or (), strict=False))
-        contents.chunk = chunk.get("r", 1), chunk.get("c", contents.columns)
-        locate(contents, dataset, *(dimension_scales(dataset)[axes.index(axis)] for axis in "rc"))
+    lists = list(_wavelength_lists(dataset, variable, found, load)) if wanted.cube else []
+    dimensions = [] if variable.from_matlab else _dimension_names(dataset)
+    image, axes = variables.arrange(path, variable, _dtype(dataset), wanted, lists, dimensions)
+    if variable.folded:
+        image.chunk = image.rows, FOLDED_COLUMNS
     else:
-        contents.chunk = contents.rows, FOLDED_COLUMNS
+        chunk = dict(zip(axes, dataset.chunks or (), strict=False))
+        image.chunk = chunk.get("r", 1), chunk.get("c", image.columns)
+        _locate(image, dataset, *(_dimension_scales(dataset)[axes.index(axis)] for axis in "rc"))
 
     stated = Attributes(dataset.attrs, where)
-    contents.no_data = stated.no_data(dtype) or _unwritten(dataset, dtype)
-    contents.scale, contents.offset = stated.scaling(contents.bands)
-    stated.limit(contents)
+    stated.describe(image)
+    image.no_data = image.no_data or _unwritten(dataset)
     if wanted.cube:
-        contents.bad_bands = bad_bands(entries, entry, contents.bands, load)
-        for name in filter(GOOD_BAND_NAMES.__contains__, dataset.attrs):
-            contents.bad_bands = tuple(np.flatnonzero(stated.numbers(name, (contents.bands,)) == 0).tolist())
-        matlab.select_bands(contents, entries, load)
-        missions.describe_hdf5(contents, dataset)
-    return contents
+        image.bad_bands = variables.bad_bands(found, variable, image.bands, load)
+        for name in filter(variables.GOOD_BAND_NAMES.__contains__, dataset.attrs):
+            image.bad_bands = zeros_in(stated.numbers(name, image.bands))
+        matlab.select_bands(image, found, load)
+        missions.describe_hdf5(image, dataset)
+    return image
 
 
 def _check_chunks(dataset: Any, where: str) -> None:
@@ -144,152 +152,120 @@ def _check_chunks(dataset: Any, where: str) -> None:
             )
 
 
-def _entries(file: Any) -> list[Entry]:
-    import h5py
-
-    def note(name: str, item: Any) -> None:
-        # MATLAB keeps the insides of cells under #refs#.
-        if isinstance(item, h5py.Dataset) and name[0] != "#" and not is_bare_dimension(item):
-            kind, shape = attribute(item, "MATLAB_class"), item.shape or ()
-            numeric = item.dtype.kind in "biufc" and (not kind or kind in matlab.MATLAB_NUMBERS)
-            entries.append(Entry(name, shape[::-1] if kind or is_matlab else shape, numeric))
-
-    is_matlab = file.filename.lower().endswith(".mat")
-    entries: list[Entry] = []
-    file.visititems(note)
-    return entries
-
-
-def _dimension_names(dataset: Any) -> tuple[str, ...]:
+def _dimension_names(dataset: Any) -> list[str]:
     if missions.PRISMA_CUBE.fullmatch(dataset.name):
-        return "rows", "bands", "columns"
-    return tuple(
-        dimension.label or ("" if scale is None else base_name(scale))
-        for dimension, scale in zip(dataset.dims, dimension_scales(dataset), strict=True)
-    )
+        return ["rows", "bands", "columns"]
+    return [axis.label or (_base_name(axis[0]) if len(axis) else "") for axis in dataset.dims]
 
 
-def _wavelength_lists(dataset: Any, cube: Entry, entries: list[Entry]) -> Iterator[StatedWavelengths]:
+def _wavelength_lists(dataset: Any, cube: Variable, found: list, load: Load) -> Iterator[StatedWavelengths]:
     """The cube's own coordinates and attributes, the lists along its dimensions, then the file's others."""
 
     def stated(item: Any) -> StatedWavelengths:
-        return StatedWavelengths(unpacked(item), attribute(item, "units"))
+        return StatedWavelengths(_unpacked(item), _attribute(item, "units"))
 
-    scales = [scale for scale in dimension_scales(dataset) if scale is not None]
+    def in_attributes(item: Any) -> Iterator[StatedWavelengths]:
+        for name in filter(WAVELENGTH_NAME.fullmatch, item.attrs):
+            if (values := np.ravel(item.attrs[name])).dtype.kind in "iuf":
+                yield StatedWavelengths(values, _attribute(item, "wavelength_units"))
+
+    scales = [scale for scale in _dimension_scales(dataset) if scale is not None]
     for scale in scales:
-        name = base_name(scale)
-        in_length = "band" in name.lower() and re.fullmatch(LENGTH_UNIT, attribute(scale, "units"), re.I)
-        if not is_bare_dimension(scale) and (WAVELENGTH_NAME.fullmatch(name) or in_length):
+        name = _base_name(scale)
+        in_length = "band" in name.lower() and re.fullmatch(LENGTH_UNIT, _attribute(scale, "units"), re.I)
+        if not _is_bare_dimension(scale) and (WAVELENGTH_NAME.fullmatch(name) or in_length):
             yield stated(scale)
-    yield from _wavelength_attributes(dataset)
-    named = [
-        dataset.file[entry.name] for entry in wavelength_entries(entries, cube, lambda n: dataset.file[n][()])
-    ]
-    for item in (dataset.file[entry.name] for entry in lists(entries) if scales):
-        names = base_name(item), attribute(item, "standard_name")
+    yield from in_attributes(dataset)
+    named = [dataset.file[name] for name in variables.wavelength_names(found, cube, load)]
+    for item in (dataset.file[vector.name] for vector in variables.vectors(found) if scales):
+        names = _base_name(item), _attribute(item, "standard_name")
         likely = item in named or any(map(LIKELY_WAVELENGTH_NAME.fullmatch, names))
-        along = likely and (names[0] in map(base_name, scales) or dimension_scales(item)[0] in scales)
-        if along and look_like_wavelengths(unpacked(item)):
+        along = likely and (names[0] in map(_base_name, scales) or _dimension_scales(item)[0] in scales)
+        if along and variables.look_like_wavelengths(_unpacked(item)):
             yield stated(item)
     yield from map(stated, named)
-    yield from _wavelength_attributes(dataset.parent)
+    yield from in_attributes(dataset.parent)
 
 
-def _wavelength_attributes(item: Any) -> Iterator[StatedWavelengths]:
-    for name in filter(WAVELENGTH_NAME.fullmatch, item.attrs):
-        values = np.ravel(item.attrs[name])
-        if values.dtype.kind in "iuf":
-            yield StatedWavelengths(values, attribute(item, "wavelength_units"))
-
-
-def _unwritten(dataset: Any, dtype: np.dtype) -> tuple[float, ...]:
+def _unwritten(dataset: Any) -> tuple[float, ...]:
     """What fills the parts that were never written, unless it could as well be a value."""
     from h5py import h5d
 
-    if dataset.id.get_create_plist().fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED or dtype.kind == "c":
+    if dataset.id.get_create_plist().fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
         return ()
     fill = np.array(dataset.fillvalue, dataset.dtype)
-    marks = dtype.itemsize > 1 and (fill < 0 or fill == NETCDF_FILLS.get(dataset.dtype.name))
-    return (fill.view(dtype).item(),) if marks else ()
+    marks = fill.itemsize > 1 and (fill.real < 0 or fill == NETCDF_FILLS.get(fill.dtype.name))
+    return (fill.view(_dtype(dataset)).item(),) if marks else ()
 
 
-def attribute(item: Any, name: str) -> str:
+def _attribute(item: Any, name: str) -> str:
     return text(item.attrs.get(name))
 
 
-def base_name(item: Any) -> str:
+def _base_name(item: Any) -> str:
     return item.name.rpartition("/")[2]
 
 
-def is_bare_dimension(item: Any) -> bool:
+def _is_bare_dimension(item: Any) -> bool:
     """NetCDF keeps a dummy array for each dimension that has no values."""
-    return "not a netCDF variable" in attribute(item, "NAME")
+    return "not a netCDF variable" in _attribute(item, "NAME")
 
 
-def dimension_scales(dataset: Any) -> list[Any]:
+def _dimension_scales(dataset: Any) -> list[Any]:
     return [dimension[0] if len(dimension) else None for dimension in dataset.dims]
 
 
-def unpacked(item: Any) -> np.ndarray:
+def _unpacked(item: Any) -> np.ndarray:
     """A list of coordinates, with its own scale applied and 0 for its fill value."""
     values, stated = np.ravel(item[()]), Attributes(item.attrs, f"{item.name} in {item.file.filename}")
     scale, offset = stated.scaling()
-    known = ~np.isin(values, stated.no_data(values.dtype))
+    known = ~np.isin(values, stated.no_data(values.dtype.name))
     return np.where(known, values if scale == 1 and offset == 0 else values * scale + offset, 0)
 
 
-def locate(contents: Contents, dataset: Any, rows: Any, columns: Any) -> None:
-    """From the grid mapping, and the evenly spaced coordinates of pixel centres."""
-    from rasterio import Affine
-    from rasterio.crs import CRS
+def _locate(image: FileImage, dataset: Any, rows: Any, columns: Any) -> None:
+    """Georeference the image by its grid mapping, and the evenly spaced coordinates of its pixels."""
+    from rasterio import CRS, Affine
 
-    mapping = _grid_mapping(dataset)
-    crs = "" if mapping is None else _crs(dataset, mapping)
-    if any(scale is None or is_bare_dimension(scale) for scale in (rows, columns)):
-        if crs and len(stated := attribute(mapping, "GeoTransform").split()) == 6:
-            contents.georeferencing = {"transform": Affine.from_gdal(*map(float, stated)), "crs": crs}
+    crs, stated = _grid_mapping(dataset)
+    if any(scale is None or _is_bare_dimension(scale) for scale in (rows, columns)):
+        if crs and len(stated) == 6:
+            image.georeferencing = {"transform": Affine.from_gdal(*map(float, stated)), "crs": crs}
         return
-    units = [attribute(scale, "units").lower() for scale in (rows, columns)]
+    units = [_attribute(scale, "units").lower() for scale in (rows, columns)]
     if not crs and all(re.fullmatch(r"degrees?_?(n|e|north|east)", unit) for unit in units):
         crs = CRS.from_epsg(4326).to_wkt()
     if not crs and not METRES.keys() >= {*units}:
         return
     grid = []
     for scale, unit in zip((rows, columns), units, strict=True):
-        centres = unpacked(scale).astype(np.float64) * METRES.get(unit, 1)
+        centres = _unpacked(scale).astype(np.float64) * METRES.get(unit, 1)
         step = (centres[-1] - centres[0]) / max(1, len(centres) - 1)
         even = np.linspace(centres[0], centres[-1], len(centres))
         if not step or not np.allclose(centres, even, 0, abs(step) / 4):
             return
         grid.append((float(step), float(centres[0] - step / 2)))
     (down, top), (across, left) = grid
-    names = base_name(rows), *(attribute(rows, key) for key in ("axis", "standard_name", "units"))
-    rows_run_east = any(map(EASTWARD.fullmatch, names))
-    transform = (
-        Affine(0, down, top, across, 0, left) if rows_run_east else Affine(across, 0, left, 0, down, top)
-    )
-    contents.georeferencing = {"transform": transform} | ({"crs": sys.intern(crs)} if crs else {})
+    names = _base_name(rows), *(_attribute(rows, key) for key in ("axis", "standard_name", "units"))
+    turned = any(map(EASTWARD.fullmatch, names))  # the rows run east
+    transform = Affine(0, down, top, across, 0, left) if turned else Affine(across, 0, left, 0, down, top)
+    image.georeferencing = {"transform": transform} | ({"crs": sys.intern(crs)} if crs else {})
     if not crs:
-        contents.resolution_m = round(abs(down * across) ** 0.5, 6)
+        image.resolution_m = round(abs(down * across) ** 0.5, 6)
 
 
-def _grid_mapping(dataset: Any) -> Any:
-    """In the variable's group or above. The attribute may go on to list axes, as in `crs: x y`."""
-    names = re.findall(r"[^\s:]+", attribute(dataset, "grid_mapping"))[:1] or ["crs", "spatial_ref"]
-    candidates = (str(group / name) for group in PurePosixPath(dataset.name).parents for name in names)
-    return next((dataset.file[name] for name in candidates if name in dataset.file), None)
-
-
-def _crs(dataset: Any, mapping: Any) -> str:
+def _grid_mapping(dataset: Any) -> tuple[str, list[str]]:
+    """The CRS as WKT and the numbers of GDAL's GeoTransform. Each is empty if the file does not state it."""
     from rasterio.errors import RasterioIOError
 
-    stated = attribute(mapping, "crs_wkt") or attribute(mapping, "spatial_ref")
-    if stated or "grid_mapping_name" not in mapping.attrs:
-        return stated
-    try:  # the projection is given by its parameters, which GDAL interprets
-        with open_dataset(
-            f'NETCDF:"{Path(dataset.file.filename)}":{dataset.name}', driver="netCDF"
-        ) as opened:
-            return opened.crs.to_wkt() if opened.crs else ""
-    except RasterioIOError:  # HDF5 that is not NetCDF; its coordinates still place it
-        return ""
+    # It lies in the variable's group or above. The attribute may go on to list axes, as in `crs: x y`.
+    names = re.findall(r"[^\s:]+", _attribute(dataset, "grid_mapping"))[:1] or ["crs", "spatial_ref"]
+    paths = (str(group / name) for group in PurePosixPath(dataset.name).parents for name in names)
+    if (mapping := next((dataset.file[path] for path in paths if path in dataset.file), None)) is None:
+        return "", []
+    crs = _attribute(mapping, "crs_wkt") or _attribute(mapping, "spatial_ref")
+    if not crs and "grid_mapping_name" in mapping.attrs:  # it is given by parameters, which GDAL interprets
+        name = f'NETCDF:"{dataset.file.filename}":{dataset.name}'
+        with suppress(RasterioIOError), open_dataset(name, driver="netCDF") as opened:  # or plain HDF5
+            crs = opened.crs.to_wkt() if opened.crs else ""
+    return crs, _attribute(mapping, "GeoTransform").split()

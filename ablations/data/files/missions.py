@@ -1,4 +1,4 @@
-"""What missions state in places of their own: PRISMA, NEON, Tanager, EnMAP and DESIS."""
+"""What missions state by conventions of their own: PRISMA, NEON, Tanager, EnMAP and DESIS."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,8 @@ import numpy as np
 from ablations.data.files.access import read_text, reading
 from ablations.data.files.attributes import text
 from ablations.data.files.envi import map_georeferencing
-from ablations.data.files.stored import Contents, StatedWavelengths
+from ablations.data.files.rasters import FileImage, zeros_in
+from ablations.data.files.units import StatedWavelengths
 
 PRISMA_CUBE = re.compile(r"/?HDFEOS/SWATHS/PRS_(L\w+)_(HCO|HRC)/Data Fields/(VNIR|SWIR)_Cube")
 
@@ -20,34 +21,34 @@ def prisma_cubes(names: list[str]) -> list[str]:
     return sorted((name for name in names if PRISMA_CUBE.fullmatch(name) and "_HCO" in name), reverse=True)
 
 
-def describe_hdf5(contents: Contents, dataset: Any) -> None:
+def describe_hdf5(image: FileImage, dataset: Any) -> None:
     if prisma := PRISMA_CUBE.fullmatch(dataset.name):
-        _prisma(contents, dataset.file.attrs, prisma[1], prisma[3].title())
+        _prisma(image, dataset.file.attrs, prisma[1], prisma[3].title())
     elif dataset.name.startswith("/HDFEOS/GRIDS/"):
-        _eos_grid(contents, dataset)
+        _eos_grid(image, dataset)
     else:
-        _neon(contents, dataset.parent)
+        _neon(image, dataset.parent)
 
 
-def _prisma(contents: Contents, stated: Any, level: str, part: str) -> None:
+def _prisma(image: FileImage, stated: Any, level: str, part: str) -> None:
     if f"List_Cw_{part}" in stated:
-        contents.wavelengths = StatedWavelengths(stated[f"List_Cw_{part}"], "nm")
-    if len(flags := stated.get(f"List_Cw_{part}_Flags", ())) == contents.bands:
-        contents.bad_bands = tuple(np.flatnonzero(flags == 0).tolist())
+        image.stated_wavelengths = StatedWavelengths(stated[f"List_Cw_{part}"], "nm")
+    if len(flags := stated.get(f"List_Cw_{part}_Flags", ())) == image.bands:
+        image.bad_bands = zeros_in(flags)
     if f"L2Scale{part}Max" in stated:
         low, high = (np.asarray(stated[f"L2Scale{part}{end}"], float) for end in ("Min", "Max"))
-        contents.scale, contents.offset = (high - low) / 65535, low
+        image.set_scaling((high - low) / 65535, low)
     elif f"ScaleFactor_{part}" in stated:
-        contents.scale = 1 / np.asarray(stated[f"ScaleFactor_{part}"], float)
-        contents.offset = -np.asarray(stated.get(f"Offset_{part}", 0), float)
+        scale = 1 / np.asarray(stated[f"ScaleFactor_{part}"], float)
+        image.set_scaling(scale, -np.asarray(stated.get(f"Offset_{part}", 0), float))
     if level == "L2D" and "Product_ULcorner_easting" in stated:
-        contents.no_data += (0,)  # the corners of the map, outside the swath
+        image.no_data += (0,)  # the corners of the map, outside the swath
         left, top = (np.asarray(stated[f"Product_ULcorner_{axis}ing"]).item() for axis in ("east", "north"))
         # The corner is given by its pixel's centre, and pixels are 30 m.
-        contents.georeferencing = _north_up(stated["Epsg_Code"], left - 15, top + 15, 30, -30)
+        image.georeferencing = _north_up(stated["Epsg_Code"], left - 15, top + 15, 30, -30)
 
 
-def _eos_grid(contents: Contents, dataset: Any) -> None:
+def _eos_grid(image: FileImage, dataset: Any) -> None:
     """HDF-EOS describes its grids in a text. Tanager adds the CRS."""
     grid, described = dataset.parent.parent, dataset.file.get("HDFEOS INFORMATION/StructMetadata.0")
     corners = re.search(
@@ -58,32 +59,31 @@ def _eos_grid(contents: Contents, dataset: Any) -> None:
     )
     if corners and "epsg_code" in grid.attrs:
         left, top, right, bottom = map(float, corners.groups())
-        sides = (right - left) / contents.columns, (bottom - top) / contents.rows
-        contents.georeferencing = _north_up(grid.attrs["epsg_code"], left, top, *sides)
+        sides = (right - left) / image.columns, (bottom - top) / image.rows
+        image.georeferencing = _north_up(grid.attrs["epsg_code"], left, top, *sides)
 
 
-def _neon(contents: Contents, group: Any) -> None:
-    """Its windows are the bands that water vapour absorbs."""
+def _neon(image: FileImage, group: Any) -> None:
+    """NEON states its map as ENVI does. Its windows are the bands that water vapour absorbs."""
     windows = [group.attrs[name] for name in group.attrs if re.fullmatch(r"Band_Window_\d_Nanometers", name)]
-    centres = np.ravel(contents.wavelengths.values if contents.wavelengths else ())
-    if windows and len(centres) == contents.bands:
+    centres = np.ravel(image.stated_wavelengths.values if image.stated_wavelengths else ())
+    if windows and len(centres) == image.bands:
         absorbed = np.any([(low <= centres) & (centres <= high) for low, high in windows], axis=0)
-        contents.bad_bands = tuple(sorted({*contents.bad_bands, *np.flatnonzero(absorbed).tolist()}))
+        image.bad_bands = tuple(sorted({*image.bad_bands, *np.flatnonzero(absorbed).tolist()}))
     system = group.get("Metadata/Coordinate_System", {})
     keys = {"map info": "Map_Info", "coordinate system string": "Coordinate_System_String"}
     if fields := {key: text(system[name][()]).strip("{} ") for key, name in keys.items() if name in system}:
-        contents.georeferencing = map_georeferencing(fields)
+        image.georeferencing = map_georeferencing(fields)
 
 
 def _north_up(epsg: Any, left: float, top: float, across: float, down: float) -> dict[str, Any]:
-    from rasterio import Affine
-    from rasterio.crs import CRS
+    from rasterio import CRS, Affine
 
     crs = CRS.from_epsg(int(np.asarray(epsg).item())).to_wkt()
     return {"transform": Affine(across, 0, left, 0, down, top), "crs": crs}
 
 
-def describe_from_xml(contents: Contents, path: Path) -> None:
+def describe_from_xml(image: FileImage, path: Path) -> None:
     """EnMAP and DESIS deliver NAME-METADATA.XML beside NAME-SPECTRAL_IMAGE, with each band's calibration."""
     product, found, _ = path.name.partition("SPECTRAL_IMAGE")
     files = (path.with_name(f"{product}METADATA{suffix}") for suffix in (".XML", ".xml") if found)
@@ -92,10 +92,10 @@ def describe_from_xml(contents: Contents, path: Path) -> None:
     with reading(file):
         elements = ElementTree.fromstring(read_text(file)).iterfind(".//{*}bandCharacterisation/*")
         bands = [{item.tag.rpartition("}")[2].lower(): item.text or "" for item in band} for band in elements]
-        if len(bands) != contents.bands:  # it describes another cube, of which this is a part
+        if len(bands) != image.bands:  # it describes another cube, of which this is a part
             return
         centres = [band["wavelengthcenterofband"] for band in bands]
-        contents.wavelengths = contents.wavelengths or StatedWavelengths(centres, "nm")
-        if not contents.scaled:
-            contents.scale = np.array([band.get("gainofband", 1) for band in bands], float)
-            contents.offset = np.array([band.get("offsetofband", 0) for band in bands], float)
+        image.stated_wavelengths = image.stated_wavelengths or StatedWavelengths(centres, "nm")
+        if image.scaling is None:
+            pairs = [(band.get("gainofband", 1), band.get("offsetofband", 0)) for band in bands]
+            image.set_scaling(*np.array(pairs, float).T)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ablations.data.files.stored import StatedWavelengths
 from ablations.errors import InputError
 
 SHORTEST_NM, LONGEST_NM = 100, 30_000
@@ -15,8 +15,15 @@ LENGTH_UNIT = rf"(?:{NANOMETRES}|{MICROMETRES})"
 RARE_UNITS = {"angstrom": 0.1, "millimet|mm$": 1e6, "centimet": 1e7}  # in nanometres
 
 
-def nanometres_per_unit(values: np.ndarray) -> float:
-    """Told by size: it leaves no doubt, whereas headers often state the wrong unit or none."""
+class StatedWavelengths(NamedTuple):
+    """Wavelengths as a file states them. They are unchecked, since the user's list may replace them."""
+
+    values: Sequence[Any] | np.ndarray
+    unit: str = ""
+
+
+def nanometres_per_unit(values: Any) -> float:
+    """The unit, told by the values' size: headers often state the wrong one or none."""
     middle = np.median(values)
     return 1e9 if middle < 1e-4 else 1e3 if middle < SHORTEST_NM else 1.0
 

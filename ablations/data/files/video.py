@@ -6,8 +6,8 @@ import itertools
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,28 +31,22 @@ class Display(NamedTuple):
     def show(self, frame: Any, scaler: Any, height: int, width: int) -> np.ndarray:
         """uint8 [height, width, 3]."""
         if self.crop:
-            whole = scaler.reformat(frame, format="rgb24", interpolation="AREA", threads=1).to_ndarray()
-            frame = type(frame).from_ndarray(whole[self.crop.slices].copy(), "rgb24")
+            coded = scaler.reformat(frame, format="rgb24", interpolation="AREA", threads=1).to_ndarray()
+            frame = type(frame).from_ndarray(coded[self.crop.slices].copy(), "rgb24")
         size = (height, width) if self.transposed else (width, height)
         picture = scaler.reformat(frame, *size, "rgb24", interpolation="AREA", threads=1).to_ndarray()
         return np.flip(picture.swapaxes(0, 1) if self.transposed else picture, self.flipped)
 
-    def size(self, frame: Any) -> tuple[int, int]:
-        height, width = self.crop[2:] if self.crop else (frame.height, frame.width)
-        return (width, height) if self.transposed else (height, width)
 
-
-def display_of(path: Path, frame: Any) -> Display:
+def _display(path: Path, frame: Any) -> Display:
     crop, stated = _crop(path, frame.height, frame.width), frame.side_data.get("DISPLAYMATRIX")
     if stated is None:
         return Display(crop)
     # A coded pixel (x, y) is shown at (a x + c y, b x + d y).
     a, b, _, c, d = np.sign(np.frombuffer(stated, np.int32)[:5]).tolist()
     if (a or d) and (b or c):
-        raise InputError(
-            f"{path} has a display matrix whose rotation is no multiple of 90 degrees. "
-            "Encode it again upright, as ffmpeg -i does."
-        )
+        fault = "has a display matrix whose rotation is no multiple of 90 degrees"
+        raise InputError(f"{path} {fault}. Encode it again upright, as ffmpeg -i does.")
     return Display(crop, bool(b), tuple(axis for axis, sign in enumerate((d or b, a or c)) if sign < 0))
 
 
@@ -118,40 +112,36 @@ class Video:
 
     def _decode(self, wanted: list[int]) -> Iterator[Any]:
         """The frames at these rising indices, with None for one that is missing."""
-        with _open(self.path) as container, ExitStack() as stack:
-            decoded = container.decode(_stream(container))
-            times, keys = _timeline(self.path, version(self.path))
-            if self.seekable and len(times) != self.frames:
-                raise EOFError(f"it has {len(times)} of its {self.frames} frames")
+        times, keys = _timeline(self.path, version(self.path))
+        if self.seekable and len(times) != self.frames:
+            raise EOFError(f"it has {len(times)} of its {self.frames} frames")
+        with _open(self.path) as stream:
+            decoded, reached = stream.container.decode(stream), times[0]
             if not self.seekable or len(set(times)) < len(times):
                 numbered = enumerate(decoded)
                 for index in wanted:
                     yield next((frame for number, frame in numbered if number == index), None)
                 return
-            reached = times[0]
-            for time in (times[index] for index in wanted):
+            for position, time in enumerate(times[index] for index in wanted):
                 passed = bisect.bisect_right(keys, time)
                 if passed and keys[passed - 1] > reached:
-                    decoded = _from_key(container, keys[passed - 1])
-                    if decoded is None:
-                        fresh = stack.enter_context(_open(self.path))
-                        decoded, keys = fresh.decode(_stream(fresh)), []
+                    decoded = _from_key(stream, keys[passed - 1])
+                if decoded is None:
+                    yield from replace(self, seekable=False)._decode(wanted[position:])
+                    return
                 frame, reached = next((frame for frame in decoded if frame.pts >= time), None), time
                 yield frame if frame is not None and frame.pts == time else None
 
 
 def open_video(path: str | Path) -> Video:
     file = existing(path)
-    with reading(file), _open(file) as container:
-        if not container.streams.video:
-            raise InputError(f"{file} holds no video, or is truncated. Copy or export it again.")
-        stream = _stream(container)
+    with reading(file), _open(file) as stream:
         entries = stream.index_entries
         check_complete(file, max((entry.pos + entry.size for entry in entries), default=0))
         # A clip cut without re-encoding keeps frames that are never shown.
         frames = sum(1 for entry in entries if not entry.is_discard)
         replays = any(later.pos <= entry.pos for entry, later in itertools.pairwise(entries))  # by its edits
-        packets = container.demux(stream)
+        packets = stream.container.demux(stream)
         head = list(itertools.islice(packets, FIRST_PACKETS))
         decoded = (frame for packet in itertools.chain(head, packets) for frame in packet.decode())
         if (first := next(decoded, None)) is None:
@@ -165,52 +155,49 @@ def open_video(path: str | Path) -> Video:
             frames = len(early) + sum(1 for _ in decoded)
         elif not stream.frames:  # a fragmented file states no count
             frames = len(_timeline(file, version(file))[0])
-        display = display_of(file, first)
-        seekable = timed and not replays and _keys_stand_alone(container, bytes(head[0]))
-        return Video(file, frames, *display.size(first), display, seekable, Stamp.of(file))
+        display = _display(file, first)
+        size = display.crop[2:] if display.crop else (first.height, first.width)
+        height, width = reversed(size) if display.transposed else size
+        seekable = timed and not replays and _keys_stand_alone(stream, bytes(head[0]))
+        return Video(file, frames, height, width, display, seekable, Stamp.of(file))
 
 
-def _keys_stand_alone(container: Any, first_packet: bytes) -> bool:
-    """By the note that x264 leaves in the first packet, or else by trying the second key frame."""
+def _keys_stand_alone(stream: Any, first_packet: bytes) -> bool:
+    """Whether decoding can start at a key frame: by x264's note in the first packet, or else by a trial."""
     from av import InvalidDataError
 
-    stream, note = _stream(container), re.search(rb"x264 - core (\d+)[ -~]*", first_packet)
-    if note:
+    if note := re.search(rb"x264 - core (\d+)[ -~]*", first_packet):
         # Before build 151, x264 wrote 4:4:4 wrongly, which a decoder allows for only if it saw the note.
         return b"intra_refresh=1" not in note[0] and (int(note[1]) >= 151 or "444" not in stream.format.name)
     keys = [entry.timestamp for entry in stream.index_entries if entry.is_keyframe and not entry.is_discard]
-    if len(keys) < 2:
-        return True
-    container.seek(keys[1], stream=stream, backward=False)  # the index has times of decoding, not of showing
-    key = next((packet.pts for packet in container.demux(stream) if packet.is_keyframe), None)
-    with suppress(InvalidDataError):  # damage matters only to a read that meets it
-        return key is None or _from_key(container, key) is not None
+    if len(keys) > 1:
+        stream.container.seek(keys[1], stream=stream, backward=False)  # the index has times of decoding
+        key = next((packet.pts for packet in stream.container.demux(stream) if packet.is_keyframe), None)
+        with suppress(InvalidDataError):  # damage matters only to a read that meets it
+            return key is None or _from_key(stream, key) is not None
     return True
 
 
-def _open(path: Path) -> Any:
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    """The file's first video stream that is no cover picture."""
     import av
 
     # Left to guess the format, FFmpeg follows playlists to other files and hosts.
-    return av.open(str(path), format="mp4", metadata_errors="replace")
-
-
-def _stream(container: Any) -> Any:
-    """The first video that is no cover picture."""
-    from av.stream import Disposition
-
-    stream = min(container.streams.video, key=lambda stream: Disposition.attached_pic in stream.disposition)
-    if not stream.codec_context.is_open:
+    with av.open(str(path), format="mp4", metadata_errors="replace") as container:
+        if not (streams := container.streams.video):
+            raise InputError(f"{path} holds no video, or is truncated. Copy or export it again.")
+        stream = min(streams, key=lambda stream: av.stream.Disposition.attached_pic in stream.disposition)
         stream.thread_count = 1  # the loader's workers are the parallelism
-    return stream
+        yield stream
 
 
 @functools.lru_cache(maxsize=128)
 def _timeline(path: Path, _version: object) -> tuple[list[int], list[int]]:
     """The times of all frames and of the key frames. No frame rate is assumed, and nothing is decoded."""
     times, keys = [], []
-    with _open(path) as container:
-        for packet in container.demux(_stream(container)):
+    with _open(path) as stream:
+        for packet in stream.container.demux(stream):
             if packet.is_corrupt:
                 raise EOFError("a frame is incomplete")
             if packet.size and not packet.is_discard:
@@ -220,13 +207,12 @@ def _timeline(path: Path, _version: object) -> tuple[list[int], list[int]]:
     return sorted(times), sorted(keys)
 
 
-def _from_key(container: Any, time: int) -> Iterator[Any] | None:
-    """The frames from a key frame on. None if it is no whole picture: with intra-refresh, few are."""
+def _from_key(stream: Any, time: int) -> Iterator[Any] | None:
+    """The frames from a key frame on. None if it is no complete picture: with intra-refresh, few are."""
     from av.video.frame import PictureType
 
-    stream = _stream(container)
-    container.seek(time, stream=stream)
-    decoded = container.decode(stream)
+    stream.container.seek(time, stream=stream)
+    decoded = stream.container.decode(stream)
     first = next((frame for frame in decoded if frame.pts >= time), None)
-    whole = first is not None and first.pts == time and first.pict_type == PictureType.I
-    return itertools.chain([first], decoded) if whole else None
+    complete = first is not None and first.pts == time and first.pict_type == PictureType.I
+    return itertools.chain([first], decoded) if complete else None
