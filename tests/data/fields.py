@@ -18,6 +18,7 @@ SMALL = (
     *("model.dim=32", "model.depth=2", "model.num_heads=2", "model.mlp_ratio=2.0", "model.patch_size=2"),
     *("model.layer_scale=1.0", "data.window=4"),
 )
+BRIEF = ("model.depth=1", "trainer.validations=1", "trainer.checkpoint_every=100", "evaluation.batch_size=64")
 
 
 def make_fields(rows=26, columns=35, wavelengths=WAVELENGTHS, seed=0):
@@ -80,7 +81,7 @@ def write_spectral_earth(root, tasks=("enmap_cdl", "enmap_corine"), side=32):
 
 
 def trained(out, *overrides):
-    train(out, *SMALL, *overrides)
+    train(out, *SMALL, *BRIEF, *overrides)
     return only_run(out)
 
 

@@ -27,10 +27,15 @@ LISTS = {"train": [0, 1, 2, 3, 4, 5], "val": [6], "test": [7, 8]}
 CUBE, CODES = make_fields(8, 8, seed=99)
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    write_chips(folder := tmp_path_factory.mktemp("chips"))
+    return folder
+
+
 @pytest.fixture
-def root(tmp_path):
-    write_chips(tmp_path / "my chips")
-    return tmp_path / "my chips"
+def root(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "my chips")
 
 
 def write_lists(folder, lists=LISTS):
@@ -51,7 +56,7 @@ def numbers(chips):
 
 def test_a_seeded_split_uses_each_chip_once(root):
     splits = numbers(opened(root))
-    assert sorted(number for own in splits.values() for number in own) == list(range(10))
+    assert sorted(number for listed in splits.values() for number in listed) == list(range(10))
     assert len(splits["train"]) > len(splits["test"]) >= len(splits["val"]) > 0
     assert numbers(opened(root)) == splits != numbers(opened(root, split_seed=1))
 
@@ -61,8 +66,8 @@ def test_lists_as_people_save_them_give_the_same_batches(root, tmp_path, monkeyp
     task = run_of(*SMALL, "data=chips", f"data.root='{root}'").task
     assert numbers(task.imagery) == LISTS
     assert "Chips in no list are not used: é 9." in task.notices
-    for name, own in zip(("Train.TXT", "validation.csv", "test.txt"), LISTS.values(), strict=True):
-        lines = ["\ufefffilename", *(f"images\\e\u0301 {number}.TIF" for number in reversed(own)), ""]
+    for name, listed in zip(("Train.TXT", "validation.csv", "test.txt"), LISTS.values(), strict=True):
+        lines = ["\ufefffilename", *(f"images\\e\u0301 {number}.TIF" for number in reversed(listed)), ""]
         (tmp_path / name).write_bytes("\r\n\r\n".join(lines).encode())
     monkeypatch.setattr(caching, "MEMORY_BYTES", 0)
     assert_same_batches(SpectralTask(task.config, task.hardware, opened(root, splits=tmp_path)), task)

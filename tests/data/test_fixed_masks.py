@@ -13,7 +13,7 @@ from ablations.data.fixed_masks import held_out
 from ablations.store.confusion import read_confusion
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores
 from tests.commands import QUICK, evaluate
-from tests.data.fields import SMALL, make_fields, write_scene
+from tests.data.fields import BRIEF, SMALL, make_fields, write_scene
 from tests.spectral.building import mistake, run_of
 
 CUBE, CODES = make_fields(16, 24)
@@ -60,7 +60,7 @@ def test_training_sees_all_bands_and_no_test_label(tmp_path):
 
 
 def test_a_study_scores_every_test_pixel_and_states_the_overlap(tmp_path):
-    settings = (*write_masks(tmp_path), *QUICK, "pretrain.steps=0", "evaluation.test_samples=null")
+    settings = (*write_masks(tmp_path), *QUICK, *BRIEF, "pretrain.steps=0", "evaluation.test_samples=null")
     study = ablations.study(
         *settings,
         "data.train_bands=all",

@@ -9,11 +9,10 @@ from ablations.data import caching
 from ablations.data.files import open_video
 from ablations.data.files.opening import open_image, open_labels
 from ablations.errors import InputError
-from ablations.task import forget_files, shared
+from ablations.task import build_data, forget_files, shared
 from ablations.tasks.video.clip_files import Controls, find_clips
-from tests.data.fields import make_fields, write_scene
+from tests.data.fields import WAVELENGTHS, make_fields
 from tests.files import writers
-from tests.spectral.building import run_of
 
 CUBE = writers.make_cube()
 
@@ -70,11 +69,12 @@ def test_runs_share_what_any_of_them_still_holds():
 
 
 def test_splits_of_one_scene_share_its_pixels_in_memory_and_on_disk(tmp_path, monkeypatch):
-    scene = write_scene(tmp_path, *make_fields(), compress="deflate")
+    image = writers.write_geotiff(tmp_path / "a.tif", make_fields()[0], WAVELENGTHS, compress="deflate")
+    scene = {"_target_": "ablations.data.scene.scene_from_files", "image": str(image), "window": 4}
 
     def images():
         forget_files()
-        return [run_of(*scene, f"data.split_seed={seed}").task.imagery.image for seed in (0, 1)]
+        return [build_data(scene | {"split_seed": seed}).image for seed in (0, 1)]
 
     first, second = images()
     assert first.cube is second.cube

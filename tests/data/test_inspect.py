@@ -17,7 +17,7 @@ def test_json_counts_bands_before_any_are_dropped(tmp_path, capsys):
     assert facts["wavelengths_nm"] == wavelengths.tolist()
 
 
-def test_an_ambiguous_file_names_the_option_that_settles_it(tmp_path, monkeypatch):
+def test_an_ambiguous_file_names_the_option_that_resolves_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     file = writers.write_matlab(tmp_path / "two.mat", raw=np.ones((4, 5, 6)), corrected=np.ones((4, 5, 3)))
     said = refusal(arms, "inspect", file)

@@ -103,7 +103,7 @@ def test_a_vnir_scene_is_tested_on_four_band_sets(tmp_path, capsys):
         "all": 20,
     }
     assert sets["id"].mean() < sets["shift"].mean()
-    result = result_of(trained(tmp_path / "out", *scene, "evaluation.test_samples=null"))
+    result = result_of(trained(tmp_path / "out", *scene, "pretrain.steps=0", "evaluation.test_samples=null"))
     assert {"test/unseen/miou", "test/id/iou/3301090205"} <= result["metrics"].keys()
     assert result["baselines"]["logistic regression"]["test/id/oa"] == 1
     assert "Pixels with code 0 (7.7%) are treated as unlabelled" in printed(capsys)

@@ -16,7 +16,7 @@ from ablations.store.study import find_study
 from ablations.tasks.spectral.batches import present
 from ablations.tasks.spectral.scores import mean_average_precision
 from tests.commands import grid_of, result_of, run_folders, train
-from tests.data.fields import assert_same_batches, evaluated, write_spectral_earth
+from tests.data.fields import BRIEF, assert_same_batches, evaluated, write_spectral_earth
 from tests.files import writers
 from tests.spectral.building import run_of
 
@@ -28,7 +28,7 @@ def root(tmp_path_factory):
 
 def test_codes_become_the_benchmarks_classes(root):
     classes = {task: SpectralEarth(root=root, task=task, window=16).classes for task in TASKS}
-    assert [len(own.names) for own in classes.values()] == [14, 12, 10, 15, 19]
+    assert [len(kind.names) for kind in classes.values()] == [14, 12, 10, 15, 19]
     crops = classes["enmap_eurocrops"].indices(np.array([3301029900, 3301090205, 5]))
     assert crops.tolist() == [14, 0, UNLABELLED]
     tags = present(classes["enmap_corine"], np.array([[[112, 241], [523, 999]]]))
@@ -60,10 +60,12 @@ def earth_run(root, *overrides):
 
 
 def test_a_quadrant_of_corine_has_its_own_labels(root):
-    whole, cut = (earth_run(root, "data.task=enmap_corine", f"data.quadrants={own}") for own in (False, True))
+    whole, cut = (
+        earth_run(root, "data.task=enmap_corine", f"data.quadrants={flag}") for flag in (False, True)
+    )
     tiles, quadrants = (
-        own.evaluation(own.tiles, own.trained_bands[:1], list(range(own.epoch_size)))["present"]
-        for own in (whole.task.batches("finetune"), cut.task.batches("finetune"))
+        data.evaluation(data.tiles, data.trained_bands[:1], list(range(data.epoch_size)))["present"]
+        for data in (whole.task.batches("finetune"), cut.task.batches("finetune"))
     )
     assert quadrants.sum(1).max() == 1 and torch.equal(quadrants.unflatten(0, (2, 4)).amax(1), tiles)
     assert [a == b for a, b in zip(whole.stages, cut.stages, strict=True)] == [True, False]
@@ -123,30 +125,23 @@ def test_lists_stand_as_published_and_a_shared_location_is_said(tmp_path):
 def test_the_study_is_the_published_one(root, tmp_path):
     grid = grid_of(tmp_path, "sweep=abc_spectral_earth", f"data.root={root}", "attn=less", "seed=0")
     configs = [point.config for point in grid.points]
-    assert [own.data.task for own in configs] == list(TASKS)
-    for own in configs:
-        assert (own.model.dim, own.model.depth, own.model.patch_size, own.data.window) == (384, 12, 16, 64)
-        stages = [(stage.steps, stage.epochs, stage.batch_size) for stage in (own.pretrain, own.finetune)]
+    assert [run.data.task for run in configs] == list(TASKS)
+    for run in configs:
+        assert (run.model.dim, run.model.depth, run.model.patch_size, run.data.window) == (384, 12, 16, 64)
+        stages = [(stage.steps, stage.epochs, stage.batch_size) for stage in (run.pretrain, run.finetune)]
         assert stages == [(None, 50, 1024), (None, 10, 256)]
-        assert list(own.finetune.band_share) == [1, 1] and len(own.finetune.lr) == 5
-        assert (own.finetune.head, own.finetune.readout, own.finetune.dropout) == ("conv", "cls", False)
-        assert (own.model.mlp_drop, own.data.quadrants, own.data.statistics) == (0.1, True, "pretraining")
+        assert list(run.finetune.band_share) == [1, 1] and len(run.finetune.lr) == 5
+        assert (run.finetune.head, run.finetune.readout, run.finetune.dropout) == ("conv", "cls", False)
+        assert (run.model.mlp_drop, run.data.quadrants, run.data.statistics) == (0.1, True, "pretraining")
 
 
 def test_the_tasks_of_the_study_share_one_pretraining(root, tmp_path):
     grid = ("attn=less,additive", "seed=0", "data.task=enmap_cdl,enmap_corine", "finetune.lr=1e-4")
-    shrunk = (
-        "model=tiny",
-        "data.window=16",
-        "pretrain.steps=2",
-        "finetune.steps=2",
-        "model.depth=1",
-        "trainer.validations=1",
-    )
+    shrunk = ("model=tiny", "data.window=16", "pretrain.steps=2", "finetune.steps=2", *BRIEF)
     train(tmp_path, "sweep=abc_spectral_earth", f"data.root={root}", *grid, *shrunk)
     assert len(list(tmp_path.glob("stages/pretrain*/"))) == 2
     assert len(list(tmp_path.glob("stages/finetune*/"))) == 4
     report = json.loads((find_study(tmp_path).folder / "report.json").read_text())
-    assert sorted(own["metric"] for own in report["comparisons"]) == ["test/id/map", "test/id/miou"]
+    assert sorted(pair["metric"] for pair in report["comparisons"]) == ["test/id/map", "test/id/miou"]
     tagged = next(run for run in run_folders(tmp_path) if "test/id/map" in result_of(run)["metrics"])
     assert evaluated(tagged, tmp_path / "eval")[1] == result_of(tagged)["metrics"]

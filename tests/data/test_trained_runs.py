@@ -17,6 +17,7 @@ from ablations.tasks.spectral import class_map
 from ablations.tasks.spectral.adapted import AdaptedImagery
 from tests.commands import ROOT, evaluate, refusal, result_of, train
 from tests.data.fields import (
+    BRIEF,
     CODES,
     SMALL,
     WAVELENGTHS,
@@ -31,7 +32,7 @@ from tests.data.fields import (
 from tests.files import writers
 
 LESSVIT = ROOT / "tests/vectors/encoder/less_sincos_radius"
-LEARNS = ("pretrain.steps=0", "finetune.steps=60", "finetune.batch_size=8", "finetune.lr=5e-3")
+LEARNS = ("pretrain.steps=0", "finetune.steps=30", "finetune.batch_size=8", "finetune.lr=1e-2")
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +106,7 @@ def test_sensors_are_built_in_or_listed_and_keep_their_own_folders(run, tmp_path
     said = printed(capsys)
     assert "Dropped the bands of sentinel2" in said and "sees 3 bands, from 600 to 2000 nm" in said
     scores = [json.loads(path.read_text())["metrics"] for path in run.glob("eval/as_*/scores.json")]
-    assert len({own["test/all/loss"] for own in (*scores, result_of(run)["metrics"])}) == 3
+    assert len({metrics["test/all/loss"] for metrics in (*scores, result_of(run)["metrics"])}) == 3
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_the_stored_encoder_loads_without_the_harness(run):
 
 
 def same_weights(run, folder):
-    ours, theirs = (models.load_encoder(own).state_dict() for own in (run / "encoder", folder))
+    ours, theirs = (models.load_encoder(path).state_dict() for path in (run / "encoder", folder))
     return all(torch.equal(ours[name], theirs[name]) for name in theirs)
 
 
@@ -149,9 +150,9 @@ def test_init_from_a_run_fine_tunes_or_probes(run, scene, tmp_path, frozen):
     assert same_weights(again, run / "encoder") == frozen
 
 
-def test_a_mismatch_lists_the_settings_that_mend_it(scene, tmp_path):
+def test_a_mismatch_lists_the_settings_that_repair_it(scene, tmp_path):
     checkpoint = shutil.copytree(LESSVIT, tmp_path / "checkpoint")
-    settings = (*scene, f"init_from={checkpoint}", "finetune.freeze_encoder=true")
+    settings = (*scene, f"init_from={checkpoint}", "finetune.freeze_encoder=true", "model.depth=2")
     said = refusal(train, tmp_path / "out", *SMALL, *settings, "attn=additive")
     assert "attn is less (here additive), model.num_heads is 1 (here 2)" in said and "attn.rank is 2" in said
     run = trained(tmp_path / "out", *settings, *said.partition("To match it, set: ")[2].split())
@@ -167,5 +168,5 @@ def test_a_mismatch_lists_the_settings_that_mend_it(scene, tmp_path):
 
 
 def test_init_from_under_another_split_fails_the_checks(run, scene, tmp_path):
-    study = ("-m", "attn=less", f"init_from={run},null", "data.split_seed=1")
+    study = ("-m", "attn=less", *BRIEF, f"init_from={run},null", "data.split_seed=1")
     assert "would not be fair" in refusal(train, tmp_path, *SMALL, *scene, *study)

@@ -169,10 +169,12 @@ def test_prisma_joins_its_spectrometers(tmp_path):
     scales = {"L2ScaleVnirMin": 0.0, "L2ScaleVnirMax": 1.0, "L2ScaleSwirMin": 0.25, "L2ScaleSwirMax": 0.75}
     corner = {"Product_ULcorner_easting": 500_015.0, "Product_ULcorner_northing": 4_479_985.0}
     path, stored = write_prisma(tmp_path / "a.he5", "L2D", Epsg_Code=np.uint32(32616), **scales, **corner)
-    shares = np.where(stored == 0, np.nan, stored / 65535).transpose(1, 0, 2)
+    fractions = np.where(stored == 0, np.nan, stored / 65535).transpose(1, 0, 2)
     image = open_image(path)
     assert_holds(
-        image, np.concatenate([shares[:4], 0.25 + shares[4:] / 2]), [0, 977.4, 700.1, 402.4, 2497.1, 943.4]
+        image,
+        np.concatenate([fractions[:4], 0.25 + fractions[4:] / 2]),
+        [0, 977.4, 700.1, 402.4, 2497.1, 943.4],
     )
     assert image.bad_bands == (0, 5)
     assert_on_the_map(image, 30)
@@ -206,10 +208,11 @@ def test_pace_takes_the_list_along_the_cubes_own_dimension(tmp_path):
 
     parts = {"blue": slice(0, 3), "red": slice(3, 6)}
     cubes = {
-        f"data/rhot_{part}": (CUBE[own], [f"{part}_bands", "scans", "pixels"]) for part, own in parts.items()
+        f"data/rhot_{part}": (CUBE[span], [f"{part}_bands", "scans", "pixels"])
+        for part, span in parts.items()
     }
     lists = {
-        f"sensor/{part}_wavelength": (WAVELENGTHS[own], [f"{part}_bands"]) for part, own in parts.items()
+        f"sensor/{part}_wavelength": (WAVELENGTHS[span], [f"{part}_bands"]) for part, span in parts.items()
     }
     cubes["data/coarse"] = CUBE[:3, :5], ["red_bands", "few_scans", "pixels"]
     path = write_pace(tmp_path / "b.nc", cubes, lists)
@@ -226,7 +229,7 @@ def test_neon(tmp_path):
         "Metadata/Coordinate_System/Map_Info": "UTM, 1.000, 1.000, 500000.00, 4480000.0, 1.00, 1.00, "
         "16, North, WGS-84, units=Meters, 0",
     }
-    path = write_hdf5(tmp_path / "a.h5", {f"SITE/Reflectance/{name}": own for name, own in arrays.items()})
+    path = write_hdf5(tmp_path / "a.h5", {f"SITE/Reflectance/{name}": item for name, item in arrays.items()})
     set_attributes(path, "SITE/Reflectance", Band_Window_1_Nanometers=[1200, 1445])
     set_attributes(path, "SITE/Reflectance/Reflectance_Data", Scale_Factor=[1e4], Data_Ignore_Value=[-9999.0])
     image = open_image(path)

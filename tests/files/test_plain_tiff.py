@@ -1,7 +1,8 @@
-"""The reader that parses the tags itself gives GDAL's values, or declines the file."""
+"""The reader that compares the tags itself gives GDAL's values, or declines the file."""
 
 import numpy as np
 import pytest
+import tifffile
 
 from ablations.data.files import open_image
 from ablations.data.files.gdal import open_dataset
@@ -78,3 +79,14 @@ def test_files_of_one_layout_each_give_their_own_values_and_no_data(tmp_path, co
         path = write_geotiff(tmp_path / f"{index}.tif", cube, nodata=no_data, compress=compress)
         expected = np.where(cube == no_data, np.nan, cube)[BANDS, *WINDOW.slices]
         np.testing.assert_array_equal(open_plain_tiff(path).read(WINDOW, BANDS), expected)
+
+
+def test_files_of_one_layout_may_start_their_values_at_different_bytes(tmp_path):
+    starts = set()
+    for seed, description in enumerate(("short", "long" * 50)):
+        cube, path = make_cube(seed=seed), tmp_path / f"{seed}.tif"
+        tifffile.imwrite(path, cube, planarconfig="separate", description=description, metadata=None)
+        image = open_plain_tiff(path)
+        np.testing.assert_array_equal(image.read(WINDOW, BANDS), cube[BANDS, *WINDOW.slices])
+        starts.add(image.source.start)
+    assert len(starts) == 2

@@ -189,7 +189,7 @@ def test_each_band_may_have_its_own_no_data_value(tmp_path):
     np.testing.assert_array_equal(whole(open_image(path)), [[[np.nan, 2, 3]], [[1, np.nan, 3]]])
 
 
-def test_an_alpha_band_hides_pixels(tmp_path):
+def test_an_alpha_band_masks_pixels(tmp_path):
     path = write_geotiff(tmp_path / "a.tif", np.concatenate([CUBE, [CODES]]), **UTM)
     with rasterio.open(path, "r+") as file:
         file.colorinterp = [*file.colorinterp[:6], rasterio.enums.ColorInterp.alpha]

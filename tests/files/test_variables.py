@@ -54,7 +54,7 @@ def test_the_band_axis_follows_the_evidence(tmp_path, array):
         open_image(path, wavelengths=WAVELENGTHS[:5])
 
 
-def test_evidence_that_fits_both_axes_settles_nothing(tmp_path):
+def test_evidence_that_fits_both_axes_decides_nothing(tmp_path):
     path = writers.write_npy(tmp_path / "a.npy", writers.make_cube(6, 9, 6))
     with pytest.raises(InputError, match="band_axis"):
         open_image(path, wavelengths=WAVELENGTHS)
@@ -69,7 +69,7 @@ def test_matlab_has_its_bands_last_unless_evidence_differs(tmp_path):
     )
 
 
-def test_netcdf_is_unpacked_and_placed(tmp_path):
+def test_netcdf_is_unpacked_and_georeferenced(tmp_path):
     packed = CUBE.copy()
     packed[:, 0, 0], packed[2, 1, 1], packed[0, 2, 2] = -1, -2, -3
     coordinates = {
