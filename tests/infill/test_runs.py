@@ -15,14 +15,14 @@ from ablations.store.curves import read_curves
 from ablations.tasks.infill.samples import InfillBatches
 from tests.commands import QUICK, evaluate, finish, only_run, refusal, result_of, spawn, train
 from tests.data.fields import make_fields, printed, write_chips, write_scene
-from tests.spectral.building import mistake, run_of, started
+from tests.spectral.building import mistake, run_of, started, task_of
 
 
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
     cube, _ = make_fields(37, 49)  # the last row and column make blocks that hold no window
     cube[:, ::5, ::7] = -9999
-    return "task=infill", *write_scene(tmp_path_factory.mktemp("scene"), cube, nodata=-9999)
+    return "task=infill", "model.depth=1", *write_scene(tmp_path_factory.mktemp("scene"), cube, nodata=-9999)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def curves(run):
 
 
 @pytest.mark.parametrize("arm", sorted(SHIPPED_ARMS))
-def test_every_arm_takes_a_step_with_each_samples_own_bands(arm):
+def test_every_arm_takes_a_step_with_different_bands_in_each_sample(arm):
     module = started("task=infill", f"attn={arm}", "finetune.batch_size=2", stage="finetune")
     batch = module.batches.first()
     second = {name: values[1:] for name, values in batch.items()}
@@ -47,7 +47,7 @@ def test_every_arm_takes_a_step_with_each_samples_own_bands(arm):
 
 
 def test_the_flops_are_what_pytorch_counts():
-    task = run_of("task=infill", "attn=axial", "finetune.batch_size=1").task
+    task = task_of("task=infill", "attn=axial", "finetune.batch_size=1")
     module = task.module("finetune")
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         module.loss(module.batches.first())
@@ -56,7 +56,7 @@ def test_the_flops_are_what_pytorch_counts():
 
 @pytest.mark.parametrize("task", ["spectral", "synthetic", "infill", "video"])
 def test_mini_has_about_a_million_parameters(task):
-    module = run_of(f"task={task}", "model=mini").task.module("finetune")
+    module = task_of(f"task={task}", "model=mini").module("finetune")
     assert sum(parameter.numel() for parameter in module.parameters()) == pytest.approx(1e6, rel=0.1)
 
 
@@ -92,15 +92,15 @@ def test_a_stopped_run_ends_like_an_unbroken_one(scene, finished, tmp_path, caps
 
 
 def test_two_ranks_with_accumulation_change_only_rounding(scene, finished, tmp_path):
-    pieces = "trainer.devices=2", "trainer.accumulate=2"
-    finish(spawn(*QUICK, *scene, "attn=additive", *pieces, f"out={tmp_path}"))
+    split = "trainer.devices=2", "trainer.accumulate=2"
+    finish(spawn(*QUICK, *scene, "attn=additive", *split, f"out={tmp_path}"))
     run = only_run(tmp_path)
     assert result_of(run)["fingerprints"]["consumed"] == result_of(finished)["fingerprints"]["consumed"]
     assert curves(run) == pytest.approx(curves(finished), rel=1e-3) and (run / "prediction.png").exists()
 
 
 def test_a_users_mixer_learns_from_chips(tmp_path):
-    own = ("attn=mixer", "attn.module=timm.layers.Attention", "attn.over=bands", "model.depth=1")
+    mixer = ("attn=mixer", "attn.module=timm.layers.Attention", "attn.over=bands", "model.depth=1")
     chips = write_chips(tmp_path / "chips", labelled=False)
     longer = (
         "finetune.steps=40",
@@ -108,7 +108,7 @@ def test_a_users_mixer_learns_from_chips(tmp_path):
         "evaluation.test_samples=16",
         "trainer.log_every=20",
     )
-    result = ablations.train("task=infill", *chips, *own, *QUICK, *longer, f"out={tmp_path / 'runs'}")
+    result = ablations.train("task=infill", *chips, *mixer, *QUICK, *longer, f"out={tmp_path / 'runs'}")
     assert result.metrics["test/mse"] < 0.3
 
 

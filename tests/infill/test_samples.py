@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,13 +10,11 @@ from ablations.task import forget_files
 from ablations.tasks.infill import samples
 from ablations.tasks.infill.references import RIDGE, covariances, reference_scores
 from tests.data.fields import make_fields, write_chips, write_scene
+from tests.spectral import building
 from tests.spectral.building import run_of
 
 NO_DATA = -9999
-
-
-def task_of(*overrides):
-    return run_of("task=infill", *overrides).task
+task_of = partial(building.task_of, "task=infill")
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +73,9 @@ def test_the_splits_share_no_pixel_and_a_stray_window_is_found(holed, monkeypatc
     drawn = [
         task.batches("finetune").held_out(split, range(count)) for split, count in samples.HELD_OUT.items()
     ]
-    for own, found in zip(owners, [task.batches("finetune").trained(0, range(16)), *drawn], strict=True):
+    for one, found in zip(owners, [task.batches("finetune").trained(0, range(16)), *drawn], strict=True):
         for place in found.crops:
-            own[place.window.slices] = True
+            one[place.window.slices] = True
     assert owners.sum(0).max() == 1 and task.leaks() == []
 
     inside = samples.inside
@@ -123,8 +122,8 @@ def test_the_references_are_their_definitions(holed):
     errors = {"pixel mean": [], "pixel linear": [], "window linear": []}
     indices, place = list(range(0, 512, 64)), np.tile(np.arange(16), 3)
     for bands, pixels, masked in zip(*batches.held_out("val", indices)[1:], strict=True):
-        own, truth, masked = windows[:, bands].reshape(-1, 48), pixels.ravel(), masked.ravel()
-        covariance, shown = own.T @ own, np.isfinite(truth) & ~masked
+        one, truth, masked = windows[:, bands].reshape(-1, 48), pixels.ravel(), masked.ravel()
+        covariance, shown = one.T @ one, np.isfinite(truth) & ~masked
         for value in np.flatnonzero(np.isfinite(truth) & masked):
             beside = shown & (place == place[value])
             errors["pixel mean"].append(truth[value] - (truth[beside].mean() if beside.any() else 0))
@@ -133,7 +132,7 @@ def test_the_references_are_their_definitions(holed):
                 predicted = covariance[value, given] @ np.linalg.solve(equations, truth[given])
                 errors[name].append(truth[value] - predicted)
     found = {name: scores["val/mse"] for name, scores in reference_scores(batches, "val", indices).items()}
-    assert found == pytest.approx({name: np.mean(np.square(own)) for name, own in errors.items()}, rel=1e-3)
+    assert found == pytest.approx({name: np.mean(np.square(one)) for name, one in errors.items()}, rel=1e-3)
 
 
 def test_validation_references_read_no_test_pixel(holed, monkeypatch):

@@ -1,12 +1,21 @@
 """A run's objects, from the same overrides as the command line."""
 
+import re
+from functools import cache
+
 import pytest
+from omegaconf import OmegaConf
 
 from ablations.api.train import compose_run
+from ablations.config.keys import flatten, plain, with_values
 from ablations.errors import InputError
 from ablations.runs.run import Run
+from ablations.task import task_class
 from ablations.training.hardware import hardware_for
 from tests.commands import QUICK
+
+# Settings that no other follows, so that they can be set after composing.
+INDEPENDENT = re.compile(r"(seed|data\.window|attn\.\w+_drop|(model|decoder|finetune|infill)\.(?!bare)\w+)=")
 
 
 def run_of(*overrides, config_dir=None):
@@ -15,8 +24,21 @@ def run_of(*overrides, config_dir=None):
     return Run.checked(settings, hardware_for(trainer, False, trainer.nodes, trainer.devices))
 
 
+@cache
+def config_of(*overrides):
+    return compose_run(*overrides).config
+
+
+def task_of(*overrides):
+    """A built-in task with valid settings. Composing takes far longer than building, so tests share it."""
+    late = [word for word in overrides if INDEPENDENT.match(word)]
+    config = config_of(*(word for word in overrides if word not in late))
+    config = with_values(config, flatten(plain(OmegaConf.from_dotlist(late))))
+    return task_class(config)(config, hardware_for(config.trainer, False, 1, 1))
+
+
 def started(*overrides, stage="pretrain"):
-    task = run_of(*overrides).task
+    task = task_of(*overrides)
     module = task.module(stage)
     task.initialise(module, None, "cpu")
     return module

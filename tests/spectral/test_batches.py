@@ -5,14 +5,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ablations.api.train import compose_run
 from ablations.data.imagery import SPLITS, band_sets
 from ablations.data.raster import MemoryImage, MemoryLabels
 from ablations.data.scene import Scene
 from ablations.tasks.spectral.batches import SpectralBatches
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores
 from ablations.training.randomness import seeded
-from tests.spectral.building import run_of, started
+from tests.spectral.building import started, task_of
 
 
 def test_enmap_gives_the_published_band_sets():
@@ -30,7 +29,7 @@ def test_enmap_gives_the_published_band_sets():
 
 
 def test_indian_pines_is_split_by_class_and_has_its_true_wavelengths():
-    scene = run_of().task.imagery
+    scene = task_of().imagery
     assert (np.diff(scene.wavelengths_nm) >= 0).all() and scene.wavelengths_nm[-1] == 2489.11
     counts = np.array(
         [
@@ -60,7 +59,7 @@ def numbered_scene(**options):
 @pytest.mark.parametrize("layout", [{"block": 4}, {"block": 7, "gap": 2}])
 def test_samples_stay_in_training_blocks_and_keep_their_labels(mosaic, layout):
     scene, numbers = numbered_scene(**layout)
-    config = compose_run(f"finetune.mosaic={mosaic}").config
+    config = task_of(f"finetune.mosaic={mosaic}").config
     allowed = {
         n for region in scene.regions("finetune", "train") for n in numbers[region.window.slices].ravel()
     }
@@ -78,27 +77,27 @@ def test_samples_stay_in_training_blocks_and_keep_their_labels(mosaic, layout):
 
 @pytest.mark.parametrize("stage", ["pretrain", "finetune"])
 def test_a_batch_depends_on_seed_and_step_alone(stage):
-    batches = run_of().task.batches(stage)
+    batches = task_of().batches(stage)
     whole, part = (
         batches.training(7, range(8)),
-        run_of("attn=full").task.batches(stage).training(7, range(2, 5)),
+        task_of("attn=full").batches(stage).training(7, range(2, 5)),
     )
     assert_close(
         part, {name: v if name == "wavelengths_nm" else v[2:5] for name, v in whole.items()}, atol=0, rtol=0
     )
-    for other in (batches.training(8, range(8)), run_of("seed=1").task.batches(stage).training(7, range(8))):
+    for other in (batches.training(8, range(8)), task_of("seed=1").batches(stage).training(7, range(8))):
         assert not torch.equal(other["image"], whole["image"])
 
 
 def test_each_epoch_visits_every_sample_in_a_new_order():
-    batches = run_of().task.batches("finetune")
+    batches = task_of().batches("finetune")
     size = batches.epoch_size
     order = [batches.sample_index(*divmod(index, batches.batch_size)) for index in range(2 * size)]
     assert sorted(order[:size]) == sorted(order[size:]) == list(range(size)) and order[:size] != order[size:]
 
 
 def test_pretraining_draws_and_masks_bands_as_published():
-    batches = run_of("data.window=8").task.batches("pretrain")
+    batches = task_of("data.window=8").batches("pretrain")
     trained = batches.imagery.wavelengths_nm[batches.imagery.band_sets["id"]].astype(np.float32)
     counts = set()
     for step in range(100):

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from ablations.models.attention import FactorisedAttention
-from tests.spectral.building import run_of, started
+from tests.spectral.building import started, task_of
 
 
 def fusion_maps(module):
@@ -42,7 +42,7 @@ def deviations_on_the_first_batch(module):
 
 @pytest.mark.parametrize("stage", ["pretrain", "finetune"])
 def test_calibration_uses_the_built_model_and_a_real_batch(stage):
-    common = ("seed=3", "attn.proj_drop=0.3", "model.drop_path=0.3")
+    common = ("seed=3", "attn.proj_drop=0.3", "model.drop_path=0.3", "finetune.band_share=[0.1,0.1]")
     calibrated = started("attn=additive", *common, stage=stage)
     target = deviations_on_the_first_batch(started("attn=less", *common, stage=stage))
     assert len(calibrated.notes["fusion_scales"]) == len(target)
@@ -74,7 +74,7 @@ def test_the_decoder_knows_where_masked_tokens_lie(arm):
     ],
 )
 def test_a_run_says_when_patches_share_a_rotary_position(overrides, clash):
-    task = run_of(*overrides.split()).task
+    task = task_of(*overrides.split())
     encoder, side = task.network("finetune").encoder, task.imagery.window
     image = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
     shifted = [image.roll(shift, -1) for shift in range(2, side, 2)]

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from ablations.errors import InputError
 from ablations.runs.fitting import possible_pieces
 from tests.commands import only_run, result_of, train
-from tests.data.fields import evaluated
-from tests.spectral.building import run_of, started
+from tests.data.fields import evaluated, make_fields, write_scene
+from tests.spectral.building import run_of, started, task_of
 
 CONV = (
     *("finetune.head=conv", "finetune.readout=cls", "finetune.norm_pieces=4", "finetune.mosaic=null"),
@@ -19,10 +19,10 @@ CONV = (
 
 
 def test_batch_norm_does_not_depend_on_how_a_batch_is_cut(tmp_path):
-    weights = []
+    weights, scene = [], write_scene(tmp_path / "scene", *make_fields(32, 32))
     for accumulate in (1, 2):
         out = tmp_path / str(accumulate)
-        train(out, *CONV, f"trainer.accumulate={accumulate}")
+        train(out, *scene, *CONV, f"trainer.accumulate={accumulate}")
         weights.append(load_file(only_run(out) / "model.safetensors"))
     heads = [{name: value for name, value in run.items() if name.startswith("head.")} for run in weights]
     assert_close(*heads, atol=1e-4, rtol=1e-4)
@@ -61,7 +61,7 @@ def test_a_head_that_cannot_be_built_alike_is_refused(override, message):
     ],
 )
 def test_only_pretraining_drops(dropping):
-    task = run_of(*dropping, "finetune.dropout=false", "finetune.band_share=[0.05,0.05]").task
+    task = task_of(*dropping, "finetune.dropout=false", "finetune.band_share=[0.05,0.05]")
     for stage in task.stages:
         module = task.module(stage)
         task.initialise(module, None, "cpu")

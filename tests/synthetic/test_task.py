@@ -10,7 +10,7 @@ import ablations
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.tasks.synthetic.skills import UNSCORED, Parity, Recall, Shift
 from tests.commands import QUICK
-from tests.spectral.building import mistake, run_of, started
+from tests.spectral.building import mistake, started, task_of
 
 
 def drawn(skill):
@@ -39,7 +39,7 @@ def test_parity_needs_pooling_along_both_axes():
 
 
 def test_a_batch_does_not_depend_on_its_slicing_and_no_step_repeats():
-    batches = run_of("task=synthetic").task.batches("finetune")
+    batches = task_of("task=synthetic").batches("finetune")
     whole = batches.training(3, range(16))["cells"]
     assert torch.equal(whole[4:8], batches.training(3, range(4, 8))["cells"])
     assert not torch.equal(whole, batches.training(4, range(16))["cells"])
@@ -55,7 +55,7 @@ def test_every_arm_takes_a_step(arm):
 
 @pytest.mark.parametrize("data", ["recall", "parity"])
 def test_the_flops_are_what_pytorch_counts(data):
-    task = run_of("task=synthetic", f"data={data}", "attn=axial", "finetune.batch_size=1").task
+    task = task_of("task=synthetic", f"data={data}", "attn=axial", "finetune.batch_size=1")
     module = task.module("finetune")
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         module.loss(module.batches.first())
@@ -64,7 +64,7 @@ def test_the_flops_are_what_pytorch_counts(data):
 
 def test_parity_gets_the_bare_model_unless_told_otherwise():
     def layers(*overrides):
-        network = run_of("task=synthetic", "data=parity", *overrides).task.network()
+        network = task_of("task=synthetic", "data=parity", *overrides).network()
         return len(network.blocks), any(
             "mlp" in name or name.startswith("norm") for name in network.state_dict()
         )
@@ -73,10 +73,10 @@ def test_parity_gets_the_bare_model_unless_told_otherwise():
 
 
 def test_a_grid_with_few_states_leaks():
-    assert run_of("task=synthetic", "finetune.steps=2").task.leaks() == []
-    assert run_of(
+    assert task_of("task=synthetic", "finetune.steps=2").leaks() == []
+    assert task_of(
         "task=synthetic", "data=shift", "data.bands=2", "data.patches=1", "finetune.steps=2"
-    ).task.leaks()
+    ).leaks()
 
 
 def test_a_users_mixer_is_checked_and_learns(tmp_path, capsys):

@@ -110,7 +110,7 @@ def test_a_copy_of_a_training_clip_is_a_leak(tmp_path):
     assert load(root).leaks() == [f"{root}/test/twin.mp4, a copy of {root}/train/a.mp4"]
 
 
-def test_short_clips_are_left_out_with_a_notice(tmp_path):
+def test_short_clips_are_left_out_with_a_note(tmp_path):
     write_clips(tmp_path, ["train/a.mp4", "val/b.mp4", "test/c.mp4"])
     clips = load(write_clips(tmp_path, ["train/short.mp4"], frames=5))
     assert clips.count("train") == 1 and "short.mp4" in clips.notices[0]
@@ -151,7 +151,8 @@ def test_a_wrong_sidecar_is_found_before_training(tmp_path):
 def test_a_run_on_clips_is_scored_by_distance(tmp_path, sidecar):
     root = write_clips(tmp_path / "mes vidéos", ["a.mp4", "b.mp4", "c.mp4"], sidecar=sidecar)
     sizes = "data.frames=7", "data.context=2", "data.skip=0", "model.chunk=2", "ltm.tile=[2,3,3]"
-    train(tmp_path / "runs", "task=video", "data=clips", f"data.root={root}", *sizes)
+    small = "model.dim=16", "model.denoising_steps=1", "finetune.steps=2", "trainer.validations=1"
+    train(tmp_path / "runs", "task=video", "data=clips", f"data.root={root}", *sizes, *small)
     run = only_run(tmp_path / "runs")
     parts = ["", *(f"distance/{frames}/" for frames in (1, 2, 4, 5))]
     scores = [*(part + measure for measure in ("psnr", "ssim") for part in parts), "mass_recall", "loss"]

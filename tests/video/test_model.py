@@ -26,7 +26,7 @@ CONTROLS, PATCH = 3, 2
 
 
 def build(memory, *, chunk=1, window=2, tile=(1, 2, 2), topk=3, depth=2, backend="auto"):
-    """With random weights throughout, since a model that has just been started puts out zeros."""
+    """With random weights throughout, since a model that has just been initialised puts out zeros."""
     tiles = {"tile": tile, "topk": topk, "backend": backend}
     factory = {
         "window": no_memory,
@@ -109,10 +109,10 @@ def test_a_later_chunk_never_changes_an_earlier_output(memory, seed):
 @pytest.mark.parametrize("memory", MEMORIES)
 def test_a_noisy_chunk_sees_neither_its_clean_frames_nor_other_noisy_ones(memory, seed):
     model, chunk, (clean, noisy, levels, camera) = random_case(memory, seed)
-    before, own = predict(model, clean, noisy, levels, camera), slice(chunk, 2 * chunk)
-    clean[:, own] += 3
+    before, current = predict(model, clean, noisy, levels, camera), slice(chunk, 2 * chunk)
+    clean[:, current] += 3
     noisy[:, :chunk] += 3
-    assert torch.equal(predict(model, clean, noisy, levels, camera)[:, own], before[:, own])
+    assert torch.equal(predict(model, clean, noisy, levels, camera)[:, current], before[:, current])
 
 
 @pytest.mark.parametrize(("chunk", "window", "depth"), [(1, 2, 2), (2, 1, 3), (2, 3, 2), (3, 0, 2)])
@@ -132,10 +132,10 @@ def test_dense_attention_is_attention_under_the_mask_of_teacher_forcing(monkeypa
     q, k, v = torch.randn(3, 2, 2, 2 * 7 * 6, 8)
     frame, noisy = torch.arange(7).repeat_interleave(6).repeat(2), torch.arange(84) >= 42
     start = frame // 2 * 2
-    own = (start == start[:, None]) & (noisy == noisy[:, None])
+    current = (start == start[:, None]) & (noisy == noisy[:, None])
     past = ~noisy & (frame < start[:, None]) & (frame >= start[:, None] - (7 if window is None else window))
     memory = DenseMemory() if window is None else SlidingWindow(window)
-    expected = F.scaled_dot_product_attention(q, k, v, own | past)
+    expected = F.scaled_dot_product_attention(q, k, v, current | past)
     torch.testing.assert_close(memory(q, k, v, (7, 2, 3), 2), expected)
 
 

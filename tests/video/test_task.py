@@ -6,13 +6,15 @@ from PIL import Image
 
 from ablations.api.train import compose_run
 from tests.commands import QUICK, evaluate, only_run, refusal, result_of, run_folders, train
-from tests.spectral.building import mistake, run_of
+from tests.spectral.building import mistake, run_of, task_of
+
+SMALL = "task=video", "memory=random", "model.dim=16", "model.denoising_steps=2", "trainer.validations=1"
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("video")
-    train(out, "task=video", "memory=random")
+    train(out, *SMALL)
     return only_run(out)
 
 
@@ -43,14 +45,12 @@ def test_eval_refuses_other_videos(finished):
 
 
 def test_a_memory_that_keeps_every_tile_is_called_dense():
-    fewer, every = (
-        run_of("task=video", "memory=random", f"ltm.topk={topk}").task.notices for topk in (63, 64)
-    )
+    fewer, every = (task_of("task=video", "memory=random", f"ltm.topk={topk}").notices for topk in (63, 64))
     assert not fewer and "is the dense one" in every[0]
 
 
 def test_a_rollout_never_reads_the_frames_that_it_is_scored_against():
-    module = run_of("task=video", "memory=random").task.module("finetune").eval()
+    module = task_of(*SMALL).module("finetune").eval()
     batch, rollouts = module.batches.evaluation(module.batches.data, "test", [0]), []
     for _ in range(2):
         torch.manual_seed(0)
@@ -69,7 +69,7 @@ def test_without_ground_positions_the_model_gets_only_the_moves():
 
 def test_the_back_end_is_no_part_of_the_identity_but_the_tiles_are(finished):
     def name(override):
-        return run_of(*QUICK, "task=video", "memory=random", override).folder.name
+        return run_of(*QUICK, *SMALL, override).folder.name
 
     assert name("ltm.backend=reference") == finished.name != name("ltm.topk=5")
 
