@@ -41,7 +41,7 @@ class Architecture:
                 f"dim={self.dim} with num_heads={self.num_heads} does not give heads of an even width "
                 "from 6 up, which rotary positions need. Change one of the two."
             )
-        if self.hidden < 1:
+        if self.mlp_width < 1:
             raise ValueError(f"mlp_ratio={self.mlp_ratio} leaves the MLP without features. Raise it.")
 
     @property
@@ -49,7 +49,7 @@ class Architecture:
         return self.dim // self.num_heads
 
     @property
-    def hidden(self) -> int:
+    def mlp_width(self) -> int:
         return int(self.dim * self.mlp_ratio)
 
     @property
@@ -137,7 +137,7 @@ class Block(nn.Module):
     def __init__(self, architecture: Architecture, memory: Memory | None) -> None:
         super().__init__()
         self.norm1, self.attn = ModulatedNorm(architecture.dim), Attention(architecture, memory)
-        self.norm2, self.mlp = ModulatedNorm(architecture.dim), Mlp(architecture.dim, architecture.hidden)
+        self.norm2, self.mlp = ModulatedNorm(architecture.dim), Mlp(architecture.dim, architecture.mlp_width)
 
     def forward(self, x: Tensor, level: Tensor, *for_attention: Any) -> Tensor:
         x = x + self.attn(self.norm1(x, level).flatten(1, 2), *for_attention).view_as(x)
@@ -225,7 +225,7 @@ class VideoTransformer(nn.Module):
         dim, tokens = spec.dim, math.prod(grid)
         embeddings = dim * (LEVEL_FEATURES + dim) + (dim * (self.controls + dim) if self.controls else 0)
         per_frame = 2 * embeddings + (4 * spec.depth + 1) * 2 * dim**2
-        weights = (4 if layer.memory is None else 5) * dim**2 + 2 * dim * spec.hidden
+        weights = (4 if layer.memory is None else 5) * dim**2 + 2 * dim * spec.mlp_width
         per_token = 3 * dim * COLOURS * spec.patch_size**2 + 2 * spec.depth * weights
         attention = sum(path.flops(grid, spec.chunk, dim) for path in layer.paths)
         return 2 * (frames * per_frame + tokens * per_token) + spec.depth * attention

@@ -15,7 +15,7 @@ from ablations.store.curves import read_curves
 from ablations.tasks.infill.samples import InfillBatches
 from tests.commands import QUICK, evaluate, finish, only_run, refusal, result_of, spawn, train
 from tests.data.fields import make_fields, printed, write_chips, write_scene
-from tests.spectral.building import mistake, run_of, started, task_of
+from tests.spectral.building import initialised, mistake, run_of, task_of
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def curves(run):
 
 @pytest.mark.parametrize("arm", sorted(SHIPPED_ARMS))
 def test_every_arm_takes_a_step_with_different_bands_in_each_sample(arm):
-    module = started("task=infill", f"attn={arm}", "finetune.batch_size=2", stage="finetune")
+    module = initialised("task=infill", f"attn={arm}", "finetune.batch_size=2", stage="finetune")
     batch = module.batches.first()
     second = {name: values[1:] for name, values in batch.items()}
     torch.testing.assert_close(module.run(batch, module.network)[1:], module.run(second, module.network))

@@ -38,7 +38,12 @@ def task_of(*overrides):
 
 
 def started(*overrides, stage="pretrain"):
-    task = task_of(*overrides)
+    """A stage's module, built as a run builds it, which a user's code needs."""
+    return initialised(*overrides, stage=stage, build=lambda *words: run_of(*words).task)
+
+
+def initialised(*overrides, stage="pretrain", build=task_of):
+    task = build(*overrides)
     module = task.module(stage)
     task.initialise(module, None, "cpu")
     return module

@@ -11,7 +11,7 @@ from ablations.data.scene import Scene
 from ablations.tasks.spectral.batches import SpectralBatches
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores
 from ablations.training.randomness import seeded
-from tests.spectral.building import started, task_of
+from tests.spectral.building import initialised, task_of
 
 
 def test_enmap_gives_the_published_band_sets():
@@ -114,7 +114,7 @@ def test_pretraining_draws_and_masks_bands_as_published():
 def test_all_arms_drop_the_same_paths():
     dropped = []
     for arm in ("less", "full"):
-        module = started(
+        module = initialised(
             f"attn={arm}", "model.drop_path=0.5", "attn.attn_drop=0.5", "model.depth=3", "decoder.depth=2"
         )
         draws = []

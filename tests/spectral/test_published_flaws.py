@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from ablations.models.attention import FactorisedAttention
-from tests.spectral.building import started, task_of
+from tests.spectral.building import initialised, task_of
 
 
 def fusion_maps(module):
@@ -15,7 +15,10 @@ def fusion_maps(module):
 
 
 def test_the_fusion_scale_survives_initialisation():
-    unit, scaled = started("attn=additive", "fusion=unit"), started("attn=additive", "fusion_init_scale=0.25")
+    unit, scaled = (
+        initialised("attn=additive", "fusion=unit"),
+        initialised("attn=additive", "fusion_init_scale=0.25"),
+    )
     assert any(name.startswith("network.decoder") for name in fusion_maps(unit))
     assert all(value.any() for name, value in fusion_maps(unit).items() if name.endswith("weight"))
     for name, value in unit.state_dict().items():
@@ -43,17 +46,17 @@ def deviations_on_the_first_batch(module):
 @pytest.mark.parametrize("stage", ["pretrain", "finetune"])
 def test_calibration_uses_the_built_model_and_a_real_batch(stage):
     common = ("seed=3", "attn.proj_drop=0.3", "model.drop_path=0.3", "finetune.band_share=[0.1,0.1]")
-    calibrated = started("attn=additive", *common, stage=stage)
-    target = deviations_on_the_first_batch(started("attn=less", *common, stage=stage))
+    calibrated = initialised("attn=additive", *common, stage=stage)
+    target = deviations_on_the_first_batch(initialised("attn=less", *common, stage=stage))
     assert len(calibrated.notes["fusion_scales"]) == len(target)
     assert deviations_on_the_first_batch(calibrated) == pytest.approx(target, rel=0.01)
-    uncalibrated = started("attn=additive", "fusion=unit", *common, stage=stage)
+    uncalibrated = initialised("attn=additive", "fusion=unit", *common, stage=stage)
     assert deviations_on_the_first_batch(uncalibrated) != pytest.approx(target, rel=0.1)
 
 
 @pytest.mark.parametrize("arm", ["less", "full", "additive", "sparse"])
 def test_the_decoder_knows_where_masked_tokens_lie(arm):
-    module = started(f"attn={arm}", "model.wavelength_code=0")  # rotary positions alone
+    module = initialised(f"attn={arm}", "model.wavelength_code=0")  # rotary positions alone
     batch = module.batches.training(0, range(1))
     predicted = module.run(batch, module.network)[0].double()
     bands = [c for c in range(predicted.shape[0]) if c not in batch["visible_bands"][0]]
@@ -85,12 +88,12 @@ def test_a_run_says_when_patches_share_a_rotary_position(overrides, clash):
 
 
 def test_one_seed_gives_all_arms_one_initialisation():
-    starts = [started(f"attn={arm}").state_dict() for arm in ("less", "full", "additive", "sparse")]
+    starts = [initialised(f"attn={arm}").state_dict() for arm in ("less", "full", "additive", "sparse")]
     for one, other in itertools.combinations(starts, 2):
         shared = one.keys() & other.keys()
         assert len(shared) > 40
         assert_close(
             {name: one[name] for name in shared}, {name: other[name] for name in shared}, atol=0, rtol=0
         )
-    reseeded = started("seed=1").state_dict()
+    reseeded = initialised("seed=1").state_dict()
     assert not any(torch.equal(value, reseeded[name]) for name, value in starts[0].items() if value.ndim > 1)

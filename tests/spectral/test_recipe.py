@@ -9,7 +9,7 @@ from ablations.errors import InputError
 from ablations.runs.fitting import possible_pieces
 from tests.commands import only_run, result_of, train
 from tests.data.fields import evaluated, make_fields, write_scene
-from tests.spectral.building import run_of, started, task_of
+from tests.spectral.building import initialised, run_of, task_of
 
 CONV = (
     *("finetune.head=conv", "finetune.readout=cls", "finetune.norm_pieces=4", "finetune.mosaic=null"),
@@ -32,7 +32,7 @@ def test_batch_norm_does_not_depend_on_how_a_batch_is_cut(tmp_path):
 
 def test_the_seed_fixes_the_heads_initialisation_for_all_arms():
     less, full, other = (
-        started(*CONV, more, stage="finetune").network.head.state_dict()
+        initialised(*CONV, more, stage="finetune").network.head.state_dict()
         for more in ("attn=less", "attn=full", "seed=1")
     )
     assert_close(less, full, atol=0, rtol=0)

@@ -10,7 +10,7 @@ import ablations
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.tasks.synthetic.skills import UNSCORED, Parity, Recall, Shift
 from tests.commands import QUICK
-from tests.spectral.building import mistake, started, task_of
+from tests.spectral.building import initialised, mistake, task_of
 
 
 def drawn(skill):
@@ -47,7 +47,7 @@ def test_a_batch_does_not_depend_on_its_slicing_and_no_step_repeats():
 
 @pytest.mark.parametrize("arm", sorted(SHIPPED_ARMS))
 def test_every_arm_takes_a_step(arm):
-    module = started("task=synthetic", f"attn={arm}", "finetune.batch_size=2", stage="finetune")
+    module = initialised("task=synthetic", f"attn={arm}", "finetune.batch_size=2", stage="finetune")
     loss = module.loss(module.batches.first())
     loss.backward()
     assert loss.item() == pytest.approx(math.log(8), rel=0.6) and module.network.embed.weight.grad.any()
