@@ -110,13 +110,10 @@ class Imagery(ABC):
     def last_stage(self) -> str:
         return "finetune" if self.classes else "pretrain"
 
-    @property
-    def view_side(self) -> int:
-        return max(VIEW_SIDE, 2 * self.window)
-
     def corner(self, region: Region) -> Region:
         """The top left corner of a region, as large as a picture shows."""
-        return replace(region, window=next(region.window.tiles(self.view_side, self.view_side)))
+        side = max(VIEW_SIDE, 2 * self.window)
+        return replace(region, window=next(region.window.tiles(side, side)))
 
     def check_trainable(self) -> None:  # noqa: B027
         """Refuse splits that cannot serve, and add notices about them. Mere scoring needs no splits."""

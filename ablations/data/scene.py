@@ -80,8 +80,8 @@ class Scene(ScannedImagery):
         blocks = self.regions("finetune", "test") or self.regions("pretrain", "test")
         blocks = blocks or self.regions("pretrain", TRANSFER)
         block, rows, columns = blocks[len(blocks) // 2].window, self.image.rows, self.image.columns
-        row = block.row if rows > self.view_side else 0
-        column = block.column if columns > self.view_side else 0
+        _, _, height, width = self.corner(Region(self.image, None, self.image.extent)).window
+        row, column = block.row if rows > height else 0, block.column if columns > width else 0
         return self.corner(Region(self.image, self.labels, Window(row, column, rows - row, columns - column)))
 
 

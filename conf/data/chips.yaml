@@ -15,7 +15,7 @@ data:
   allow_leaks: false # true lets held-out chips overlap training chips on the map
   train_bands: id # or all, which leaves no band unseen
 
-# Each piece of a mosaic would open another file.
+# Each part of a mosaic would open another file.
 pretrain:
   mosaic: null
 finetune:

@@ -206,8 +206,8 @@ def _read_bands(path: Path, needs_widths: bool) -> tuple[np.ndarray, np.ndarray 
     if (last := rows[-1].cells[0]).lower() in ("total", "sum", "mean", "average"):
         raise InputError(f"{path} has `{last}` on line {rows[-1].line}, which is no band. Remove it.")
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    headers = [row.cells for row in above if len(row.cells) == width]
-    headings = {column: " ".join(cells[column] for cells in headers[-2:]) for column in numeric}
+    headers = [row.cells for row in above if len(row.cells) == width][-2:]
+    headings = {column: " ".join(cells[column] for cells in headers if column < width) for column in numeric}
 
     def read(column: int) -> np.ndarray:
         for row in rows:
