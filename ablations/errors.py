@@ -6,7 +6,7 @@ class InputError(ValueError):
 
     def __init__(self, message: str, keys: tuple[str, ...] = ()) -> None:
         super().__init__(message)
-        self.keys = keys  # the settings or sections that can mend it
+        self.keys = keys  # the settings or sections that can fix it
 
 
 class ModelError(InputError):

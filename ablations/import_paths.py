@@ -31,7 +31,7 @@ def find_top_level(name: str) -> ModuleSpec | None:
     if name in LINKED and (ours := (PACKAGE / name).resolve()).parent != PACKAGE.resolve():
         if (beside := ours.with_suffix(".py")).is_file():
             return spec_from_file_location(name, beside)
-        path = [place for place in sys.path if Path(place).resolve() != ours.parent]
+        path = [entry for entry in sys.path if Path(entry).resolve() != ours.parent]
     specs = (finder.find_spec(name, path if finder is PathFinder else None) for finder in sys.meta_path)
     found = (spec for spec in specs if spec)
     return next((spec for spec in found if path is None or spec.origin != str(ours / "__init__.py")), None)

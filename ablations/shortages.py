@@ -1,7 +1,6 @@
 """What the machine has run out of, and the way on. Such an error often arrives inside another."""
 
 import errno
-from collections.abc import Iterator
 
 SMALLER_STEP = (
     "Raise trainer.accumulate, which keeps the batch and the work saved so far, or set "
@@ -37,17 +36,7 @@ TORCH_WORDS = {
 
 
 def shortage(error: BaseException) -> str | None:
-    """A message in place of the error's own, which may blame a sound file."""
-    return next(filter(None, map(explanation, with_causes(error))), None)
-
-
-def with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def explanation(error: BaseException) -> str | None:
+    """A message in place of the error's own, which may blame a valid file."""
     match error:
         case MemoryError() | OSError(errno=errno.ENOMEM):
             return MEMORY
@@ -58,6 +47,7 @@ def explanation(error: BaseException) -> str | None:
                 f"There is no room to write {error.filename or 'a file'}: {error.strerror}.\n"
                 "Free some disk space. The same command then continues from the last saved step."
             )
-        case RuntimeError():
-            return next((message for words, message in TORCH_WORDS.items() if words in str(error)), None)
-    return None
+        case RuntimeError() if found := [text for words, text in TORCH_WORDS.items() if words in str(error)]:
+            return found[0]
+    cause = error.__cause__ or error.__context__
+    return None if cause is None else shortage(cause)

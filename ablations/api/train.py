@@ -19,8 +19,7 @@ from ablations.store.folders import check_writable
 from ablations.store.result import Result
 from ablations.training.signals import process_rank
 
-# Keys of `plan`.
-OF_A_STUDY = ("name", "arms", "match", "looks", "tune", "tune_seeds", "ladder", "choose", "cost")
+PLAN_KEYS_OF_STUDIES = ("name", "arms", "match", "looks", "tune", "tune_seeds", "ladder", "choose", "cost")
 
 
 class Trained(NamedTuple):
@@ -57,7 +56,7 @@ def check_run(composed: DictConfig, hydra: DictConfig, loader: ConfigLoader) -> 
     settings = resolve(Composed.of(composed, hydra))
     refuse_additions(overrides, {*settings.rules, *settings.choices}, loader)
     refuse_unused(by_key(overrides), [settings])
-    stated = [f"plan.{key}" for key in OF_A_STUDY if settings.config.plan.get(key)]
+    stated = [f"plan.{key}" for key in PLAN_KEYS_OF_STUDIES if settings.config.plan.get(key)]
     stated += ["detach"] * settings.config.detach
     if stated or settings.overrides.get("parallel", "1") not in ("1", "auto"):
         raise InputError(f"{(stated or ['parallel'])[0]} describes a study. Add -m, or call ablations.study.")
@@ -86,29 +85,27 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
     from ablations.training.randomness import CPU
 
     forget_files()
-    run = Run.checked(settings, local_hardware(config.trainer))
+    run = Run.checked(settings, hardware := local_hardware(config.trainer))
     metric, direction = run.chosen_by(run.task.stages[-1])
     if sweeper_direction not in (None, direction):
         raise InputError(
             f"The sweeper would look for the worst {metric}. Set hydra.sweeper.direction={direction}imize."
         )
-    if process_rank(config.trainer) == 0:
-        say(
-            f"{config.arm}, seed {config.seed} ({run.hardware.accelerator}, {run.hardware.precision})", "bold"
-        )
-        for notice in run.task.notices:
-            say(notice)
+    if leads := process_rank(config.trainer) == 0:
+        say(f"{config.arm}, seed {config.seed} ({hardware.accelerator}, {hardware.precision})", "bold")
+        for note in run.task.notices:
+            say(note)
         require_sound(config.arm, run.arm_checks() + run.task.split_checks())
     if config.trainer.accumulate == "auto":
         run = run.with_values({"trainer.accumulate": fewest_pieces([run], trains_here=True)})
-    if run.hardware.accelerator == "cpu":  # so that a refused back end leaves nothing in `out`
+    if hardware.accelerator == "cpu":  # so that a refused back end leaves nothing in `out`
         run.task.backend(CPU)
     announce_stale([run])
     enter(run := run.with_values(revisions(run)))
     result = execute(run, tags={})
     if result.status == "diverged":
         return Trained(result, -math.inf if direction == "max" else math.inf)
-    if process_rank(config.trainer) == 0:
+    if leads:
         show_scores(run.task, {result.arm: result.metrics} | result.baselines)
         say(f"Run folder:    {result.folder}")
     return Trained(result, result.stages[-1].scores[metric])

@@ -2,20 +2,19 @@
 
 import argparse
 import copy
+import math
 import shlex
 from dataclasses import replace
 from functools import partial
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from ablations.commands.entry import command_line
-from ablations.config.command_line import by_key, command, key_of
-from ablations.config.keys import is_under, plain, read_only
+from ablations.config.command_line import by_key, command, key_of, parse_value
+from ablations.config.keys import is_under, plain
 from ablations.config.mistakes import misplaced, refuse_additions
 from ablations.config.rules import check_values
 from ablations.config.schema import Schema, Values, find_schema
@@ -29,9 +28,6 @@ from ablations.store.study import Question, Study, find_study
 from ablations.studies.axes import parse_axes
 from ablations.studies.pairing import finished, read_runs
 from ablations.studies.rescored import Variant, folder_name, rescored, study_of_one
-
-if TYPE_CHECKING:
-    from ablations.runs.rescoring import Rescoring
 
 LTM_KEYS = ("ltm.topk", "ltm.tile", "ltm.select")  # they change no weight, so a trained model can take others
 OF_TRAINING = ("ltm", "own", "attn", "memory", "model")
@@ -53,17 +49,14 @@ def ltm_variants(words: list[str], loader: ConfigLoader, multirun: bool) -> list
     for key in (key_of(word) for word in words if key_of(word) not in LTM_KEYS):
         hint = " For a further test set, name it in own.tests when training." * key.startswith("own.")
         raise InputError(f"{key} is fixed by the trained run. Only {', '.join(LTM_KEYS)} can change.{hint}")
-    parser, axes = OverridesParser.create(loader), parse_axes([word.lstrip("+") for word in words], loader)
-    values = [[parser.parse_override(f"_={text}").value() for text in dict.fromkeys(a.values)] for a in axes]
-    if not multirun and (swept := [word for word, own in zip(words, values, strict=False) if len(own) > 1]):
-        raise InputError(f"{swept[0]} has several values. Add -m to compare them.")
-    variants = [
-        dict(zip((a.key for a in axes), own, strict=True))
-        for own in islice(product(*values), MAX_VARIANTS + 1)
-    ]
-    if len(variants) > MAX_VARIANTS:
+    values = {}
+    for axis in parse_axes([word.lstrip("+") for word in words], loader):
+        values[axis.key] = list(map(parse_value, dict.fromkeys(axis.values)))
+        if len(values[axis.key]) > 1 and not multirun:
+            raise InputError(f"{axis.key} has several values. Add -m to compare them.")
+    if math.prod(map(len, values.values())) > MAX_VARIANTS:
         raise InputError(f"These are more than {MAX_VARIANTS} settings to score with. Give fewer values.")
-    return list(variants)
+    return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
 
 
 def evaluate(
@@ -74,37 +67,37 @@ def evaluate(
     request, overrides = plain(composed), list(hydra.overrides.task)
     refuse_missing(request)
     source = run_or_study(Path(str(request["run"])).expanduser().absolute())
-    results = [source] if isinstance(source, Result) else finished_runs(source)
+    results = [source] if isinstance(source, Result) else list(finished(read_runs(source)).values())
+    if not results:
+        raise InputError(f"No run of {source.folder} has finished, so there is no model to score.")
     for key in variants[0]:
         if not any(key in used_by(result, variants[0]) for result in results):
             arms = " or ".join(dict.fromkeys(result.arm for result in results))
             raise InputError(f"{arms} does not use {key}, so it would change no score. Leave it out.")
-    requested = partial(Request, request, overrides, loader)
+    config_for = partial(scoring_config, request, overrides, loader)
     for result, variant in product({one.arm: one for one in results}.values(), variants):
-        requested(result, used_by(result, variant))  # so that a mistake is answered before any scoring
+        config_for(result, used_by(result, variant))  # so that a mistake is answered before any scoring
     out = Path(str(request["out"] or source.folder / "eval")).expanduser().absolute()
     check_writable(out)
 
     from ablations.reports import write_report
+    from ablations.runs.rescoring import Rescoring
     from ablations.task import forget_files
 
     forget_files()
     if isinstance(source, Result):
         if len(variants) == 1:
-            return requested(source, variants[0]).set_up().report(out)
+            return Rescoring(source, config_for(source, variants[0]), request).report(out)
         source = as_study(source)
     if request["trainer"]["devices"] != 1:
         raise InputError("Several runs are scored in turn, on one device. Leave out trainer.devices.")
 
     def score(result: Result, variant: Variant, folder: Path) -> Result:
-        return requested(result, variant).set_up().score(folder)
+        return Rescoring(result, config_for(result, variant), request).score(folder)
 
     asked = {key: text for key, text in by_key([*overrides, *words]).items() if not is_under(key, NO_CHANGE)}
-    folder, line = (
-        out / folder_name(asked),
-        command("arms-eval", *["-m"] * (len(variants) > 1), *overrides, *words),
-    )
-    write_report(rescored(source, variants, used_by, score, folder, line))
+    line = command("arms-eval", *["-m"] * (len(variants) > 1), *overrides, *words)
+    write_report(rescored(source, variants, used_by, score, out / folder_name(asked), line))
 
 
 def used_by(result: Result, variant: Variant) -> Variant:
@@ -120,40 +113,27 @@ def as_study(result: Result) -> Study:
     return replace(study_of_one(result, question), glossary=glossary, cautions=[])
 
 
-class Request:
-    """The config and the options with which to score one run."""
+def scoring_config(
+    request: Values, overrides: list[str], loader: ConfigLoader, result: Result, variant: Variant
+) -> Values:
+    """A run's stored config, with the request's hardware and data and the variant's settings."""
+    refuse_absent_code(result)
+    schema, typed = find_schema(result.config["task"]), by_key(overrides)
+    rules = schema.all_rules(stages=()) | schema.eval_rules
+    refuse_additions(overrides, rules, loader)
+    for key in typed:
+        if not is_under(key, [*NO_CHANGE, "data", *schema.eval_rules]):
+            raise InputError(f"{key} does not apply to scoring a {result.task} run. Leave it out.")
 
-    def __init__(
-        self, request: Values, overrides: list[str], loader: ConfigLoader, result: Result, variant: Variant
-    ) -> None:
-        refuse_absent_code(result)
-        schema, typed = find_schema(result.config["task"]), by_key(overrides)
-        rules = schema.all_rules(stages=()) | schema.eval_rules
-        refuse_additions(overrides, rules, loader)
-        for key in typed:
-            if not is_under(key, [*NO_CHANGE, "data", *schema.eval_rules]):
-                raise InputError(f"{key} does not apply to scoring a {result.task} run. Leave it out.")
-
-        self.result, self.other_data = result, "_target_" in request["data"]
-        self.options = {key: request.get(key) for key in schema.eval_rules}
-        changed = {"trainer": result.config["trainer"] | request["trainer"] | {"nodes": 1}}
-        if data := requested_data(result, schema, request["data"], typed, loader):
-            changed["data"] = data
-        restore_typed_paths(changed, rules, typed)
-        check_values(changed | self.options | dict(variant), rules, schema.open_sections)
-        make_paths_absolute(changed, rules)
-        self.config = with_variant(result.config | changed, schema, variant)
-
-    def set_up(self) -> "Rescoring":
-        from ablations.runs.rescoring import Rescoring
-
-        return Rescoring(self.result, read_only(self.config), self.options, self.other_data)
-
-
-def with_variant(config: Values, schema: Schema, variant: Variant) -> Values:
-    """The arm's section repeats the settings of `ltm`, so both change."""
-    config = copy.deepcopy(config)
-    for key, value in variant.items():
+    changed = {"trainer": result.config["trainer"] | request["trainer"] | {"nodes": 1}}
+    if data := requested_data(result, schema, request["data"], typed, loader):
+        changed["data"] = data
+    restore_typed_paths(changed, rules, typed)
+    options = {key: request.get(key) for key in schema.eval_rules}
+    check_values(changed | options | dict(variant), rules, schema.open_sections)
+    make_paths_absolute(changed, rules)
+    config = copy.deepcopy(result.config | changed)
+    for key, value in variant.items():  # the arm's section repeats the settings of `ltm`, so both change
         name, arm = key.removeprefix("ltm."), config[schema.arm_key]
         if name not in arm and name != "select":
             raise InputError(f"This arm takes {key} under another name, so it cannot change after training.")
@@ -178,22 +158,19 @@ def refuse_absent_code(result: Result) -> None:
 def requested_data(
     result: Result, schema: Schema, given: Values, typed: dict[str, str], loader: ConfigLoader
 ) -> Values:
-    """The data settings to score on.
-
-    `data=...` names other data, and paths alone say where the run's has moved.
-    """
-    own = result.config.get("data", {})
+    """The data to score on: `data=...` names other data, and paths alone say where the run's has moved."""
+    stored = result.config.get("data", {})
     named = {key.removeprefix("data.") for key in typed if key.startswith("data.")}
     if "_target_" not in given:
-        if foreign := sorted(named - own.keys()):
+        if foreign := sorted(named - stored.keys()):
             raise misplaced(f"data.{foreign[0]}", loader)
-        return own | {key: given[key] for key in named}
+        return stored | {key: given[key] for key in named}
     if schema.other_data is None:
         raise InputError(
             f"A {result.task} run is scored on its own data, so leave out data=... "
             "If its files have moved, set their path alone."
         )
-    return schema.other_data(own, given, named)
+    return schema.other_data(stored, given, named)
 
 
 def run_or_study(folder: Path) -> Result | Study:
@@ -205,13 +182,5 @@ def run_or_study(folder: Path) -> Result | Study:
         hint = f", such as run={inside[0]}" if inside else ""
         raise InputError(f"run={folder} holds no result.json. Name the folder of a run or a study{hint}.")
     if result.status != "finished" or not result.config:
-        raise InputError(
-            f"run={folder} has status {result.status}, and no model to score. Train it to its end."
-        )
+        raise InputError(f"run={folder} has status {result.status}, and no model to score. Finish it first.")
     return result
-
-
-def finished_runs(study: Study) -> list[Result]:
-    if not (results := list(finished(read_runs(study)).values())):
-        raise InputError(f"No run of {study.folder} has finished, so there is no model to score.")
-    return results

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -13,7 +14,7 @@ from hydra.errors import HydraException
 
 from ablations.config.keys import as_typed, flatten, literal
 
-# These have a place in the defaults list, before `debug`. Hydra would refuse the plus that users expect.
+# These have an entry in the defaults list, before `debug`. Hydra would refuse the plus that users expect.
 OPTIONAL_GROUPS = ("experiment", "callbacks", "logger")
 WORD = re.compile(r"[A-Za-z_/][A-Za-z0-9_/.-]*")
 NUMBER = re.compile(r"[-+]?[\d_.]+(e[-+]?\d+)?")
@@ -59,21 +60,22 @@ def is_readable(override: str) -> bool:
         return False
 
 
+def parse_value(text: str) -> Any:
+    return OverridesParser.create().parse_override(f"_={text}").value()
+
+
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
-    """Each override's value, by its key.
-
-    A dict also counts by each key in it: `finetune={lr:0.1}` sets `finetune.lr`.
-    """
+    """Each override's value, by its key. A dict also counts by each key in it, as `finetune={lr:0.1}`."""
     found = {}
     for override in overrides:
         found[key_of(override)] = text = override.partition("=")[2]
         if text.startswith("{") and is_readable(override):
-            value = OverridesParser.create().parse_override(override).value()
-            found |= {key: as_typed(inner) for key, inner in flatten({key_of(override): value}).items()}
+            inner = flatten({key_of(override): parse_value(text)})
+            found |= {key: as_typed(value) for key, value in inner.items()}
     return found
 
 

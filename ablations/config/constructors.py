@@ -8,7 +8,7 @@ from typing import Any
 
 from ablations.config.keys import unknown_key
 from ablations.errors import InputError, ModelError
-from ablations.identity.pinning import pinned_files
+from ablations.identity.pinning import user_files
 
 
 def accepted_arguments(constructor: Callable[..., Any]) -> set[str]:
@@ -40,7 +40,6 @@ def building(*sections: str) -> Iterator[None]:
     except InputError:
         raise
     except ValueError as error:
-        own_files = pinned_files()
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in own_files]
+        frames = [one for one in traceback.extract_tb(error.__traceback__) if one.filename in user_files()]
         where = ["Traceback of your code:\n", *traceback.format_list(frames)] if frames else []
         raise ModelError("".join([*where, str(error)]), sections) from error

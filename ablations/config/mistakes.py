@@ -6,14 +6,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from hydra import errors
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import (
-    ConfigCompositionException,
-    HydraException,
-    MissingConfigException,
-    OverrideParseException,
-)
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
@@ -22,10 +17,11 @@ from yaml import YAMLError
 from ablations.config.command_line import OPTIONAL_GROUPS, command, key_of
 from ablations.config.composing import config_groups
 from ablations.config.keys import flatten, is_under, unknown_key
-from ablations.config.schema import BUNDLES, COMMON_RULES, HOOKS
+from ablations.config.rules import BUNDLES, COMMON_RULES
+from ablations.config.schema import HOOKS
 from ablations.errors import InputError
 
-COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, YAMLError)
+COMPOSITION_ERRORS = (errors.HydraException, OmegaConfBaseException, YAMLError)
 
 
 @contextmanager
@@ -38,7 +34,7 @@ def explained(loader: ConfigLoader, overrides: Sequence[str], config_name: str =
         if "_create_defaults_tree" not in (frame.name for frame in traceback.extract_tb(error.__traceback__)):
             raise
         raise InputError(
-            "A config file has itself among its defaults. To extend a shipped file, give yours another name."
+            "A config file has itself among its defaults. To extend a built-in file, give yours another name."
         ) from error
 
 
@@ -48,21 +44,17 @@ def compose_leniently(
     config_name: str,
     overrides: Sequence[str],
 ) -> DictConfig:
-    """Compose without the overrides that this config has no key for.
-
-    Other points of its study may take them.
-    """
+    """Compose without the overrides that this config has no key for, which other points may take."""
     try:
         # Hydra would merge a typed ladder into that of the study's file.
         reset = ["plan.ladder=null"] * any(word.startswith("plan.ladder={") for word in overrides)
         return compose([*reset, *overrides])
-    except ConfigCompositionException as error:
+    except errors.ConfigCompositionException as error:
         lacking = refused_override(error, loader, overrides, config_name)
         if lacking is None or lacking.startswith("+") or is_under(key_of(lacking), ["hydra", "plan"]):
             raise explain(error, loader, overrides, config_name) from error
-        return compose_leniently(
-            compose, loader, config_name, [word for word in overrides if word != lacking]
-        )
+        rest = [word for word in overrides if word != lacking]
+        return compose_leniently(compose, loader, config_name, rest)
 
 
 def compose_study(loader: ConfigLoader, config_name: str, overrides: Sequence[str]) -> DictConfig:
@@ -73,13 +65,13 @@ def compose_study(loader: ConfigLoader, config_name: str, overrides: Sequence[st
 
 def explain(error: Exception, loader: ConfigLoader, overrides: Sequence[str], config_name: str) -> InputError:
     refuse_removals(overrides)
-    if isinstance(error, OverrideParseException):
+    if isinstance(error, errors.OverrideParseException):
         form = "key=value, or \"key='odd text'\""
         if is_under(key := key_of(error.override), BUNDLES):
             example = "{narrow:[],wide:['model.dim=48']}" if key in BUNDLES else "['model.dim=48']"
             form = f'each override in quotes, as in "{key}={example}"'
         return InputError(f"Cannot read the override {error.override}. Write {form}.")
-    if isinstance(error, MissingConfigException) and error.options:
+    if isinstance(error, errors.MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return InputError(f"There is no {group}={option}. Choose from {', '.join(error.options)}.")
     if refused := refused_override(error, loader, overrides, config_name):
@@ -87,13 +79,14 @@ def explain(error: Exception, loader: ConfigLoader, overrides: Sequence[str], co
         if refused.startswith("+"):
             return InputError(f"{key} already has a default. Set it without the plus: {key}=...")
         return misplaced(key, loader)
-    if isinstance(error, ConfigCompositionException) and (
-        swept := needs_multirun(loader, overrides, config_name)
-    ):
-        key, _, values = swept.partition("=")
-        return InputError(
-            f"{swept} has several values. Add -m to sweep them, or write a list: {key}=[{values}]."
-        )
+    if isinstance(error, errors.ConfigCompositionException):
+        with suppress(*COMPOSITION_ERRORS):  # then more is wrong than a missing -m
+            loader.load_configuration(config_name, list(overrides), RunMode.MULTIRUN)
+            for word in OverridesParser.create(loader).parse_overrides(list(overrides)):
+                if word.is_sweep_override():
+                    as_list = str(word.input_line).replace("=", "=[", 1) + "]"
+                    fix = f"Add -m to sweep them, or write a list: {as_list}."
+                    return InputError(f"{word.input_line} has several values. {fix}")
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
     if isinstance(cause, ConfigKeyError) and ".options." in str(cause.full_key):  # typed within a dict
         return misplaced(str(cause.full_key), loader)
@@ -108,26 +101,16 @@ def explain(error: Exception, loader: ConfigLoader, overrides: Sequence[str], co
 def refused_override(
     error: Exception, loader: ConfigLoader, overrides: Sequence[str], config_name: str
 ) -> str | None:
-    """The override that the composed config has no place for, or that adds a group which it has."""
+    """The override that the composed config has no key for, or that adds a group which it has."""
     if isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):
         return next((word for word in overrides if is_under(key_of(word), [str(cause.full_key)])), None)
     groups = config_groups(loader)
     options = [word for word in overrides if key_of(word) in groups]
     with suppress(*COMPOSITION_ERRORS):
         bringing = [word.lstrip("+") for word in options if key_of(word) in ("task", "sweep", "experiment")]
-        present = loader.compute_defaults_list(
-            config_name, bringing, RunMode.MULTIRUN
-        ).overrides.known_choices
+        defaults = loader.compute_defaults_list(config_name, bringing, RunMode.MULTIRUN)
+        present = defaults.overrides.known_choices
         return next((word for word in options if word.startswith("+") == (key_of(word) in present)), None)
-    return None
-
-
-def needs_multirun(loader: ConfigLoader, overrides: Sequence[str], config_name: str) -> str | None:
-    """The first override with several values, unless more is wrong than a missing -m."""
-    with suppress(*COMPOSITION_ERRORS):
-        loader.load_configuration(config_name, list(overrides), RunMode.MULTIRUN)
-        parsed = OverridesParser.create(loader).parse_overrides(list(overrides))
-        return next((word.input_line for word in parsed if word.is_sweep_override()), None)
     return None
 
 

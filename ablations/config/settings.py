@@ -14,8 +14,8 @@ from omegaconf import DictConfig, OmegaConf
 from ablations.config.command_line import by_key
 from ablations.config.composing import written_values
 from ablations.config.keys import as_typed, assign, flatten, is_under, read_only, resolved
-from ablations.config.rules import Rule, check_values
-from ablations.config.schema import BUNDLES, COMMON_RULES, HOOKS, STAGE_RULES, Schema, Values, find_schema
+from ablations.config.rules import BUNDLES, COMMON_RULES, STAGE_RULES, Rule, check_values
+from ablations.config.schema import HOOKS, Schema, Values, find_schema
 from ablations.console import say
 from ablations.errors import InputError
 from ablations.import_paths import with_task_moved
@@ -36,12 +36,11 @@ class Composed(NamedTuple):
 
     def with_overrides(self, changes: Mapping[str, tuple[Any, str]]) -> "Composed":
         """A copy with further overrides. `changes` has each key's value, and that value as it is typed."""
-        values = copy.deepcopy(self.values)
-        for key, (value, _) in changes.items():
+        values, overrides = copy.deepcopy(self.values), dict(self.overrides)
+        for key, (value, text) in changes.items():
             assign(values, key, value)
-        return Composed(
-            values, self.choices, {**self.overrides, **{key: text for key, (_, text) in changes.items()}}
-        )
+            overrides[key] = text
+        return Composed(values, self.choices, overrides)
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,9 @@ class Settings:
     unused: dict[str, str]  # keys and sections that this run ignores -> why
     name: str = ""  # in `plan.arms`
     rung: str = ""  # in `plan.ladder`
-    by: Overrides = field(default_factory=dict)  # its place on the axes of `plan.by`, even if it ignores them
+    by: Overrides = field(
+        default_factory=dict
+    )  # its position on the axes of `plan.by`, even if it ignores them
 
     @property
     def choices(self) -> Mapping[str, Any]:
@@ -67,10 +68,9 @@ class Settings:
 
 def resolve(composed: Composed) -> Settings:
     raw, choices, overrides = copy.deepcopy(composed.values), composed.choices, composed.overrides
-    if group := next(
-        (name for name in ("experiment", "sweep", "debug") if name in raw and choices.get(name)), None
-    ):
-        raise InputError(f"The file of {group}={choices.get(group)} must begin with: # @package _global_")
+    for group in ("experiment", "sweep", "debug"):
+        if group in raw and choices.get(group):
+            raise InputError(f"The file of {group}={choices[group]} must begin with: # @package _global_")
     for key, path in flatten(raw).items():  # a user's copy of a built-in task's files may have old paths
         if key.endswith(("._target_", "task.schema")) and isinstance(path, str):
             assign(raw, key, with_task_moved(path))
@@ -85,19 +85,16 @@ def resolve(composed: Composed) -> Settings:
     restore_typed_paths(raw, rules, overrides)
     written = flatten(raw)
     interpolated = {key: value for key, value in written.items() if "${" in str(value)}
-    for key in (
-        key for key, value in interpolated.items() if re.search(r"\$\{hydra:job\.(num|id)", str(value))
-    ):
-        raise InputError(
-            f"{key}={interpolated[key]} would tie a run to its place in the sweep, so that no other command "
-            f"could find it again. List the values, as in {key}=0,1,2."
-        )
+    for key, value in interpolated.items():
+        if re.search(r"\$\{hydra:job\.(num|id)", str(value)):
+            raise InputError(
+                f"{key}={value} would tie a run to its position in the sweep, so that no other command "
+                f"could find it again. List the values, as in {key}=0,1,2."
+            )
     # First, so that no resolver meets a bad value.
     check_values({key: value for key, value in written.items() if key not in interpolated}, rules, unruled)
-    if interpolated:
-        check_values(values := resolved(raw, OmegaConf.create(raw)), rules, unruled)
-    else:
-        values = copy.deepcopy(raw)
+    values = resolved(raw, OmegaConf.create(raw) if interpolated else None)
+    check_values(values, rules, unruled)
     refuse_missing(values, [f"{stage}.{key}" for stage in stages for key in STAGE_RULES])
 
     for stage in stages:
@@ -171,16 +168,15 @@ def make_paths_absolute(values: Values, rules: Mapping[str, Rule]) -> None:
 
 def check_stages(config: Mapping[Any, Any], ranks: int) -> None:
     accumulate = config["trainer"]["accumulate"]
-    pieces = ranks if accumulate == "auto" else ranks * accumulate
+    parts = ranks if accumulate == "auto" else ranks * accumulate
     for stage in config["task"]["stages"]:
-        if config[stage]["steps"] == 0:
-            continue
-        if config[stage]["steps"] is None and config[stage]["epochs"] is None:
+        steps, epochs, batch_size = (config[stage][key] for key in ("steps", "epochs", "batch_size"))
+        if steps is None and epochs is None:
             raise InputError(f"{stage}.steps and {stage}.epochs are both null. Set one of them.")
-        if config[stage]["batch_size"] % pieces:
+        if steps != 0 and batch_size % parts:
             raise InputError(
-                f"{stage}.batch_size={config[stage]['batch_size']} is shared by nodes x devices x "
-                f"trainer.accumulate = {pieces} pieces. Make it a multiple of {pieces}."
+                f"{stage}.batch_size={batch_size} is split into nodes x devices x trainer.accumulate = "
+                f"{parts} micro-batches. Make it a multiple of {parts}."
             )
 
 

@@ -26,15 +26,5 @@ def canonical(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def merged(*parts: dict[str, Any]) -> dict[str, Any]:
-    """Like `|`, but no part can hide another's value: where they differ, both stay."""
-    whole: dict[str, Any] = {}
-    for part in parts:
-        for key, value in part.items():
-            if value is not None:
-                whole[key] = value if whole.get(key, value) == value else [whole[key], value]
-    return whole
-
-
 def readable(name: str) -> str:
     return re.sub(r"[^\w.]+", "_", name)[:40]

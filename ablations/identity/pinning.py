@@ -1,4 +1,4 @@
-"""A user's own code. It is read once for each command, and what was read is both hashed and run.
+"""A snapshot of the user's code. Each command reads it once, and what was read is both hashed and run.
 
 So neither an edit in mid-study, nor a module that a notebook imported earlier, nor a stale .pyc can put
 other code behind a hash.
@@ -17,21 +17,14 @@ from types import CodeType, FrameType, ModuleType
 
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.identity.sources import (
-    OwnCode,
-    Source,
-    find,
-    follow_imports,
-    in_site_packages,
-    parents,
-)
+from ablations.identity.sources import Source, UserCode, find, follow_imports, in_site_packages, parents
 from ablations.import_paths import advice_on_error, in_harness
 
 EVERY_ARM_USES = {"torch", "numpy"}  # their versions are recorded with each run, and not hashed
 PLAIN_IMPORT = importlib.import_module
 
 
-class PinnedLoader(SourceFileLoader):
+class SnapshotLoader(SourceFileLoader):
     def __init__(self, name: str, source: Source, loading: list[str]) -> None:
         super().__init__(name, source.file)
         self.text, self.loading = source.text, loading
@@ -59,12 +52,12 @@ class CurrentFolder:
         return spec
 
 
-class Pins:
+class Snapshot:
     """An import hook that runs a user's modules as they were read, under their real file names."""
 
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
-        self.loaded: dict[str, OwnCode] = {}  # by import path
+        self.loaded: dict[str, UserCode] = {}  # by import path
         self.loading: list[str] = []  # the modules whose top levels are running
         self.unwritten: dict[str, set[str]] = defaultdict(set)  # by the module that imported them
         self.modules: dict[str, ModuleType] = {}  # between two jobs
@@ -78,35 +71,36 @@ class Pins:
         sys.path += self.added_path
         sys.meta_path[:] = [self, *sys.meta_path, self.folder]
         importlib.import_module = import_module
-        self.hidden, self.installed = take_modules({*self.sources, *self.modules}), True
+        self.displaced, self.installed = take_modules({*self.sources, *self.modules}), True
         put_modules(self.modules)
 
     def remove(self) -> None:
         if not self.installed:
             return
         self.modules, self.installed = take_modules({*self.sources, *self.folder.found}), False
-        put_modules(self.hidden)
+        put_modules(self.displaced)
         importlib.import_module = PLAIN_IMPORT
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in (self, self.folder)]
         if self.sources:  # a library that was first imported meanwhile still needs what it added
-            self.added_path = [place for place in sys.path if place not in self.path]
+            self.added_path = [entry for entry in sys.path if entry not in self.path]
             sys.path[:] = [*self.path, *filter(in_site_packages, self.added_path)]
         for file, _ in self.sources.values():
             linecache.cache.pop(file, None)
 
-    def pin(self, sources: dict[str, Source]) -> None:
-        self.hidden |= take_modules(sources.keys() - self.sources.keys())
+    def add(self, sources: dict[str, Source]) -> None:
+        self.displaced |= take_modules(sources.keys() - self.sources.keys())
         self.sources |= sources
         for file, text in sources.values():  # for tracebacks
             linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        self.notice(name)
+        self.record(name)
         if source := self.sources.get(name):
-            return spec_from_file_location(name, source.file, loader=PinnedLoader(name, source, self.loading))
+            loader = SnapshotLoader(name, source, self.loading)
+            return spec_from_file_location(name, source.file, loader=loader)
         return None
 
-    def notice(self, name: str) -> None:
+    def record(self, name: str) -> None:
         """Record an import that the source does not show: by a computed name, or by a new `sys.path`."""
         if not (importer := self.importer()) or not (code := follow_imports([name], self.sources)).sources:
             return
@@ -118,7 +112,7 @@ class Pins:
                 f"edits to that are not noticed. Import it at the top of {self.sources[importer].file}.",
                 "yellow",
             )
-        self.pin(code.sources)
+        self.add(code.sources)
 
     def importer(self) -> str | None:
         """The user's module that asks for the present import, if one does."""
@@ -129,14 +123,12 @@ class Pins:
             frame = frame.f_back
         return name if frame else None
 
-    def load(self, path: str) -> OwnCode:
+    def load(self, path: str) -> UserCode:
         self.install()
         names = parents(path)
         if "__main__" in names and not find("__main__", self.sources):
-            raise InputError(
-                f"{path} is defined in no file, so edits to it cannot be seen. Move it into one."
-            )
-        self.pin(follow_imports(names, self.sources).sources)
+            raise InputError(f"{path} is defined in no file, so edits to it go unseen. Move it into one.")
+        self.add(follow_imports(names, self.sources).sources)
         for name in names:
             if name in self.sources:
                 importlib.import_module(name)
@@ -144,35 +136,35 @@ class Pins:
         while more := {name for module in code.sources for name in self.unwritten[module]} - paths:
             paths |= more
             code = follow_imports(paths, self.sources)
-        self.pin(code.sources)
-        return OwnCode(code.sources, code.packages - (EVERY_ARM_USES - set(names)))
+        self.add(code.sources)
+        return UserCode(code.sources, code.packages - (EVERY_ARM_USES - set(names)))
 
 
-PINS = Pins()
+SNAPSHOT = Snapshot()
 DEPTH = 0  # of `pinning` blocks
 
 
 def import_module(name: str, package: str | None = None) -> ModuleType:
-    """`importlib.import_module` while code is pinned. No hook hears of a module that is loaded already."""
-    if PINS.installed:
-        PINS.notice(resolve_name(name, package))
+    """`importlib.import_module` under a snapshot. No hook hears of a module that is loaded already."""
+    if SNAPSHOT.installed:
+        SNAPSHOT.record(resolve_name(name, package))
     return PLAIN_IMPORT(name, package)
 
 
 @contextmanager
 def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
-    """Pin the user's code for one command or job, and restore Python's imports afterwards.
+    """Snapshot the user's code for one command or job, and restore Python's imports afterwards.
 
     A job passes the `sources` that it was sent. A block inside another changes nothing. Jobs that follow each
     other share the modules that they agree on.
     """
-    global PINS, DEPTH
+    global SNAPSHOT, DEPTH
     if not DEPTH:
-        PINS.remove()
-        if sources is None or any(PINS.sources.get(name, sent) != sent for name, sent in sources.items()):
-            PINS = Pins()
-    PINS.install()
-    PINS.pin(sources or {})
+        SNAPSHOT.remove()
+        if sources is None or any(SNAPSHOT.sources.get(name, sent) != sent for name, sent in sources.items()):
+            SNAPSHOT = Snapshot()
+    SNAPSHOT.install()
+    SNAPSHOT.add(sources or {})
     DEPTH += 1
     try:
         yield
@@ -183,29 +175,27 @@ def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
     finally:
         DEPTH -= 1
         if not DEPTH:
-            PINS.remove()
+            SNAPSHOT.remove()
 
 
-def load_own_code(*paths: str) -> OwnCode:
-    """Pin and import the user's modules behind these import paths. Their exceptions pass as they are."""
-    code = OwnCode()
+def load_own_code(*paths: str) -> UserCode:
+    """Snapshot and import the user's modules behind these import paths. Their exceptions pass as they are."""
+    code = UserCode()
     for path in paths:
-        if path not in PINS.loaded and not in_harness(path):
-            PINS.loaded[path] = PINS.load(path)
-        code |= PINS.loaded.get(path, OwnCode())
+        if path not in SNAPSHOT.loaded and not in_harness(path):
+            SNAPSHOT.loaded[path] = SNAPSHOT.load(path)
+        code |= SNAPSHOT.loaded.get(path, UserCode())
     return code
 
 
-def pinned_files() -> set[str]:
-    return {source.file for source in PINS.sources.values()}
+def user_files() -> set[str]:
+    return {source.file for source in SNAPSHOT.sources.values()}
 
 
 def take_modules(packages: Collection[str]) -> dict[str, ModuleType]:
-    """Remove these packages and their submodules from `sys.modules`, and return them.
-
-    The running script stays.
-    """
-    within = tuple(f"{name}." for name in packages if name != "__main__")
+    """Remove these packages and their submodules from `sys.modules`, and return them."""
+    if not (within := tuple(f"{name}." for name in packages if name != "__main__")):  # the script stays
+        return {}
     taken = {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(within)}
     for parent, _, leaf in (name.rpartition(".") for name in taken):
         if parent in sys.modules:

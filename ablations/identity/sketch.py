@@ -55,7 +55,7 @@ class Sketch:
             self.chunks += 1
 
     def floats(self, title: str) -> dict[str, list[float]]:
-        return {f"{title} ({name})": [own[0] ** 0.5, *own[1:].tolist()] for name, own in self.sums.items()}
+        return {f"{title} ({name})": [row[0] ** 0.5, *row[1:].tolist()] for name, row in self.sums.items()}
 
 
 @cache

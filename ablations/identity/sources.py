@@ -1,4 +1,4 @@
-"""Whose a module is, and what it imports, found without running it. Where its file lies says whose it is."""
+"""A module's owner and imports, found without running it. The location of its file tells the owner."""
 
 import ast
 import os
@@ -17,6 +17,9 @@ from typing import NamedTuple
 from ablations.errors import InputError
 from ablations.import_paths import LIBRARIES, PACKAGE, find_top_level, in_harness
 
+STDLIB = sysconfig.get_path("stdlib")
+distributions_of_packages = cache(metadata.packages_distributions)
+
 
 class Source(NamedTuple):
     file: str
@@ -24,26 +27,26 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OwnCode:
-    """What the project does not ship."""
+class UserCode:
+    """Code that is not the project's."""
 
     sources: dict[str, Source] = field(default_factory=dict)  # by module
     packages: frozenset[str] = frozenset()  # installed ones, which are known by their versions
 
-    def __or__(self, other: "OwnCode") -> "OwnCode":
-        return OwnCode(self.sources | other.sources, self.packages | other.packages)
+    def __or__(self, other: "UserCode") -> "UserCode":
+        return UserCode(self.sources | other.sources, self.packages | other.packages)
 
     def __bool__(self) -> bool:
         return bool(self.sources or self.packages)
 
 
-def is_shipped(name: str) -> bool:
-    """Whether the project ships this module. One in `models` or `kernels` that it never uses is not."""
-    return in_harness(name) or (name.startswith("ablations.") and name in shipped_modules())
+def is_built_in(name: str) -> bool:
+    """Whether the module is the project's. One in `models` or `kernels` that it never uses is not."""
+    return in_harness(name) or (name.startswith("ablations.") and name in built_in_modules())
 
 
 @cache
-def shipped_modules() -> frozenset[str]:
+def built_in_modules() -> frozenset[str]:
     files = [file for file in project_files() if file.relative_to(PACKAGE).parts[0] not in LIBRARIES]
     named = re.findall(r"ablations\.(?:models|kernels)[.\w]*", b"".join(map(Path.read_bytes, files)).decode())
     named += [f"ablations.kernels.backends.{file.stem}" for file in PACKAGE.glob("kernels/backends/[!_]*.py")]
@@ -58,8 +61,8 @@ def project_files() -> list[Path]:
 
 
 def follow_imports(
-    paths: Iterable[str], read: Mapping[str, Source], left_out: Callable[[str], bool] = is_shipped
-) -> OwnCode:
+    paths: Iterable[str], read: Mapping[str, Source], left_out: Callable[[str], bool] = is_built_in
+) -> UserCode:
     """The modules on these import paths, and all that they import. `read` takes the place of their files."""
     sources: dict[str, Source] = {}
     installed, seen, waiting = set(), set(), [name for path in paths for name in parents(path)]
@@ -74,7 +77,7 @@ def follow_imports(
         elif (spec := find(name, read)) and spec.origin and spec.origin.endswith(".py"):
             sources[name] = read.get(name) or read_source(Path(spec.origin).absolute())
             waiting += imports_of(sources[name], spec.parent or "")
-    return OwnCode(sources, frozenset(installed))
+    return UserCode(sources, frozenset(installed))
 
 
 def read_source(file: Path) -> Source:
@@ -86,10 +89,7 @@ def read_source(file: Path) -> Source:
 
 @cache  # each import of a user's package walks all of it again
 def imports_of(source: Source, package: str) -> tuple[str, ...]:
-    """The paths that a source imports, inside functions too.
-
-    In `from a import b`, b may be a module or not.
-    """
+    """The paths that a source imports, inside functions too. In `from a import b`, b may be no module."""
     paths = []
     for node in ast.walk(ast.parse(source.text, source.file)):
         if isinstance(node, ast.Import):
@@ -131,53 +131,43 @@ def find(name: str, read: Mapping[str, Source]) -> ModuleSpec | None:
 
 def owner_of(package: str) -> str:
     """Whose a package is: `python`, `installed` or `user`. An editable install is the user's."""
-    for place in places_of(package):
-        if in_site_packages(place) or installed_beside(place):
+    for location in locations_of(package):
+        if in_site_packages(location) or installed_beside(location):
             return "python" if package in sys.stdlib_module_names else "installed"
-        if place in ("built-in", "frozen") or Path(place).is_relative_to(stdlib()):
+        if location in ("built-in", "frozen") or Path(location).is_relative_to(STDLIB):
             return "python"
     return "user"
 
 
-def places_of(package: str) -> list[str]:
+def locations_of(package: str) -> list[str]:
     """The file or the folders of a top-level module, as it is loaded and as it would be found."""
     # Once Python has loaded a library, a user's file of that name is never imported.
     specs = filter(None, (getattr(sys.modules.get(package), "__spec__", None), find(package, {})))
-    return [place for spec in specs for place in spec.submodule_search_locations or [spec.origin or ""]]
+    return [location for spec in specs for location in spec.submodule_search_locations or [spec.origin or ""]]
 
 
-def in_site_packages(place: str) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(Path(place).parts))
+def in_site_packages(location: str) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(Path(location).parts))
 
 
 @cache
-def installed_beside(place: str) -> list[metadata.Distribution]:
+def installed_beside(location: str) -> list[metadata.Distribution]:
     """The distributions whose records claim this file or folder, as after `pip install --target`."""
-    path, claim = Path(place), re.compile(rf"^{re.escape(Path(place).name)}[/,]", re.MULTILINE)
+    path, claim = Path(location), re.compile(rf"^{re.escape(Path(location).name)}[/,]", re.MULTILINE)
     beside = map(metadata.PathDistribution, sorted(path.parent.glob("*.dist-info")))
     return [one for one in beside if claim.search(one.read_text("RECORD") or "")]
-
-
-@cache
-def stdlib() -> str:
-    return sysconfig.get_path("stdlib")
-
-
-@cache
-def distributions_of_packages() -> dict[str, list[str]]:
-    return dict(metadata.packages_distributions())
 
 
 @cache  # as Python does not load an installed package again
 def version_of(package: str) -> str:
     versions, names = [], sorted(set(distributions_of_packages().get(package, ())))
-    apart = [one for at in places_of(package)[:1] if not in_site_packages(at) for one in installed_beside(at)]
+    apart = [
+        one for at in locations_of(package)[:1] if not in_site_packages(at) for one in installed_beside(at)
+    ]
     for distribution in apart or map(metadata.distribution, names):
         versions.append(distribution.version)
         # From a folder or git: edits leave its version as it is.
         if distribution.read_text("direct_url.json"):
             files = (file for file in distribution.files or () if file.parts[0].startswith(package))
-            versions += sorted(
-                file.hash.value for file in files if file.hash and file.suffix in (".py", ".so")
-            )
+            versions += sorted(one.hash.value for one in files if one.hash and one.suffix in (".py", ".so"))
     return " ".join(versions)

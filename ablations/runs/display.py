@@ -1,9 +1,9 @@
-"""What a run shows."""
+"""What a run prints: its progress, checks and scores."""
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,33 +49,25 @@ class StageProgress:
         self.bar = progress.Progress(*columns, console=console, refresh_per_second=2)
         self.task = self.bar.add_task(title, total=self.steps, figures="")
 
-    @contextmanager
-    def shown_if(self, wanted: bool) -> Iterator[None]:
-        if wanted and console.is_terminal and not self.in_pool:
-            with self.bar:
-                yield
-        else:
-            yield
+    def shown_if(self, wanted: bool) -> AbstractContextManager:
+        return self.bar if wanted and console.is_terminal and not self.in_pool else nullcontext()
 
     def update(self, step: int, points: list[Point]) -> None:
-        known = len(self.latest)
+        known, now = len(self.latest), time.monotonic()
         self.latest |= {point.metric: point.value for point in points if point.metric in self.shown}
         figures = "  ".join(f"{metric} {value:z.3f}" for metric, value in self.latest.items())
         self.bar.update(self.task, completed=step, figures=figures)
         validated = any(point.metric == self.shown[1] for point in points)
         if validated and not (console.is_terminal or self.in_pool):
             say(f"{self.title} {step}/{self.steps}  {figures}")
-        self.first = first_step, first_time = self.first or (step, time.monotonic())
-        if (now := time.monotonic()) - self.written > 1 or step == self.steps or len(self.latest) > known:
+        self.first = first_step, first_time = self.first or (step, now)
+        if now - self.written > 1 or step == self.steps or len(self.latest) > known:
             pace = (now - first_time) / (step - first_step) if step > first_step else None
-            loss, score = (
-                own if math.isfinite(own := self.latest.get(n, math.nan)) else None for n in self.shown
-            )
-            seconds, left = (
-                (self.begun.seconds or 0) + now - self.started,
-                self.steps - step + self.later_steps,
-            )
+            seconds = (self.begun.seconds or 0) + now - self.started
+            left = self.steps - step + self.later_steps
             timed = replace(self.begun, seconds=seconds, seconds_left=pace and pace * left)
+            finite = {metric: value for metric, value in self.latest.items() if math.isfinite(value)}
+            loss, score = map(finite.get, self.shown)
             write_record(self.path, replace(timed, step=step, loss=loss, score=score))
             self.written = now
 

@@ -1,7 +1,7 @@
-"""Will a step fit on the GPU, and in how many micro-batches?"""
+"""Gradient accumulation: the number of micro-batches in which a step fits on the GPU."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import torch
 from rich import filesize
@@ -30,17 +30,15 @@ def gpu_bytes(run: Run, trains_here: bool) -> float:
     return torch.cuda.get_device_properties(0).total_memory if trains_here else H100_GB * 1e9
 
 
-def possible_pieces(runs: Collection[Run]) -> Iterator[int]:
-    """Those that cut every device's share of every batch evenly."""
-    share = math.gcd(
-        *(run.task.most_pieces(s) // run.hardware.ranks for run in runs for s in run.task.stages)
-    )
-    return (accumulate for accumulate in range(1, share + 1) if share % accumulate == 0)
+def possible_pieces(runs: Collection[Run]) -> list[int]:
+    """The numbers of micro-batches that cut every device's part of every batch evenly."""
+    most = math.gcd(*(run.task.most_pieces(s) // run.hardware.ranks for run in runs for s in run.task.stages))
+    return [accumulate for accumulate in range(1, most + 1) if most % accumulate == 0]
 
 
 def fewest_pieces(runs: Collection[Run], trains_here: bool) -> int:
     """`trainer.accumulate=auto`: one number for all these runs, since it changes which units drop out."""
-    needs = []
+    options = possible_pieces(runs)
     for run in (run for run in runs if run.hardware.accelerator == "gpu"):
         for stage in run.task.stages:
             if (estimate := estimate_of(run, stage)) is None:
@@ -48,18 +46,11 @@ def fewest_pieces(runs: Collection[Run], trains_here: bool) -> int:
                     f"The memory of {run.config.arm} cannot be estimated, since its shapes depend on its "
                     "values. Give trainer.accumulate a number."
                 )
-            needs.append((estimate, gpu_bytes(run, trains_here), f"{stage} of {run.config.arm}"))
-    for accumulate in possible_pieces(runs):
-        too_large = [
-            (own.total(accumulate), capacity, name)
-            for own, capacity, name in needs
-            if own.total(accumulate) > USABLE * capacity
-        ]
-        if not too_large:
-            return accumulate
-    size, capacity, name = max(too_large)
-    raise InputError(
-        f"Even in {accumulate} micro-batches, {name} needs about {filesize.decimal(size)} of "
-        f"{capacity / 1e9:.0f} GB.\n"
-        "Set trainer.activation_checkpointing=true, or use smaller inputs."
-    )
+            most, capacity = options[-1], gpu_bytes(run, trains_here)
+            if not (options := [count for count in options if estimate.total(count) <= USABLE * capacity]):
+                raise InputError(
+                    f"Even in {most} micro-batches, {stage} of {run.config.arm} needs about "
+                    f"{filesize.decimal(estimate.total(most))} of {capacity / 1e9:.0f} GB.\n"
+                    "Set trainer.activation_checkpointing=true, or use smaller inputs."
+                )
+    return options[0]

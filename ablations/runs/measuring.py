@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,17 +44,16 @@ SKETCHES: dict[str, tuple[dict[str, str], dict[str, Any]]] = {}  # likewise, of 
 def manifests_of(run: Run) -> dict[str, Manifest]:
     """The manifest of each stage and of the test. Each family is measured once."""
     families = run.identity.families
-    for stage in run.task.stages:
-        parts = [stage, TEST] if stage == run.task.stages[-1] else [stage]
-        if any(families[part] not in MEASURED for part in parts):
-            for part, manifest in zip(parts, measure(run, stage), strict=False):
-                MEASURED.setdefault(families[part], manifest)
+    for part, family in families.items():
+        if family not in MEASURED:
+            for manifest in measure(run, run.task.stages[-1] if part == TEST else part):
+                MEASURED.setdefault(manifest.family, manifest)
     return {part: MEASURED[family] for part, family in families.items()}
 
 
-def measure(run: Run, stage: str) -> Iterator[Manifest]:
-    """The stage's manifest, and then that of its model's test."""
-    task, source = run.task, code_fingerprint(type(run.task))
+def measure(run: Run, stage: str) -> list[Manifest]:
+    """The stage's manifest and, for the last stage, that of its model's test."""
+    task, families, code = run.task, run.identity.families, code_fingerprint(type(run.task))
     # A GPU's back end is checked against the reference where it runs.
     changes = {key: "auto" for key in run.schema.exempt if key.endswith(".backend")} | {"seed": 0}
     if changes := {key: new for key, new in changes.items() if run.resolved_values.get(key, new) != new}:
@@ -62,70 +61,61 @@ def measure(run: Run, stage: str) -> Iterator[Manifest]:
     with seeded(0):
         make_room_for(module := task.module(stage))
     keys = {key: value for key, value in run.resolved_values.items() if is_under(key, task.batch_keys())}
-    found = Measurement(module, [task.data_identity(stage), stage, keys], task.hashes_all_data)
-    with found.attempt():
-        found.read_training_data(task.data_files())
-    with found.attempt():
-        task.initialise(module, None, CPU)
-    with found.attempt():
-        module.prepare(task.recipe(stage, LR), activation_checkpointing=False, compile=False)
-    with found.attempt():
-        found.run_model()
-    with found.attempt():
-        if task.mixes_samples(module):
-            micro_batches = run.hardware.ranks * run.config.trainer.accumulate
-            found.exact["the number of micro-batches, on which this model depends"] = str(micro_batches)
+    source = [task.data_identity(stage), stage, keys]
+    found = Measurement(Manifest(families[stage], code), module, source, task.hashes_all_data)
     ranks = Ranks(run.config.trainer, Hardware("cpu", "fp32", 1, 1), StopFlag())
-    test = Measurement(module, found.source, task.hashes_all_data, found.samples, found.is_rough)
-    for each, split in [(found, "val"), (test, "test")][: 1 + (stage == task.stages[-1])]:
-        with each.attempt():
-            each.run_scoring(split, Sampling(ranks, run.config.evaluation, measurement=each))
-    with found.attempt():
-        found.run_recipe(type(module) if task.has_users_model() else StageModule)
-    for each, part in (found, stage), (test, TEST):
-        tables = each.exact, each.numbers, each.data, each.rough
-        yield Manifest(run.identity.families[part], source, each.measured, *tables)
+    found.attempt(found.read_training_data, task.data_files())
+    found.attempt(task.initialise, module, None, CPU)
+    recipe = task.recipe(stage, LR)
+    found.attempt(lambda: module.prepare(recipe, activation_checkpointing=False, compile=False))
+    found.attempt(found.run_model)
+    if found.attempt(task.mixes_samples, module):
+        micro_batches = run.hardware.ranks * run.config.trainer.accumulate
+        found.manifest.exact["the number of micro-batches, on which this model depends"] = str(micro_batches)
+    splits = {"val": found}
+    if stage == task.stages[-1]:
+        splits["test"] = replace(found, manifest=Manifest(families[TEST], code))
+    for split, each in splits.items():
+        each.attempt(each.run_scoring, split, Sampling(ranks, run.config.evaluation, measurement=each))
+    found.attempt(found.run_recipe, type(module) if task.has_users_model() else StageModule)
+    return [each.manifest for each in splits.values()]
 
 
 @dataclass
 class Measurement:
-    """A manifest in the making."""
+    """The steps that fill in a manifest."""
 
+    manifest: Manifest
     module: StageModule
     source: object  # the settings that fix the batches
     is_hashed: bool  # whether the folder's name covers all the data, so that a few samples suffice
     samples: int = MIN_SAMPLES
     is_rough: bool = False  # whether the model computes in half precision of its own accord
-    measured: bool = True
-    exact: dict[str, str] = field(default_factory=dict)
-    numbers: dict[str, Any] = field(default_factory=dict)
-    data: dict[str, Any] = field(default_factory=dict)
-    rough: list[str] = field(default_factory=list)
     reads: int = 0
 
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """What fails here may work on a GPU. If it is a mistake, training will say so."""
+    def attempt(self, step: Callable[..., T], *arguments: object) -> T | None:
+        """Take one step. What fails here may work on a GPU, and if it is a mistake, training will say so."""
         try:
             with seeded(0), torch.compiler.set_stance("force_eager"):
-                yield
+                return step(*arguments)
         except (Exception, SystemExit):
-            self.measured = False
+            self.manifest = replace(self.manifest, measured=False)
+            return None
 
     def note(self, name: str, values: Iterable[float], is_rough: bool = False) -> None:
-        self.numbers[name] = [float(f"{value:.7g}") if math.isfinite(value) else None for value in values]
-        self.rough += [name] * is_rough
+        self.manifest.numbers[name] = [float(f"{one:.7g}") if math.isfinite(one) else None for one in values]
+        if is_rough:
+            self.manifest.rough.append(name)
 
     def read(self, title: str, count: int, first: Batch, rest: Callable[[Sketch], dict[str, str]]) -> None:
         """Sketch some data, unless another arm has. `rest` reads on, and returns any further digests."""
         sketch = Sketch([first])
-        if (
-            key := fingerprint([self.source, title, count, sketch.digest.hexdigest(), sketch.floats("")])
-        ) not in SKETCHES:
+        key = fingerprint([self.source, title, count, sketch.digest.hexdigest(), sketch.floats("")])
+        if key not in SKETCHES:
             further = rest(sketch)
             SKETCHES[key] = {title: sketch.digest.hexdigest()} | further, sketch.floats(title)
-        self.exact |= SKETCHES[key][0]
-        self.data |= SKETCHES[key][1]
+        self.manifest.exact.update(SKETCHES[key][0])
+        self.manifest.data.update(SKETCHES[key][1])
 
     def read_training_data(self, opened: list[str]) -> None:
         batches, first = self.module.batches, self.module.batches.training(0, range(1))
@@ -158,12 +148,10 @@ class Measurement:
             loss.backward()
         if not loss.isfinite():
             raise FloatingPointError
-        self.is_rough, self.exact["the dropout"] = observer.saw_half_precision, str(dropped)
+        self.is_rough, self.manifest.exact["the dropout"] = observer.saw_half_precision, str(dropped)
         self.note("the model's loss", [loss.item()], self.is_rough)
-        gradients = (parameter.grad for _, parameter in self.trained())
-        self.note(
-            "the model's gradients", (math.nan if g is None else norm(g) for g in gradients), self.is_rough
-        )
+        norms = (math.nan if one.grad is None else norm(one.grad) for _, one in self.trained())
+        self.note("the model's gradients", norms, self.is_rough)
 
     def run_scoring(self, split: str, evaluator: Evaluator) -> None:
         self.module.eval()
@@ -174,13 +162,10 @@ class Measurement:
         """Note the schedule, and how far the optimiser moves each parameter under fixed gradients."""
         module, steps, named = self.module, self.module.recipe.steps, self.trained()
         factors = np.array([module.lr_at(step, 1.0) for step in evenly(steps, 4096)])
-        self.note(
-            "the schedule", [*factors[:8], *(part.mean() for part in np.array_split(factors, min(steps, 24)))]
-        )
+        means = [part.mean() for part in np.array_split(factors, min(steps, 24))]
+        self.note("the schedule", [*factors[:8], *means])
         module.step = evenly(steps, 4096)[factors.argmax()]
-        sparse = {
-            name for name, parameter in named if parameter.grad is not None and parameter.grad.is_sparse
-        }
+        sparse = {name for name, one in named if one.grad is not None and one.grad.is_sparse}
         before = [parameter.detach().mul_(WEIGHT_SIZE).clone() for _, parameter in named]
         with WithoutDropout() as observer:
             for size in GRADIENT_SIZES:
@@ -194,13 +179,10 @@ class Measurement:
         self.note("the optimiser", [*(norm(move) for move, _ in moves), *along], observer.saw_half_precision)
 
     def trained(self) -> list[tuple[str, nn.Parameter]]:
-        """In the order of their names, which outlasts a refactoring."""
+        """The trained parameters in the order of their names, which outlasts a refactoring."""
         named = {uncompiled(name): one for name, one in self.module.network.named_parameters()}
-        return [
-            (name, one)
-            for name, one in sorted(named.items())
-            if one.requires_grad and one.numel() and one.layout == torch.strided
-        ]
+        dense = {name: one for name, one in named.items() if one.numel() and one.layout == torch.strided}
+        return [(name, one) for name, one in sorted(dense.items()) if one.requires_grad]
 
 
 @dataclass
@@ -215,15 +197,15 @@ class Sampling(Evaluator):
         found, indices = self.measurement, self.samples(split, count)
 
         def rest(sketch: Sketch) -> dict[str, str]:
-            for place in evenly(len(indices), FEW_READ if found.is_hashed else None)[1:]:
-                sketch.add(make([indices[place]]))
+            for position in evenly(len(indices), FEW_READ if found.is_hashed else None)[1:]:
+                sketch.add(make([indices[position]]))
             return {}
 
         found.reads += 1
         title = f"the {split} data" + f", part {found.reads}" * (found.reads > 1)
         found.read(title, len(indices), make(indices[:1]), rest)
         with torch.no_grad():  # one by one, so that evaluation.batch_size changes nothing
-            return [measure(make([indices[place]])) for place in evenly(len(indices), found.samples)]
+            return [measure(make([indices[position]])) for position in evenly(len(indices), found.samples)]
 
 
 class WithoutDropout(Observer):

@@ -41,8 +41,8 @@ def project_fingerprint() -> str:
 
 def code_fingerprint(task: type) -> str:
     """A digest of the project's packages, and of the task's code if a user wrote it."""
-    own = code_identity(load_own_code(task.__module__))
-    return project_fingerprint() + (f"+{fingerprint(own)}" if own else "")
+    custom = code_identity(load_own_code(task.__module__))
+    return project_fingerprint() + (f"+{fingerprint(custom)}" if custom else "")
 
 
 def keep_sources(sources: dict[str, Source], run: Path) -> None:
@@ -95,11 +95,11 @@ def snapshot_code(out: Path) -> Path:
     """Copy the code under `out`, so that later edits do not reach queued or requeued jobs."""
     (out / "code").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out / "code") as scratch:
-        draft = Path(scratch) / "code"
-        shutil.copytree(PACKAGE, draft / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
-        write_record(draft / "git.json", {"git": git_state()})
+        copy = Path(scratch) / "code"
+        shutil.copytree(PACKAGE, copy / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+        write_record(copy / "git.json", {"git": git_state()})
         # Named by all that it holds: band tables and the commit change while the Python files do not.
-        snapshot = out / "code" / digest_files(draft, (path for path in draft.rglob("*") if path.is_file()))
+        snapshot = out / "code" / digest_files(copy, (path for path in copy.rglob("*") if path.is_file()))
         if not snapshot.exists():
-            draft.rename(snapshot)
+            copy.rename(snapshot)
     return snapshot

@@ -4,13 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
-
-from ablations.config.keys import as_typed, plain, with_values
-from ablations.config.schema import Values
+from ablations.config.keys import as_typed, plain, read_only, with_values
+from ablations.config.schema import Values, find_schema
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.identity.agreement import changed_code
 from ablations.identity.hashing import fingerprint, readable
 from ablations.identity.own_code import RunCode
 from ablations.runs.display import default_style, show_scores
@@ -40,29 +37,29 @@ class StoredScores:
 class Rescoring:
     """A finished run, set up for a request. `changes` tells how that differs from the run's own test."""
 
-    def __init__(self, result: Result, config: DictConfig, options: Values, other_data: bool) -> None:
-        self.result, self.options, run = result, options, result.folder
+    def __init__(self, result: Result, values: Values, request: Values) -> None:
+        """`values` is the config to score with, and `request` that of `eval.py`."""
+        self.result, run, config = result, result.folder, read_only(values)
+        self.options = {key: request.get(key) for key in find_schema(config.task).eval_rules}
         kind, hardware = task_class(config), local_hardware(config.trainer)
         with importing():
-            now = RunCode.of(config).fingerprints()
+            code = RunCode(config)
         as_trained = with_values(config, settings_as_trained(result))
-        self.evaluation = evaluation = kind.evaluation(kind, as_trained, hardware, result, options)
+        self.evaluation = evaluation = kind.evaluation(kind, as_trained, hardware, result, self.options)
         self.task, self.changes = evaluation.task, evaluation.changes
-        if evaluation.data_fingerprint != result.fingerprints.data and not other_data:
+        if evaluation.data_fingerprint != result.fingerprints.data and "_target_" not in request["data"]:
             other = " To score it as other data, add its kind: data=..." if kind.schema.other_data else ""
             raise InputError(
                 f"The data has changed since {run} was trained, or is now read otherwise (docs/files.md), "
                 f"so its split no longer holds. Restore it, or train again.{other}"
             )
-        for key, value in (plain(config.get("ltm")) or {}).items():
+        for key, value in (values.get("ltm") or {}).items():
             if value != result.config["ltm"].get(key, "mean"):
                 self.changes[f"{key}_{as_typed(value)}"] = value
-        if edited := changed_code(result, now):
+        if edited := code.edited_since(result):
             kept = f" The code that trained it is in {run / OWN_CODE}." if (run / OWN_CODE).exists() else ""
-            say(
-                f"The code of {edited[0]} has changed, so these are not the run's own scores.{kept}", "yellow"
-            )
-            self.changes["other code"] = now.own_code
+            say(f"The code of {edited} has changed, so these are not the run's own scores.{kept}", "yellow")
+            self.changes["other code"] = code.fingerprints.own_code
         self.ranks = Ranks(config.trainer, hardware, StopFlag())
 
     def score(self, out: Path) -> Result:
@@ -92,11 +89,13 @@ class Rescoring:
     def report(self, out: Path) -> None:
         """Score the run, print its scores, and store them in `out`, or in a folder there for the changes."""
         result, task, changes, run = self.result, self.task, self.changes, self.result.folder
-        if changes or holds_another_run(out, run):
+        path = out / "scores.json"
+        is_taken = out != run / "eval" and path.exists()
+        if changes or (is_taken and read_record(path, StoredScores).run != run.name):
             name = "-".join(readable(label) for label in changes) or readable(run.name)
             out /= f"{name}-{fingerprint([run.name, changes])[:8]}"
-        for notice in task.notices if changes else ():
-            self.ranks.say(notice)
+        for note in task.notices if changes else ():
+            self.ranks.say(note)
         metrics = self.score(out).metrics
         if not self.ranks.leads:
             return
@@ -110,8 +109,3 @@ class Rescoring:
             differ = f"These differ from the run's own by up to {gap:.2g}."
             say(differ if gap else "These equal the run's own scores.")
         say(f"Wrote {', '.join(sorted(path.name for path in out.iterdir() if path.is_file()))} in {out}")
-
-
-def holds_another_run(out: Path, run: Path) -> bool:
-    scores = out / "scores.json"
-    return out != run / "eval" and scores.exists() and read_record(scores, StoredScores).run != run.name

@@ -32,7 +32,7 @@ class Run:
     def __init__(self, config: DictConfig, hardware: Hardware, group: str = "") -> None:
         self.config, self.hardware, self.group = config, hardware, group
         with importing():
-            self.code = RunCode.of(config)
+            self.code = RunCode(config)
         self.schema = find_schema(config.task)
         self.task = task_class(config)(config, hardware)
         for stage in self.task.stages if self.task.has_users_model() else ():
@@ -49,8 +49,8 @@ class Run:
         self.out, self.name, self.folder, self.stages = found.out, found.name, found.folder, found.stages
 
     def arm_checks(self, baseline: "Run | None" = None) -> list[Check]:
-        """The checks of a user's operator or model. The project's tests cover the shipped ones."""
-        if not self.code.has_own_operator:
+        """The checks of a user's operator or model. The project's tests cover the built-in ones."""
+        if not self.code.operator:
             return self.task.model_checks()
         comparable = baseline and baseline is not self and baseline.config.task == self.config.task
         theirs = baseline.task.config if baseline and comparable else None
@@ -85,7 +85,7 @@ class Run:
 
     @cached_property
     def resolved_values(self) -> dict[str, Any]:
-        """The same by dotted key, and quicker to get."""
+        """`resolved_config` by dotted key, which is quicker to get."""
         return flatten(plain(self.task.config)) | self.derived
 
     @property
@@ -120,13 +120,12 @@ class Run:
         return learning_rates(self.config, stage)
 
     def chosen_by(self, stage: str) -> Objective:
-        """The plan's direction holds wherever validation takes the plan's measure for the tested model."""
+        """What chooses among a stage's candidates. `plan.direction` holds only for the last stage."""
         metric = self.task.validation_metric(stage, self.objective.metric)
-        as_planned = stage == self.task.stages[-1] and self.measure(metric) is self.measure(
-            self.objective.metric
-        )
-        return Objective(metric, self.objective.direction if as_planned else self.measure(metric).direction)
+        measure = self.measure(metric)
+        as_planned = stage == self.task.stages[-1] and measure is self.measure(self.objective.metric)
+        return Objective(metric, self.objective.direction if as_planned else measure.direction)
 
     def candidates(self, name: str, earlier: Stage | None) -> list[Stage]:
-        """Those to train. The job of a shared stage has narrowed its config to one."""
+        """The candidates to train. The job of a shared stage has narrowed its config to one."""
         return [one for one in self.identity.candidates(name, earlier) if one.recipe.lr in self.lrs(name)]

@@ -15,25 +15,22 @@ from ablations.training.signals import StopFlag, Stopped
 
 
 class Trackers:
-    """The loggers, W&B included, that lack the finished run.
-
-    A receipt in its folder marks each that has it.
-    """
+    """The loggers, W&B included, that lack the finished run. Each that has it has left a marker file."""
 
     def __init__(self, run: Run, result: Result, tags: Tags, leads: bool, stop: StopFlag) -> None:
         self.wandb = WandbRun.of(run.folder, plain(run.config.wandb), result, tags, stop)
         hooks = flatten({"logger": plain(run.config.get("logger"))})
-        self.receipt = run.folder / f".logged-{fingerprint([result.started, hooks])}"
-        self.loggers = [] if self.receipt.exists() else build_loggers(run.config, run.folder)
+        self.marker = run.folder / f".logged-{fingerprint([result.started, hooks])}"
+        self.loggers = [] if self.marker.exists() else build_loggers(run.config, run.folder)
         self.result, self.leads = result, leads
 
     def __enter__(self) -> "Trackers":
         if self.leads:
             for index, logger in enumerate(self.loggers):
                 if isinstance(logger, WandbLogger):  # it would take any open run, and never finish one
-                    own = {"id": fingerprint([self.wandb.id, index, logger._wandb_init["id"]])}
+                    new_id = {"id": fingerprint([self.wandb.id, index, logger._wandb_init["id"]])}
                     mode = {"mode": "offline"} if logger._offline else {}
-                    logger._experiment = start_run(**logger._wandb_init | own | mode)
+                    logger._experiment = start_run(**logger._wandb_init | new_id | mode)
                 logger.log_hyperparams(self.result.config)
             self.wandb.open()
         return self
@@ -48,16 +45,16 @@ class Trackers:
             if self.leads and isinstance(logger, WandbLogger):
                 logger.experiment.finish(exit_code=0 if finished else 1)
         if finished and self.loggers:
-            self.receipt.touch()
+            self.marker.touch()
 
-    def log(self, points: Iterable[Point], section: str | None = None) -> None:
-        for prefix, step, values in by_step(points if self.leads else (), section):
+    def log(self, points: Iterable[Point], title: str | None = None) -> None:
+        """Log points under the name of their stage, or under the `title` of one of its candidates."""
+        for prefix, step, values in by_step(points if self.leads else (), title and title.replace(" ", "-")):
             self.wandb.log(prefix, step, values)
             for logger in self.loggers:
                 logger.log_metrics(values, step)
 
     def summarise(self, result: Result) -> None:
-        self.result = result
         self.wandb.summarise(final := final_values(result))
         for logger in self.loggers:
             logger.log_metrics(final, result.stages[-1].steps)

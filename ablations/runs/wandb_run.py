@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,13 +13,14 @@ from typing import Any
 from ablations.config.schema import Values
 from ablations.config.settings import wandb_mode
 from ablations.console import say
-from ablations.runs.wandb_copies import Copies
+from ablations.identity.hashing import fingerprint
 from ablations.store.curves import Point
+from ablations.store.migrations import has_earlier_marker
 from ablations.store.result import Result, Scores
 from ablations.store.study import PlannedRun, Study
 from ablations.training.signals import StopFlag
 
-Tags = dict[str, str]  # a run's place in a study: `study`, `label`, `question` and `rung`
+Tags = dict[str, str]  # a run's position in a study: `study`, `label`, `question` and `rung`
 
 PATIENCE_SECONDS = 5  # with W&B, once a run has been told to stop
 UPLOAD_SECONDS = 300  # at a run's end; by default W&B would hold the job's GPUs until the network is back
@@ -41,9 +43,8 @@ def by_step(points: Iterable[Point], section: str | None = None) -> Iterator[tup
 
 
 def final_values(result: Result) -> Scores:
-    return (
-        result.validation | result.metrics | {f"cost/{name}": value for name, value in result.costs.items()}
-    )
+    costs = {f"cost/{name}": value for name, value in result.costs.items()}
+    return result.validation | result.metrics | costs
 
 
 def start_run(**options: Any) -> Any:
@@ -67,7 +68,10 @@ class WandbRun:
         """`settings` is the command's `wandb` section."""
         self.folder, self.id, self.name, self.config, self.stop = folder, run_id, name, config, stop
         self.settings = settings | {"mode": wandb_mode(settings["mode"])}
-        self.copies = Copies(folder / "wandb", run_id, self.settings, config.get("wandb", {}))
+        destination = fingerprint([settings["entity"] or os.environ.get("WANDB_ENTITY"), settings["project"]])
+        self.copies, self.mode = folder / "wandb", self.settings["mode"]
+        self.marker = self.copies / f"{run_id}.{self.mode}-{destination}-complete"  # an empty file
+        self.partial: list[Path] = []  # offline copies that earlier attempts left incomplete
         self.remote: Any = None
         self.axes: set[str] = set()
 
@@ -78,8 +82,12 @@ class WandbRun:
         return cls(folder, settings, wandb_id(folder, result, config["study"]), name, config, stop)
 
     def open(self) -> None:
-        if self.settings["mode"] == "disabled" or self.copies.complete:
+        """Start the W&B run, unless W&B is off or has a complete copy."""
+        was_logged = has_earlier_marker(self.copies, self.id, self.settings, self.config.get("wandb", {}))
+        if self.mode == "disabled" or self.marker.exists() or was_logged:
             return
+        if not any(self.copies.glob(f"{self.id}.offline*-complete")):
+            self.partial = list(self.copies.glob(f"offline-run-*-{self.id}"))
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         with self.tolerantly():
             import wandb
@@ -92,7 +100,7 @@ class WandbRun:
                 group=self.config["study"],
                 dir=self.folder,
                 config=self.config,
-                resume="allow" if self.settings["mode"] == "online" else None,
+                resume="allow" if self.mode == "online" else None,
                 settings=wandb.Settings(
                     silent=True,
                     console="off",
@@ -102,7 +110,14 @@ class WandbRun:
                 ),
             )
             self.remote = self.stop.wait_for(init, PATIENCE_SECONDS)
-            self.copies.mark_begun()
+            if self.mode == "offline":
+                self.supersede_partial()
+
+    def supersede_partial(self) -> None:
+        """Move them aside: they cannot be continued, and folders with one id would sync over each other."""
+        while self.partial:
+            (aside := self.copies / "superseded").mkdir(exist_ok=True)
+            self.partial.pop().rename(tempfile.mkdtemp(prefix="attempt-", dir=aside))
 
     def close(self, finished: bool) -> None:
         """Finish the W&B run. Otherwise all runs of a multirun would land in it."""
@@ -110,7 +125,8 @@ class WandbRun:
             with self.tolerantly():
                 self.finish(exit_code=0 if finished else 1)
                 if finished:
-                    self.copies.mark_complete()
+                    self.marker.touch()
+                    self.supersede_partial()
 
     def finish(self, exit_code: int) -> None:
         remote, self.remote = self.remote, None
@@ -130,10 +146,9 @@ class WandbRun:
             import wandb
 
             with self.tolerantly():
-                picture = self.folder / "prediction.png"
-                self.remote.log(
-                    final | ({"prediction": wandb.Image(str(picture))} if picture.exists() else {})
-                )
+                if (picture := self.folder / "prediction.png").exists():
+                    final = final | {"prediction": wandb.Image(str(picture))}
+                self.remote.log(final)
 
     @contextmanager
     def tolerantly(self) -> Iterator[None]:

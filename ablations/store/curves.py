@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from ablations.console import say
 from ablations.errors import InputError
 from ablations.store.files import atomically
 
@@ -22,7 +23,7 @@ class Point(NamedTuple):
 
 
 def write_curves(folder: Path, points: Iterable[Point]) -> None:
-    with atomically(folder / "curves.csv") as draft, draft.open("w", newline="", encoding="utf-8") as file:
+    with atomically(folder / "curves.csv") as path, path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([Point._fields, *points])
 
 
@@ -44,3 +45,14 @@ def rows_of(folder: Path) -> Iterator[Iterator[list[str]]]:
 def read_curves(folder: Path) -> list[Point]:
     with rows_of(folder) as rows:
         return [Point(stage, int(step), metric, float(value)) for stage, step, metric, value in rows]
+
+
+def surviving_curves(*folders: Path) -> list[Point]:
+    """The points of those folders whose file can be read. No score depends on them."""
+    points = []
+    for folder in folders:
+        try:
+            points += read_curves(folder)
+        except InputError as error:
+            say(f"{error} Going on without those curves.", "yellow")
+    return points

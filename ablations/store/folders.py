@@ -6,13 +6,17 @@ import os
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from ablations.console import say
 from ablations.errors import InputError
+
+if TYPE_CHECKING:
+    from ablations.training.ranks import Ranks
 
 SHARED_FOLDERS = ("", "stages", "studies", "pilots", "timings", "code", "plans", "manifests")  # under `out`
 
@@ -55,6 +59,30 @@ def lock_of(folder: Path) -> FileLock:
     # Outside the folder, so that it stays put when the folder is set aside.
     # A soft lock would outlive a killed holder on another host.
     return FileLock(folder.parent / ".locks" / folder.name, fallback_to_soft=False)
+
+
+@contextmanager
+def holding(folder: Path, ranks: "Ranks") -> Iterator[None]:
+    """Wait until no other process works in the folder, then keep others out."""
+    lock, has_waited = lock_of(folder), False
+
+    def acquire() -> bool:
+        with suppress(Timeout), needing_locks(folder):
+            lock.acquire(timeout=1)  # briefly, so that waiting ranks neither time out nor miss a signal
+            folder.mkdir(parents=True, exist_ok=True)
+            for temporary in folder.glob(".*.draft*"):  # left by a process that was killed
+                temporary.unlink()
+        return lock.is_locked
+
+    try:
+        while not ranks.from_leader(acquire):
+            if not has_waited:
+                ranks.say(f"Waiting for the process that works on {folder}.")
+            has_waited = True
+            ranks.raise_if_stopped()
+        yield
+    finally:
+        lock.release()
 
 
 def is_held(folder: Path) -> bool:

@@ -1,8 +1,15 @@
-"""A manifest: what a stage or a test was measured to do. Reuse, resuming and the audit compare two."""
+"""A manifest: what a stage or a test was measured to do. Reuse, resuming and the audit compare two.
+
+The ledger, `<out>/manifests/`, has the manifest of each revision of each family. An entry is never rewritten.
+"""
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from ablations.store.folders import lock_of, needing_locks
+from ablations.store.records import read_record, write_record
 
 TOLERANCE = 1e-4  # threads and instruction sets move a gradient norm by 3e-7, and a real edit by 1e-2
 HALF_TOLERANCE = 5e-2  # where the code itself computes in half precision
@@ -23,18 +30,39 @@ class Manifest:
     rough: list[str] = field(default_factory=list)  # those `numbers` that came from half precision
 
 
+def ledger_path(out: Path, family: str, revision: int) -> Path:
+    return out / "manifests" / f"{family}-{revision}.json"
+
+
+def read_manifest(path: Path) -> Manifest | None:
+    fix = "Restore it, or delete it to measure again."
+    return read_record(path, Manifest, fix) if path.exists() else None
+
+
+def enter_manifest(out: Path, manifest: Manifest, revision: int) -> Manifest:
+    """Enter a manifest in the ledger unless that revision is taken, and return the entry that is there."""
+    if not (path := ledger_path(out, manifest.family, revision)).exists():
+        with needing_locks(path.parent), lock_of(path.with_name("entries")):
+            if not path.exists():
+                write_record(path, manifest)
+    return read_manifest(path) or manifest
+
+
 def difference(stored: Manifest, now: Manifest) -> str | None:
     """The first thing in which two manifests of one family differ. What only one holds cannot differ."""
     if stored == now:
         return None
-    changed = [name for name, value in stored.exact.items() if now.exact.get(name, value) != value]
-    theirs, ours = stored.data | stored.numbers, now.data | now.numbers
-    for name in (name for name in theirs if name in ours):
+    for name, value in stored.exact.items():
+        if now.exact.get(name, value) != value:
+            return name
+    ours = now.data | now.numbers
+    for name, values in (stored.data | stored.numbers).items():
         tolerance = DATA_TOLERANCE if name in now.data else HALF_TOLERANCE if name in now.rough else TOLERANCE
-        changed += [] if agree(theirs[name], ours[name], tolerance) else [name]
+        if name in ours and not agree(values, ours[name], tolerance):
+            return name
     if not (stored.measured and now.measured) and stored.source != now.source:
-        changed.append("the source code, as the model cannot be measured on a CPU")
-    return next(iter(changed), None)
+        return "the source code, as the model cannot be measured on a CPU"
+    return None
 
 
 def agree(first: list[float | None], second: list[float | None], tolerance: float) -> bool:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ablations.config.keys import flatten, without
-from ablations.config.schema import Values, shipped_schemas
+from ablations.config.schema import Values, built_in_schemas
 from ablations.import_paths import moved
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def with_paths_moved(result: "Result") -> "Result":
             return [in_settings(item) for item in value]
         return moved(value) if isinstance(value, str) and (key in CODE_KEYS or value in own_code) else value
 
-    fingerprints = replace(result.fingerprints, own_code={moved(path): own for path, own in own_code.items()})
+    fingerprints = replace(result.fingerprints, own_code={moved(path): old for path, old in own_code.items()})
     return replace(result, config=in_settings(result.config), fingerprints=fingerprints)
 
 
@@ -80,7 +80,7 @@ def with_training_flops(result: "Result") -> "Result":
 
 
 def with_glossary_and_factors(study: "Study") -> "Study":
-    """0.1.0 had only the shipped tasks' words, and told an arm's overrides only in its label."""
+    """0.1.0 had only the built-in tasks' words, and told an arm's overrides only in its label."""
 
     def factors_in(label: str) -> dict[str, str]:
         return {
@@ -89,13 +89,13 @@ def with_glossary_and_factors(study: "Study") -> "Study":
         }
 
     if not study.glossary.measures:
-        study = replace(study, glossary=reduce(or_, (one.glossary for one in shipped_schemas().values())))
+        study = replace(study, glossary=reduce(or_, (one.glossary for one in built_in_schemas().values())))
     return replace(study, factors=study.factors or {run.label: factors_in(run.label) for run in study.runs})
 
 
 def unstored_cautions(results: Iterable["Result"]) -> list[str]:
-    """The cautions of the shipped tasks, which a study of 0.1.0 did not store."""
-    schemas = shipped_schemas()
+    """The warnings of the built-in tasks, which a study of 0.1.0 did not store."""
+    schemas = built_in_schemas()
     known = [one for one in results if one.config and one.task in schemas]
     return list(dict.fromkeys(text for one in known for text in schemas[one.task].cautions(one.config)))
 
@@ -122,8 +122,8 @@ def earlier_shared_folder(study: Path) -> Path | None:
     return study / "slurm" if (study / "slurm/shared.json").exists() else None
 
 
-def has_earlier_receipt(folder: Path, run_id: str, settings: Values, recorded: Values) -> bool:
-    """Whether 544ef6f logged the run as `settings` ask. Its receipts stand for the `recorded` destination."""
+def has_earlier_marker(folder: Path, run_id: str, settings: Values, recorded: Values) -> bool:
+    """Whether 544ef6f logged the run as `settings` ask. Its markers stand for the `recorded` destination."""
     as_recorded = all(settings[key] == recorded.get(key) for key in ("entity", "project"))
     return as_recorded and (folder / f"{run_id}.{settings['mode']}-complete").exists()
 

@@ -17,6 +17,7 @@ from ablations.store.migrations import format_of, upgraded
 T = TypeVar("T")
 
 OTHER_KEYS = "*"
+RESTORE = "Restore it, or delete it to redo the work."
 
 
 @cache
@@ -49,7 +50,7 @@ def decode(kind: Any, value: Any, key: str = "") -> Any:
         known = layout(kind)
         value = value | {OTHER_KEYS: {name: item for name, item in value.items() if name not in known}}
         present = {key: field for key, field in known.items() if value.get(key) is not None}
-        return kind(**{name: decode(own, value[key], key) for key, (name, own) in present.items()})
+        return kind(**{name: decode(hint, value[key], key) for key, (name, hint) in present.items()})
     raise ValueError(f"{key} cannot be {value!r:.40}")
 
 
@@ -58,7 +59,7 @@ def write_record(path: Path, record: Any) -> None:
     write_text(path, json.dumps(stored, indent=1, allow_nan=False, default=encode) + "\n")
 
 
-def read_record(path: Path, kind: type[T], fix: str = "Restore it, or delete it to redo the work.") -> T:
+def read_record(path: Path, kind: type[T], fix: str = RESTORE) -> T:
     try:
         stored = json.loads(path.read_bytes())
         version = checked_format(path, stored)
@@ -75,9 +76,7 @@ def read_record(path: Path, kind: type[T], fix: str = "Restore it, or delete it 
 def checked_format(path: Path, stored: object) -> int:
     version = stored.get("format") if isinstance(stored, dict) else None
     if not isinstance(version, int):
-        raise InputError(
-            f"{path} is damaged: it states no format. Restore it, or delete it to redo the work."
-        )
+        raise InputError(f"{path} is damaged: it states no format. {RESTORE}")
     if version > (newest := format_of(path)):
         raise InputError(
             f"{path} has format {version}, but this release reads up to {newest}. Upgrade attn-arms."

@@ -16,7 +16,7 @@ PILOTS = "pilots/"  # under `out`
 UNTUNED = "untuned-"  # before the name of a run whose search has not chosen; no such folder exists
 MAX_LISTED = 8  # arms of a study, in a list of studies
 
-# The gravest first.
+# The most severe first.
 Outcome = Literal["failed", "warning", "unverified", "varies by plan", "estimate", "passed", "not applicable"]
 
 
@@ -53,7 +53,7 @@ class Plan:
     questions: list[Question]
     looks: list[int] | None = None  # after how many seeds the study is judged, if more than once
     tune: str | None = None  # the key that is searched for each arm
-    tune_seeds: list[int] | None = None  # those of the pilots
+    tune_seeds: list[int] | None = None  # those of the tuning trials
     ladder: dict[str, list[str]] | None = None  # each rung's overrides, cheapest first
     choose: Literal["best", "cheapest"] | None = None
     cost: str | None = None  # what `cheapest` minimises
@@ -74,12 +74,12 @@ class PlannedRun:
 
 @dataclass(frozen=True)
 class Trial:
-    """One value of a search. A value that the settings do not allow is `invalid`, and has no pilots."""
+    """One value of a search. A value that the settings do not allow is `invalid`, and has no runs."""
 
     value: float
-    pilots: list[str]  # their folders under `out`, one for each pilot seed
+    pilots: list[str]  # their folders under `out`, one for each of `tune_seeds`
     status: Literal["finished", "diverged", "invalid", "pending"] = "pending"
-    score: float | None = None  # on validation, as a mean over the pilots
+    score: float | None = None  # on validation, as a mean over its runs
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Study:
         return self.out / run.folder_name
 
     def pilots(self) -> list[PlannedRun]:
-        """The pilots of all trials so far, each labelled with its value."""
+        """The runs of all tuning trials so far, each labelled with its value."""
         return [
             PlannedRun(f"{search.label} {self.plan.tune}={trial.value:.3g}", search.group, seed, name)
             for search in self.searches
@@ -162,22 +162,15 @@ class Study:
 
     def arms(self) -> dict[str, dict[str, list[PlannedRun]]]:
         """Group -> label -> its runs, in the order of the seeds."""
-        arms: dict[str, dict[str, list[PlannedRun]]] = {
-            question.group: {} for question in self.plan.questions
-        }
+        arms: dict[str, dict[str, list[PlannedRun]]] = {one.group: {} for one in self.plan.questions}
         for run in self.runs:
             if run.group not in arms:
-                raise InputError(
-                    f"{self.folder} plans no metric for the group {run.group!r}. Launch it again."
-                )
+                raise InputError(f"{self.folder} plans no metric for {run.group!r}. Launch it again.")
             arms[run.group].setdefault(run.label, []).append(run)
         return arms
 
     def count_comparisons(self) -> int:
-        """The number of planned comparisons.
-
-        Counting only finished ones would let failures narrow the intervals.
-        """
+        """The planned comparisons. Counting only finished ones would let failures narrow the intervals."""
         return sum(len(arms.keys() - {self.plan.baseline}) for arms in self.arms().values())
 
     def save(self) -> None:
@@ -196,9 +189,9 @@ class SeveralStudies(InputError):
 
 def find_study(folder: Path) -> Study:
     """Open a study's folder, `<out>/<name>`, or the only study under an `out`."""
-    for place in (folder, folder.parent / "studies" / folder.name):
-        if (place / "study.json").exists():
-            return load_study(place)
+    for path in (folder, folder.parent / "studies" / folder.name):
+        if (path / "study.json").exists():
+            return load_study(path)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name a study's folder, or the `out` that holds it.")
     files = [path for pattern in ("studies/*", "*") for path in folder.glob(f"{pattern}/study.json")]

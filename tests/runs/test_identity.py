@@ -6,7 +6,7 @@ import pytest
 
 from ablations.api.train import compose_run
 from ablations.config.keys import flatten, is_under, plain, with_values
-from ablations.config.schema import shipped_schemas
+from ablations.config.schema import built_in_schemas
 from ablations.identity.run import exemptions
 from ablations.runs.run import Run
 from tests.spectral.building import run_of
@@ -125,9 +125,9 @@ def effects(overrides, only=""):
             yield key, changed
 
 
-@pytest.mark.parametrize("task", shipped_schemas())
-def test_every_setting_of_a_shipped_task_is_in_the_identity_unless_it_is_exempt(task):
-    schema, words = shipped_schemas()[task], (f"task={task}", "debug=smoke")
+@pytest.mark.parametrize("task", built_in_schemas())
+def test_every_setting_of_a_built_in_task_is_in_the_identity_unless_it_is_exempt(task):
+    schema, words = built_in_schemas()[task], (f"task={task}", "debug=smoke")
     words += ("own.module=tests.own.toy", "+own.options.dim=8") if task == "own" else ()
     values = plain(compose_run(*words).config)
     exempt = set.intersection(*(set(exemptions(schema, values, stage)) for stage in values["task"]["stages"]))
