@@ -23,7 +23,8 @@ SHORT = (
 
 
 def test_a_study_returns_its_comparisons_twice_and_its_runs_load_as_a_table(tmp_path):
-    first, second = (ablations.study("sweep=abc", *SHORT, "seed=0,1,2", f"out={tmp_path}") for _ in range(2))
+    words = "sweep=abc", *SHORT, *write_scene(tmp_path / "scene", *make_fields()), "seed=0,1,2"
+    first, second = (ablations.study(*words, f"out={tmp_path}") for _ in range(2))
     assert first == second
     assert first.comparisons == json.loads((first.folder / "report.json").read_text())["comparisons"]
     assert [(one["arm"], one["n"]) for one in first.comparisons] == [("full", 3), ("additive", 3)]

@@ -5,21 +5,17 @@ from subprocess import PIPE
 import pytest
 
 from tests.commands import ROOT, refusal, train
+from tests.runs.quick import failure
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("attn=ful", "There is no attn=ful. Choose from additive, "),
-        ("atn=additive", "There is no setting atn. Did you mean attn?"),
         ("+atn=additive", "Did you mean attn?"),
         ("+attn=full", "without the plus"),
-        ("~seed", "would remove"),
         ("finetune.step=3", "Did you mean finetune.steps?"),
         ("model.rank=2", "Did you mean attn.rank?"),
         ("additive", "Cannot read the override additive"),
-        ("attn=less,full", "Add -m"),
-        ("model.dim=30", "model.dim"),
         ("model.num_heads=5", "does not divide into num_heads=5. Use a multiple.\nCheck model.num_heads=5."),
         ("decoder.dim=40", "rotate by patch"),
         ("attn.spatial_head_dim=8", "Check attn.spatial_head_dim=8"),
@@ -40,13 +36,11 @@ from tests.commands import ROOT, refusal, train
         ("attn=sparse ltm.tile=[4,4]", "three positive integers"),
         ("attn=sparse ltm.backend=triton", "ltm.backend=triton"),
         ("seed=-1", "seed=-1 is not valid"),
-        ("seed=${nowhere}", "nowhere"),
         ("finetune=3", "finetune"),
         ("finetune.steps=0", "finetune.steps=0 is not valid"),
         ("trainer.accumulate=3", "multiple of 3"),
         ("trainer.accelerator=gpu trainer.devices=4 trainer.nodes=1", "CUDA devices"),
         ("trainer.nodes=2", "hydra/launcher=slurm_h100"),
-        ("hydra/launcher=slurm_h100", "Add -m"),
         ("init_from=nowhere", "nowhere/config.json is missing"),
         ("+experiment=none", "Name the one that holds it: -cd DIR"),
         ("data.image=cube.tif", "Add the kind of data, such as data=scene"),
@@ -62,6 +56,23 @@ from tests.commands import ROOT, refusal, train
     ],
 )
 def test_a_bad_setting_is_named_before_any_training(tmp_path, overrides, message):
+    assert message in failure(tmp_path, *overrides.split())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("attn=ful", "There is no attn=ful. Choose from additive, "),
+        ("atn=additive", "There is no setting atn. Did you mean attn?"),
+        ("~seed", "would remove"),
+        ("attn=less,full", "Add -m to sweep them, or write a list: attn=[less,full]"),
+        ("seed=${nowhere}", "nowhere"),
+        ("hydra/launcher=slurm_h100", "Add -m"),
+        ("model.dim=30", "model.dim"),
+    ],
+)
+def test_the_command_exits_with_such_a_message(tmp_path, overrides, message):
     assert message in refusal(train, tmp_path, *overrides.split())
     assert not list(tmp_path.iterdir())
 

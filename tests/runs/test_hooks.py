@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ablations
 from ablations.store.curves import read_curves
 from tests.commands import QUICK, call, only_run, refusal, result_of, run_folders, train_command
+from tests.runs.quick import SYNTHETIC
 
-SHORT = (*QUICK, "model.depth=1", "finetune.band_share=[0.1,0.1]")
 LIGHTNING = "lightning.pytorch"
 
 
@@ -40,7 +40,7 @@ class Averager(Callback):
 
 
 def train(out, *overrides, **options):
-    return ablations.train(*SHORT, f"out={out}", *overrides, **options)
+    return ablations.train(*QUICK, f"out={out}", *overrides, **options)
 
 
 def assert_in_tensorboard(result):
@@ -51,7 +51,7 @@ def assert_in_tensorboard(result):
     assert events.Scalars("test/id/miou")[0].value == pytest.approx(result.metrics["test/id/miou"])
 
 
-def test_hooks_are_called_and_recorded_but_change_nothing(tmp_path, capsys):
+def test_hooks_are_called_and_recorded_but_change_nothing(tmp_path, small, capsys):
     (tmp_path / "callbacks").mkdir()
     callbacks = {
         "watcher": {"_target_": f"{__name__}.Watcher", "path": str(tmp_path / "seen")},
@@ -59,9 +59,10 @@ def test_hooks_are_called_and_recorded_but_change_nothing(tmp_path, capsys):
         "keep": {"_target_": f"{LIGHTNING}.callbacks.ModelCheckpoint", "dirpath": str(tmp_path / "kept")},
     }
     (tmp_path / "callbacks/mine.yaml").write_text(yaml.dump(callbacks))
-    hooks = ("callbacks=[mine,model_summary]", "logger=tensorboard")
+    hooks = (*small, "callbacks=[mine,model_summary]", "logger=tensorboard")
     csv = f"+logger.csv._target_={LIGHTNING}.loggers.CSVLogger"
-    hooked, plain = train(tmp_path / "hooked", *hooks, csv, config_dir=tmp_path), train(tmp_path / "plain")
+    hooked = train(tmp_path / "hooked", *hooks, csv, config_dir=tmp_path)
+    plain = train(tmp_path / "plain", *small)
 
     assert (hooked.folder.name, hooked.metrics) == (plain.folder.name, plain.metrics)
     assert callbacks.items() <= hooked.config["callbacks"].items()
@@ -94,7 +95,7 @@ def test_a_callback_that_changes_the_result_fails_the_run_and_leaves_nothing_to_
     tmp_path, callback, deed
 ):
     with pytest.raises(ablations.InputError, match=f"A callback {deed}"):
-        train(tmp_path, f"+callbacks.mine={{{callback}}}")
+        train(tmp_path, *SYNTHETIC, f"+callbacks.mine={{{callback}}}")
     assert result_of(only_run(tmp_path))["status"] == "failed"
     assert not [*tmp_path.rglob("stage.json"), *tmp_path.rglob("resume.ckpt")]
 
@@ -108,34 +109,36 @@ def test_work_done_under_a_callback_says_so_when_it_is_resumed_or_reused(tmp_pat
         assert f"{doing}. It trained under the callbacks Crasher" in " ".join(capsys.readouterr().out.split())
 
 
-def test_an_experiment_overrides_groups_and_keys_and_yields_to_the_command_line(tmp_path):
+def test_an_experiment_overrides_groups_and_keys_and_yields_to_the_command_line(tmp_path, small):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/wide.yaml").write_text(
         "# @package _global_\ndefaults:\n  - override /attn: full\n  - override /logger: tensorboard\n"
         "seed: 7\nmodel: {dim: 64}\nfinetune: {steps: 5000, lr: 0.002}\n"
     )
     (tmp_path / "experiment/bare.yaml").write_text("seed: 7\n")
-    command = (train_command.main, "-cd", tmp_path, *SHORT, f"out={tmp_path / 'runs'}")
+    command = (train_command.main, "-cd", tmp_path, *QUICK, *small, f"out={tmp_path / 'runs'}")
     call(*command, "+experiment=wide", "seed=3")
     result = result_of(run := only_run(tmp_path / "runs"))
     assert (result["arm"], result["seed"], result["config"]["model"]["dim"]) == ("full", 3, 64)
     assert [result["stages"][1][key] for key in ("lr", "steps")] == [0.002, 4]  # debug=smoke still shortens
-    study = ablations.study("+experiment=wide", *SHORT, "seed=3", f"out={run.parent}", config_dir=tmp_path)
+    study = ablations.study(
+        "+experiment=wide", *QUICK, *small, "seed=3", f"out={run.parent}", config_dir=tmp_path
+    )
     assert [one.folder for one in study.results] == [run] and (run / "tensorboard").is_dir()
     assert "Choose from bare, wide" in refusal(call, *command, "+experiment=narrow")
     assert "# @package _global_" in refusal(call, *command, "+experiment=bare")
 
 
-def search(out, direction):
+def search(out, small, direction):
     optuna = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", f"hydra.sweeper.direction={direction}")
     settings = ("pretrain.steps=0", "plan.metric=test/id/loss", "finetune.lr=choice(1e-6,1e-2,1e30)")
-    call(train_command.main, "-m", *SHORT, *optuna, *settings, f"out={out}", f"hydra.sweep.dir={out}")
+    call(train_command.main, "-m", *QUICK, *small, *optuna, *settings, f"out={out}", f"hydra.sweep.dir={out}")
 
 
 @pytest.mark.filterwarnings("ignore:.*(experimental|deprecated)")
-def test_optuna_optimises_the_validation_score(tmp_path):
-    assert "Set hydra.sweeper.direction=minimize" in refusal(search, tmp_path, "maximize")
-    search(tmp_path, "minimize")
+def test_optuna_optimises_the_validation_score(tmp_path, small):
+    assert "Set hydra.sweeper.direction=minimize" in refusal(search, tmp_path, small, "maximize")
+    search(tmp_path, small, "minimize")
     scores = {
         result["config"]["finetune"]["lr"]: (result["stages"] or [{}])[0]
         .get("scores", {})

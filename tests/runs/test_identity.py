@@ -9,6 +9,7 @@ from ablations.config.keys import flatten, is_under, plain, with_values
 from ablations.config.schema import built_in_schemas
 from ablations.identity.run import exemptions
 from ablations.runs.run import Run
+from ablations.training.hardware import Hardware
 from tests.spectral.building import run_of
 
 # Sizes are spelled out, so that tuning a default does not move the pinned hashes.
@@ -112,9 +113,9 @@ def other_values(value, rule):
     return [one for one in options if one != value and (rule is None or rule.accepts(one))]
 
 
-def effects(overrides, only=""):
+def effects(settings, only=""):
     """Change each setting in turn: its key, and whether the folder changed. None if no other value builds."""
-    rules, run = compose_run(*overrides).rules, run_of(*overrides)
+    rules, run = settings.rules, Run.checked(settings, Hardware("cpu", "fp32", 1, 1))
     for key, value in flatten(plain(run.config)).items():
         if key.startswith(only) and not key.endswith(("_target_", ".schema")) and not is_under(key, ["plan"]):
             changed = None
@@ -129,13 +130,13 @@ def effects(overrides, only=""):
 def test_every_setting_of_a_built_in_task_is_in_the_identity_unless_it_is_exempt(task):
     schema, words = built_in_schemas()[task], (f"task={task}", "debug=smoke")
     words += ("own.module=tests.own.toy", "+own.options.dim=8") if task == "own" else ()
-    values = plain(compose_run(*words).config)
+    values = plain((settings := compose_run(*words)).config)
     exempt = set.intersection(*(set(exemptions(schema, values, stage)) for stage in values["task"]["stages"]))
     exempt |= {f"{stage}.epochs" for stage in values["task"]["stages"]}
-    found = {key for key, changed in effects(words) if not changed}
+    found = {key for key, changed in effects(settings) if not changed}
     for arm in schema.shipped_arms.keys() & {"additive", "sparse", "random"}:  # they have keys of their own
-        own = effects((*words, f"{schema.arm_key}={arm}"), only=f"{schema.arm_key}.")
-        found |= {key for key, changed in own if changed is False}
+        of_arm = effects(compose_run(*words, f"{schema.arm_key}={arm}"), only=f"{schema.arm_key}.")
+        found |= {key for key, changed in of_arm if changed is False}
     assert "trainer.workers" in found and [key for key in found if not is_under(key, exempt)] == []
     # What is exempt because something else stands for it must still change the identity.
     stood_for = {

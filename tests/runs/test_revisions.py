@@ -18,6 +18,7 @@ from ablations.tasks.own import samples
 from ablations.tasks.synthetic.module import SkillModule
 from ablations.training import optimisers
 from tests.commands import QUICK, result_of, run_folders
+from tests.runs.quick import run_in
 
 OWN = "task=own", "own.module=editable", "wandb.mode=disabled", "fit.steps=2", "trainer.validations=1"
 STUDY = *OWN, "parallel=1", "+own.options.name=one,copy"
@@ -36,7 +37,7 @@ def first(tmp_path_factory):
         np.save(folder / f"{split}_labels", random.integers(3, size=SAMPLES))
     with pytest.MonkeyPatch.context() as patch:
         enter(folder, patch)
-        return folder, {words: ablations.train(*words) for words in (OWN, SYNTHETIC)}
+        return folder, {words: run_in("runs", *words) for words in (OWN, SYNTHETIC)}
 
 
 def enter(folder, patch):
@@ -115,11 +116,11 @@ EDITS = {  # the command, the edit, and what the message names
 def test_an_edit_trains_beside_the_stored_run_and_undoing_it_finds_that_again(stored, kind, capsys):
     words, edit, named = EDITS[kind]
     with edited(edit):
-        new = ablations.train(*words)
+        new = run_in("runs", *words)
     assert f"a change in {named}" in " ".join(capsys.readouterr().out.split())
     assert new.folder.name != stored[words].folder.name
     assert (new.stages[0].folder == stored[words].stages[0].folder) == (kind == "test label")
-    assert ablations.train(*words).started == stored[words].started
+    assert run_in("runs", *words).started == stored[words].started
 
 
 def test_an_edit_that_changes_no_behaviour_trains_nothing(stored, monkeypatch):
@@ -129,16 +130,17 @@ def test_an_edit_that_changes_no_behaviour_trains_nothing(stored, monkeypatch):
     for split in samples.SPLITS:  # other last bits, as from another processor
         np.save(f"{split}_inputs", np.nextafter(np.load(f"{split}_inputs.npy"), np.float32(9)))
     for words, run in stored.items():
-        again = ablations.train(*words, "trainer.accumulate=2", "evaluation.batch_size=3")
+        again = run_in("runs", *words, "trainer.accumulate=2", "evaluation.batch_size=3")
         assert again.started == run.started
 
 
 def test_other_instructions_and_threads_train_nothing_and_withhold_nothing(stored, monkeypatch):
     source = Path("editable.py").read_text()
     Path("editable.py").write_text(source.replace("Dataset(inputs,", "Dataset(torch.randn(inputs.shape),"))
-    baseline = {ablations.train(*OWN, "+own.options.name=one", f"seed={seed}").started for seed in range(3)}
+    baseline = {run_in("runs", *OWN, "+own.options.name=one", f"seed={seed}").started for seed in range(3)}
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning threads are very slow on a busy machine
     program = (
         "import ablations, sys, ablations.tasks.own.samples as samples; samples.MAX_IDENTIFYING = 32\n"
         "from ablations.reports import figures\n"
@@ -173,31 +175,31 @@ def test_much_stale_work_needs_consent(stored, monkeypatch):
     record["stages"][0]["seconds"] = 2.5 * 3600
     (folder / "result.json").write_text(json.dumps(record))
     with edited(one_sample("test_labels")):  # which only tests again
-        ablations.train(*OWN)
+        run_in("runs", *OWN)
     settings(dropout=0.5)(monkeypatch)
     with pytest.raises(ablations.InputError, match=r"the dropout.*\n.* 2\.5 hours.*stale=retrain"):
-        ablations.train(*OWN)
-    assert ablations.train(*OWN, "stale=retrain").folder == ablations.train(*OWN).folder
+        run_in("runs", *OWN)
+    assert run_in("runs", *OWN, "stale=retrain").folder == run_in("runs", *OWN).folder
 
 
 def test_micro_batches_count_where_samples_affect_each_other(stored, monkeypatch):
     settings(batch_norm=True)(monkeypatch)
-    assert len({ablations.train(*OWN, f"trainer.accumulate={count}").folder for count in (1, 2, 1)}) == 2
+    assert len({run_in("runs", *OWN, f"trainer.accumulate={count}").folder for count in (1, 2, 1)}) == 2
 
 
 def test_the_files_stand_in_for_training_data_that_is_too_large_to_read(stored, monkeypatch, capsys):
     monkeypatch.setattr(measuring, "MAX_READ_SAMPLES", 0)
-    usual = ablations.train(*OWN, "out=large").folder
+    usual = run_in("large", *OWN).folder
     with edited(one_sample("train_labels")):
-        assert ablations.train(*OWN, "out=large").folder != usual
+        assert run_in("large", *OWN).folder != usual
     assert "the file train_labels.npy" in capsys.readouterr().out
 
 
 def test_a_model_that_cannot_be_measured_goes_by_its_source(stored, monkeypatch):
     monkeypatch.setattr(measuring, "WithoutDropout", lambda: torch.zeros(1, device="no such device"))
-    usual = ablations.train(*OWN)
+    usual = run_in("runs", *OWN)
     monkeypatch.setattr(measuring, "code_fingerprint", lambda task: "edited")
-    edited_run = ablations.train(*OWN)
+    edited_run = run_in("runs", *OWN)
     assert usual.started == stored[OWN].started != edited_run.started
     assert not edited_run.fingerprints.manifests["fit"].measured
 
@@ -205,5 +207,5 @@ def test_a_model_that_cannot_be_measured_goes_by_its_source(stored, monkeypatch)
 def test_a_run_without_its_ledger_is_still_verified(stored, monkeypatch):
     shutil.rmtree("runs/manifests")
     with edited(settings(dropout=0.5)):
-        assert ablations.train(*OWN).started != stored[OWN].started
-    assert ablations.train(*OWN).started == stored[OWN].started
+        assert run_in("runs", *OWN).started != stored[OWN].started
+    assert run_in("runs", *OWN).started == stored[OWN].started

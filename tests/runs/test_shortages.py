@@ -17,8 +17,6 @@ from ablations.tasks.spectral.modules import Segmentation
 from ablations.training.batches import loader, received
 from tests.commands import only_run, refusal, result_of, train
 
-TINY = ("pretrain.steps=0", "model.depth=1", "finetune.band_share=[0.05,0.05]")
-
 
 @contextmanager
 def files_of_at_most(size):
@@ -43,17 +41,18 @@ def fail(error):
     raise error
 
 
-def test_a_full_disk_and_a_full_card_cost_no_saved_step(tmp_path, monkeypatch, capsys):
+def test_a_full_disk_and_a_full_gpu_cost_no_saved_step(tmp_path, small, monkeypatch, capsys):
+    words = *small, "pretrain.steps=0"
     with files_of_at_most(2**16):
-        message = refusal(train, tmp_path, *TINY)
+        message = refusal(train, tmp_path, *words)
     assert "no room to write" in message and not list(tmp_path.rglob("*.draft*"))
 
     with monkeypatch.context() as patch:
         error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         patch.setattr(Segmentation, "loss", lambda *_: fail(error))
-        assert "The GPU ran out of memory" in refusal(train, tmp_path, *TINY)
+        assert "The GPU ran out of memory" in refusal(train, tmp_path, *words)
     assert "trainer.accumulate" in result_of(only_run(tmp_path))["cause"]
-    train(tmp_path, *TINY, "trainer.accumulate=2")
+    train(tmp_path, *words, "trainer.accumulate=2")
     assert result_of(only_run(tmp_path))["status"] == "finished"
 
 

@@ -8,8 +8,9 @@ import pytest
 from ablations.runs import runner
 from ablations.studies import checks
 from tests.commands import result_of, run_folders, train
+from tests.runs.quick import SYNTHETIC
 
-STUDY = ("-m", "task=synthetic", "seed=0,1", "parallel=1")
+STUDY = ("-m", *SYNTHETIC, "seed=0,1", "parallel=1")
 
 
 def just_signal(number):

@@ -9,10 +9,12 @@ import pytest
 import wandb
 
 from ablations.runs import wandb_run
-from tests.commands import only_run, result_of, train
+from tests import commands
+from tests.commands import only_run, result_of
 from tests.offline_wandb import read_runs
+from tests.runs.quick import SYNTHETIC, train
 
-TINY = ("pretrain.steps=0", "model.depth=1", "trainer.validations=1")
+TINY = *SYNTHETIC, "trainer.validations=1"
 ONLINE, OFFLINE = "wandb.mode=online", "wandb.mode=offline"
 
 
@@ -72,7 +74,7 @@ def test_a_failed_upload_keeps_the_offline_run_and_is_tried_again(run, server, c
     assert len(server.inits) == 2
     assert offline_files(run) == before != []
     settings = server.inits[0]["settings"]
-    assert settings.finish_timeout > 0 and settings.finish_timeout_raises  # so a lost upload gets no receipt
+    assert settings.finish_timeout > 0 and settings.finish_timeout_raises  # so a lost upload gets no marker
 
 
 def test_a_partial_offline_run_is_set_aside_only_once_another_takes_its_place(run, server):
@@ -96,11 +98,11 @@ def test_each_project_and_entity_gets_the_run_once(run, server, monkeypatch):
         assert len(server.inits) == count
 
 
-def test_a_receipt_without_a_destination_stands_for_the_recorded_one(run, server):
-    receipt = next(run.glob("wandb/*-complete"))
+def test_a_marker_without_a_destination_stands_for_the_recorded_one(run, server):
+    marker = next(run.glob("wandb/*-complete"))
     for mode in ("online", "offline"):
-        receipt.with_name(f"{receipt.stem}.{mode}-complete").touch()
-    receipt.unlink()
+        marker.with_name(f"{marker.stem}.{mode}-complete").touch()
+    marker.unlink()
     for mode in (ONLINE, OFFLINE):
         train(run.parent, *TINY, mode)
     assert not server.inits and len(offline_files(run)) == 1
@@ -123,7 +125,7 @@ def test_a_silent_server_does_not_hold_up_a_run_that_must_stop(tmp_path, server,
     server.on_log = signal_the_run
     setattr(server, blocking, block)
     with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR2)):
-        train(tmp_path, *TINY, ONLINE)
+        commands.train(tmp_path, *TINY, ONLINE)
     assert not timed_out
     released.set()
     assert result_of(only_run(tmp_path))["status"] == "running"
