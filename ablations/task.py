@@ -36,8 +36,8 @@ from ablations.training.batches import Batch, Batches, stream
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
+from ablations.training.named_streams import built_from_seed, names_in_order
 from ablations.training.optimisers import Recipe
-from ablations.training.own_start import built_from_seed, names_in_order
 
 __all__ = [
     "Batch",
@@ -146,7 +146,7 @@ class Task(ABC):
         module.to(device)
 
     def most_pieces(self, stage: str) -> int:
-        """How finely a batch may be cut: ranks times accumulated micro-batches must divide this."""
+        """The most micro-batches in a batch. Ranks times gradient accumulation must divide it."""
         return self.config[stage].batch_size
 
     def validation_metric(self, stage: str, test_metric: str) -> str:
@@ -154,7 +154,7 @@ class Task(ABC):
         return test_metric.replace("test/", "val/", 1)
 
     def checks(self, module: StageModule) -> list[Check]:
-        """The task's own, of any name, on the first stage's module with its initial weights."""
+        """The task's checks, of any name, on the first stage's module with its initial weights."""
         return []
 
     def model_checks(self) -> list[Check]:
@@ -175,7 +175,7 @@ class Task(ABC):
         return [Check("Operator", "unverified", f"task={config.task.name} does not test its arms.")]
 
     def head_checks(self) -> list[Check]:
-        """Whether a user's operator that has proved sound serves the model's head and the data's sizes."""
+        """Whether a user's operator, once it has passed, serves the model's head and the data's sizes."""
         return []
 
     def leaks(self) -> list[str] | None:
@@ -198,7 +198,7 @@ class Task(ABC):
         return {}
 
     def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        """The same simple methods on the validation split, for the pilots of `plan.tune`."""
+        """The same simple methods on the validation split, for the trials of `plan.tune`."""
         return {}
 
     def series(self, module: StageModule, evaluator: Evaluator, metrics: Scores) -> list[Series]:

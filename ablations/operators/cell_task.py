@@ -53,8 +53,8 @@ class CellTask(GridTask):
         module.notes["fusion_scales"] = scales
 
     def checks(self, module: StageModule) -> list[Check]:
-        network, arm = transformer_of(module), transformer_of(module).operator
-        return [*scale_checks(network, on_first_batch(module), arm, self.config.seed), *structure_checks(arm)]
+        arm, forward = transformer_of(module).operator, on_first_batch(module)
+        return [*scale_checks(module.network, forward, arm, self.config.seed), *structure_checks(arm)]
 
     def costs(self, module: StageModule) -> dict[str, float]:
         network, grid = transformer_of(module), self.patch_grid(self.config)

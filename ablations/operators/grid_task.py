@@ -16,18 +16,22 @@ from ablations.identity.corrections import corrections
 from ablations.models.attention import SparseAttention, flops_source
 from ablations.models.attention.base import PatchGrid
 from ablations.models.spectral.transformer import Architecture, GridTransformer
-from ablations.operators.checks import blind_axes, check_operator, handicap_checks
+from ablations.operators.checks import OperatorUnderTest, blind_axes, handicap_checks, operator_checks
 from ablations.operators.selector import selector_checks
 from ablations.operators.settings import SHIPPED_ARMS
 from ablations.operators.tiles import fill_notices, own_selector
-from ablations.operators.under_test import BANDS, OperatorUnderTest
 from ablations.store.study import Check
 from ablations.task import Task
 from ablations.training.backend import expected_backend, verified_backend
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
 
+BANDS_TO_CHECK = 14
 CONFUSES_PATCHES: dict[str, bool] = {}  # for the settings that have been tried
+
+
+def is_built_in(config: DictConfig) -> bool:
+    return config.attn._target_ in SHIPPED_ARMS.values()
 
 
 class GridTask(Task):
@@ -42,7 +46,7 @@ class GridTask(Task):
     @classmethod
     def bands_to_check(cls, config: DictConfig) -> int:
         """The run's own number if its settings fix one, since a module may be built for that."""
-        return BANDS
+        return BANDS_TO_CHECK
 
     @property
     def selects_tiles(self) -> bool:
@@ -69,11 +73,11 @@ class GridTask(Task):
         Runs that agree in the arm, the stacks and `more` share that trial.
         """
         rows, columns = self.patch_grid(self.config)
-        side, shipped = max(rows, columns), self.config.attn._target_ in SHIPPED_ARMS.values()
+        side, built_in = max(rows, columns), is_built_in(self.config)
         key = str([type(self), side, *map(plain, [self.config.attn, *self.stacks()]), *more])
-        if not (shipped and key in CONFUSES_PATCHES):
+        if not (built_in and key in CONFUSES_PATCHES):
             # A user's constructor may read its numbers, and may be edited between two calls.
-            with torch.device("meta" if shipped else "cpu"):
+            with torch.device("meta" if built_in else "cpu"):
                 self.refuse_bad_options(self.config)
                 stacks = build()
             CONFUSES_PATCHES[key] = any(stack.confuses_patches(side) for stack in stacks)
@@ -102,44 +106,37 @@ class GridTask(Task):
             GridTransformer(replace(architecture, depth=1), arm)
         on_gpu = hardware.accelerator == "gpu" and torch.cuda.is_available()
         device = torch.device("cuda:0" if on_gpu else "cpu")
-        return OperatorUnderTest(
-            architecture, arm, cls.patch_grid(config), device, on_gpu, cls.bands_to_check(config)
-        )
+        grid = cls.patch_grid(config), cls.bands_to_check(config)
+        return OperatorUnderTest(architecture, arm, *grid, device, in_bf16=on_gpu)
 
     @classmethod
     def check_arm(cls, config: DictConfig, hardware: Hardware, baseline: DictConfig | None) -> list[Check]:
         attn, heads = plain(config.attn), config.model.num_heads
-        if own_selector(attn) and attn["_target_"] in SHIPPED_ARMS.values():
+        if own_selector(attn) and is_built_in(config):
             cls.refuse_bad_options(config)
             return selector_checks(attn["select"], attn["tile"], heads, config.model.dim // heads)
         subject = cls.under_test(config, hardware)
         if baseline is None:  # the usual one sees both orders
-            return check_operator(subject, str(cls.schema.baseline), baseline_blind=[])
-        return check_operator(subject, baseline.arm, blind_axes(cls.under_test(baseline, hardware)))
+            return operator_checks(subject, str(cls.schema.baseline), baseline_blind=[])
+        return operator_checks(subject, baseline.arm, blind_axes(cls.under_test(baseline, hardware)))
 
     def mixes_samples(self, module: StageModule) -> bool:
-        is_shipped = self.config.attn._target_ in SHIPPED_ARMS.values()
-        return not is_shipped and self.under_test(self.config, self.hardware).mixes_samples()
+        return not is_built_in(self.config) and self.under_test(self.config, self.hardware).mixes_samples()
 
     def group_checks(self, arms: Mapping[str, Task]) -> list[Check]:
         tasks = {label: task for label, task in arms.items() if isinstance(task, GridTask)}
-        all_shipped = all(task.config.attn._target_ in SHIPPED_ARMS.values() for task in tasks.values())
-        if all_shipped or "model.positions" in (self.config.plan.varies or ()):
+        is_planned = "model.positions" in (self.config.plan.varies or ())
+        if is_planned or all(is_built_in(task.config) for task in tasks.values()):
             return []
         subjects = {label: task.under_test(task.config, task.hardware) for label, task in tasks.items()}
         return list(handicap_checks(subjects))
 
     def backend(self, device: torch.device) -> str | None:
-        config = self.config
-        if "backend" not in config.attn:
+        if "backend" not in (arm := self.config.attn):
             return None
-        precision, batch = self.hardware.precision, config[self.stages[0]].batch_size
-        names = {
-            verified_backend(
-                config.attn, precision, device, stack.dim // stack.num_heads, batch, same_length=False
-            )
-            for stack in self.stacks()
-        }
+        precision, batch = self.hardware.precision, self.config[self.stages[0]].batch_size
+        head_dims = {stack.dim // stack.num_heads for stack in self.stacks()}
+        names = {verified_backend(arm, precision, device, dim, batch, same_length=False) for dim in head_dims}
         return "+".join(sorted(names))
 
     def padding_flops(self, stack: GridTransformer, bands: int, patches: int, grid: PatchGrid | None) -> int:

@@ -41,6 +41,6 @@ def mass_recall(
 
     scored = evaluator.samples(split, count)
     few = [scored[index] for index in evenly(len(scored), SAMPLES)]
-    unwatched = replace(evaluator, around_first_batch=nullcontext)  # ranks are taken as for any other arm
-    batches = unwatched.measure(split, len(few), lambda places: make([few[at] for at in places]), recalls)
+    unwatched = replace(evaluator, around_first_batch=nullcontext)  # this pass gives no effective ranks
+    batches = unwatched.measure(split, len(few), lambda indices: make([few[i] for i in indices]), recalls)
     return float(np.concatenate(batches).mean())

@@ -1,4 +1,4 @@
-"""Is a user's selector sound? That it stays among the allowed tiles needs no check: it sees no others."""
+"""The Selector check of a user's ranking of tiles. It cannot choose a forbidden tile, since it sees none."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ SAMPLES = 3
 
 @torch.no_grad()
 def selector_checks(select: str, tile: Sequence[int], heads: int, head_dim: int) -> list[Check]:
-    """On whole and partial tiles. An exception of the selector's own passes, with its traceback."""
+    """Try it on whole and partial tiles. An exception of its own passes, with its traceback."""
     grid = 6 * tile[0], tile[1] + 1, tile[2] + 1
     shape = 2, 2, SAMPLES, heads, grid[0] * grid[1] * grid[2], head_dim
     inputs, others = torch.randn(shape, generator=torch.Generator().manual_seed(0))

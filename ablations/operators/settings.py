@@ -35,7 +35,7 @@ SHIPPED_ARMS = {
     }.items()
 }
 
-IMPORT_PATH = re.compile(r"\w+([.:]\w+)+")
+IMPORT_PATH = re.compile(r"\w+([.:]\w+)+(?<!\.py)")  # and not a file's name
 SCALE = one_of("auto") | NOT_NEGATIVE
 FUSION_KEYS = ("fusion", "fusion_init_scale")
 WIDTHS = dict.fromkeys(["dim", "depth", "num_heads"], COUNT)
@@ -57,9 +57,7 @@ ARM_RULES = {
         "spatial_head_dim": COUNT | NULL,
         "fusion_init_scale": SCALE,
         "module": Rule(
-            lambda path: (
-                isinstance(path, str) and bool(IMPORT_PATH.fullmatch(path)) and not path.endswith(".py")
-            ),
+            lambda path: isinstance(path, str) and bool(IMPORT_PATH.fullmatch(path)),
             "the import path of a class, such as mine.Gated for the class Gated in mine.py",
         ),
         "over": one_of("grid", "bands", "patches", "axial"),

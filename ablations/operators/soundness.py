@@ -1,17 +1,23 @@
-"""The checks of any user's model, be it one operator or a whole network, over a function f(model, batch)."""
+"""The checks of any user's model, be it one operator or a whole network, over a function f(model, batch).
+
+A check is a function from the model under test to a finding. To add one, list it in `SOUNDNESS`.
+"""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ablations.models.initialisation import derive_seed, digests, scramble
-from ablations.store.study import Check
-from ablations.training.batches import Batch
+from ablations.store.study import Check, Outcome
+from ablations.training.batches import Batch, cloned
 from ablations.training.randomness import seeded
+
+Finding = tuple[Outcome, str]
 
 DRAW = "Draw from the global generators of torch, NumPy or random, and do not seed them."
 
@@ -34,7 +40,11 @@ class ModelUnderTest(ABC):
 
     @abstractmethod
     def f(self, model: nn.Module, batch: Batch) -> Tensor:
-        """[B,...]."""
+        """The output that the checks compare, [B,...]."""
+
+    @abstractmethod
+    def ignored_seed(self) -> str | None:
+        """Describe any further way in which a run would not follow its seed."""
 
     @contextmanager
     def running(self, seed: int = 0) -> Iterator[None]:
@@ -50,14 +60,14 @@ class ModelUnderTest(ABC):
         """`f` on a copy of the batch. Without gradients, it also undoes what training moves in the model."""
         state = copy.deepcopy(model.state_dict()) if training and not torch.is_grad_enabled() else None
         with self.running(seed):
-            output = self.f(model.train(training), {name: value.clone() for name, value in batch.items()})
+            output = self.f(model.train(training), cloned(batch))
         if state:
             model.load_state_dict(state)
         return output
 
     @torch.no_grad()
     def perturbed(self) -> nn.Module:
-        """The model with noise on its weights, since a gate that starts shut would hide every mistake."""
+        """The model with noise on its weights, since a gate that is initialised to 0 would hide a fault."""
         scramble(model := self.build(0))
         return model if self.run(model, self.batch()).isfinite().all() else self.build(0)
 
@@ -74,50 +84,37 @@ class ModelUnderTest(ABC):
         # Each end, since a recurrence along the batch leaves the first sample alone.
         first = {name: torch.cat([batch[name][:1], others[name][1:]]) for name in batch}
         last = {name: torch.cat([others[name][:-1], batch[name][-1:]]) for name in batch}
-        usual, with_first, with_last = (
-            self.run(model, one, training=training) for one in (batch, first, last)
-        )
-        return self.agree(with_first[0], usual[0]) and self.agree(with_last[-1], usual[-1])
+        usual, at_first, at_last = (self.run(model, one, training=training) for one in (batch, first, last))
+        return self.agree(at_first[0], usual[0]) and self.agree(at_last[-1], usual[-1])
 
     @torch.no_grad()
     def mixes_samples(self) -> bool:
         return self.keeps_samples_apart(self.perturbed(), training=True) is False
 
-    def ignored_seed(self) -> str | None:
-        """Any further way in which a run would not follow its seed."""
-        return None
+    def run_checks(self, **suite: Callable[[Any], Finding]) -> list[Check]:
+        """Run checks up to the first that fails, since each relies on those before it."""
+        checks = []
+        for name, measure in suite.items():
+            checks.append(Check(name, *measure(self)))
+            if checks[-1].outcome == "failed":
+                break
+        return checks
 
 
-def soundness_checks(subject: ModelUnderTest) -> list[Check]:
-    """Gradients, Samples, Repeats and Seed, or the first of them to fail: each needs those before it."""
-    if (gradients := gradient_check(subject)).outcome == "failed":
-        return [gradients]
-    with torch.no_grad():
-        if (seed := seed_check(subject)).outcome == "failed":
-            return [gradients, seed]
-        model = subject.perturbed()
-        if (repeats := repeat_check(subject, model)).outcome == "failed":
-            return [gradients, repeats, seed]
-        return [gradients, sample_check(subject, model), repeats, seed]
-
-
-def gradient_check(subject: ModelUnderTest) -> Check:
+def gradient_check(subject: ModelUnderTest) -> Finding:
     model, batch = subject.build(0), subject.batch()
-    wanted = {
-        name: value for name, value in (*batch.items(), *model.named_parameters()) if value.requires_grad
-    }
+    wanted = {name: one for name, one in (*batch.items(), *model.named_parameters()) if one.requires_grad}
     output = subject.run(model, batch, training=True)
     if not output.requires_grad:
-        return Check("Gradients", "failed", "it has no gradient. Is it detached, or taken of an argmax?")
+        return "failed", "it has no gradient. Is it detached, or taken of an argmax?"
     output.sum().backward()  # torch.autograd.grad would refuse a model with reentrant checkpoints
     gradients = [value.grad.to_dense() for value in wanted.values() if value.grad is not None]
     if not all(values.isfinite().all() for values in (output, *gradients)):
-        return Check("Gradients", "failed", "its output or its gradients are not finite.")
+        return "failed", "its output or its gradients are not finite."
     if idle := list(dict.fromkeys(users_name(name) for name, value in wanted.items() if value.grad is None)):
         names = ", ".join(idle[:3]) + (f" and {len(idle) - 3} more" if idle[3:] else "")
-        detail = f"no gradient reaches {names}. What is never used still counts as parameters, and stops DDP."
-        return Check("Gradients", "warning", detail)
-    return Check("Gradients", "passed", "every parameter gets a finite gradient.")
+        return "warning", f"no gradient reaches {names}. Unused parameters still count, and stop DDP."
+    return "passed", "every parameter gets a finite gradient."
 
 
 def users_name(name: str) -> str:
@@ -125,24 +122,25 @@ def users_name(name: str) -> str:
     return name.split(".", 2)[-1] if name.startswith("mixers.") else name
 
 
-def seed_check(subject: ModelUnderTest) -> Check:
+@torch.no_grad()
+def seed_check(subject: ModelUnderTest) -> Finding:
     model, again, batch = subject.build(0), subject.build(0), subject.batch()
     initial = digests(model)
     if set(again.parameters()) & set(model.parameters()):
         detail = "it returns parameters that it returned before, so a run would go on from the last."
-        return Check("Seed", "failed", f"{detail} Build the whole model anew each time.")
-    loose = [users_name(name) for name, value in digests(again).items() if initial.get(name) != value]
-    if loose or not subject.agree(subject.run(model, batch), subject.run(again, batch)):
-        detail = f"its initialisation ignores the seed: one seed gives two {[*loose, 'outputs'][0]}. {DRAW}"
-        return Check("Seed", "failed", detail)
+        return "failed", f"{detail} Build the whole model anew each time."
+    unseeded = [users_name(name) for name, value in digests(again).items() if initial.get(name) != value]
+    if unseeded or not subject.agree(subject.run(model, batch), subject.run(again, batch)):
+        what = unseeded[0] if unseeded else "outputs"
+        return "failed", f"its initialisation ignores the seed: one seed gives two {what}. {DRAW}"
     if not subject.agree(*(subject.run(model, batch, training=True) for _ in range(2))):
         detail = "one seed and one state_dict train in two ways, so a resumed run would end elsewhere."
-        return Check("Seed", "failed", f"{detail} {DRAW} Keep what changes in buffers.")
+        return "failed", f"{detail} {DRAW} Keep what changes in buffers."
     if ignored := subject.ignored_seed():
-        return Check("Seed", "failed", ignored)
+        return "failed", ignored
     if any(map(looks_random, model.parameters())) and digests(subject.build(1)) == initial:
-        return Check("Seed", "warning", f"every seed gives one initialisation. If that is not meant: {DRAW}")
-    return Check("Seed", "passed", "the seed fixes its initialisation and its training.")
+        return "warning", f"every seed gives one initialisation. If that is not meant: {DRAW}"
+    return "passed", "the seed fixes its initialisation and its training."
 
 
 def looks_random(values: Tensor) -> bool:
@@ -150,49 +148,53 @@ def looks_random(values: Tensor) -> bool:
     return len(set(values.to_dense().flatten()[:4096].tolist())) > 2
 
 
-def repeat_check(subject: ModelUnderTest, model: nn.Module) -> Check:
-    first = subject.run(model, batch := subject.batch())
+@torch.no_grad()
+def repeat_check(subject: ModelUnderTest) -> Finding:
+    model, batch = subject.perturbed(), subject.batch()
+    first = subject.run(model, batch)
     if not subject.agree(subject.run(model, batch, seed=1), first):
-        detail = (
+        return "failed", (
             "evaluation is random: one input gives two outputs. Does its dropout follow self.training? Noise "
             "that is meant belongs in the data, where held-out samples keep theirs."
         )
-        return Check("Repeats", "failed", detail)
     # A run is tested, resumed and scored again from its state_dict.
     restored = subject.build(subject.restoring_seed)
     restored.load_state_dict(model.state_dict())
     if not subject.agree(subject.run(restored, batch), first):
-        detail = (
-            "its state_dict does not restore it. Keep random tensors with register_buffer, as persistent."
-        )
-        return Check("Repeats", "failed", detail)
-    return Check("Repeats", "passed", "evaluation repeats, also from stored weights.")
+        return "failed", "its state_dict does not restore it. Keep random tensors with register_buffer."
+    return "passed", "evaluation repeats, also from stored weights."
 
 
-def sample_check(subject: ModelUnderTest, model: nn.Module) -> Check:
+@torch.no_grad()
+def sample_check(subject: ModelUnderTest) -> Finding:
+    model = subject.perturbed()
     if (in_evaluation := subject.keeps_samples_apart(model, training=False)) is False:
-        detail = (
+        return "failed", (
             "a sample's result depends on the other samples of its batch. If it takes a maximum, mean or "
             "norm over the whole batch, take one for each sample. PyTorch's attention and recurrent layers "
             "need batch_first=True. Padding must be masked, and a count must be that of the scored positions."
         )
-        return Check("Samples", "failed", detail)
     if (in_training := subject.keeps_samples_apart(model, training=True)) is False:
-        detail = (
-            "in training, samples affect each other, as under BatchNorm. "
-            "Its results then depend on trainer.accumulate and the number of devices."
-        )
-        return Check("Samples", "warning", detail)
+        detail = "in training, samples affect each other, as under BatchNorm."
+        return "warning", f"{detail} Its results then depend on trainer.accumulate and the number of devices."
     if None in (in_evaluation, in_training):
-        return Check("Samples", "unverified", "the samples are all alike, or noise hides what they do.")
-    return Check("Samples", "passed", "samples stay apart.")
+        return "unverified", "the samples are all alike, or noise hides what they do."
+    return "passed", "samples stay apart."
 
 
-def counted_flops_check(unseen: list[str], stated_by: str | None, how_to_state: str) -> Check:
-    """The FLOPs check. `stated_by` names the formula that reports use in place of the count."""
+SOUNDNESS = {
+    "Gradients": gradient_check,
+    "Seed": seed_check,
+    "Repeats": repeat_check,
+    "Samples": sample_check,
+}
+
+
+def judge_flops(unseen: list[str], stated_by: str | None, how_to_state: str) -> Finding:
+    """The finding of the FLOPs check. `stated_by` names a formula that reports use in place of the count."""
     detail = f"PyTorch's counter cannot see the work of {', '.join(unseen)}. " if unseen else ""
     if stated_by:
-        return Check("FLOPs", "unverified", f"{detail}Its FLOPs are as {stated_by}() states them.")
+        return "unverified", f"{detail}Its FLOPs are as {stated_by}() states them."
     if unseen:
-        return Check("FLOPs", "unverified", f"{detail}To state its FLOPs, {how_to_state}.")
-    return Check("FLOPs", "passed", "PyTorch's counter sees all its FLOPs.")
+        return "unverified", f"{detail}To state its FLOPs, {how_to_state}."
+    return "passed", "PyTorch's counter sees all its FLOPs."

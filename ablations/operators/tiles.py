@@ -40,15 +40,12 @@ def unused_tiles(arm: str, interpolated: Collection[str]) -> dict[str, str]:
 
 def own_selector(arm: Values) -> dict[str, str]:
     select = arm.get("select")
-    return (
-        {"ltm.select": select}
-        if "topk" in arm and isinstance(select, str) and select not in SELECTORS
-        else {}
-    )
+    is_custom = "topk" in arm and isinstance(select, str) and select not in SELECTORS
+    return {"ltm.select": str(select)} if is_custom else {}
 
 
 def fill_notices(grid: Sequence[int], tile: Sequence[int], resize: Callable[[int, int], str]) -> list[str]:
-    """A notice if padding takes much of the tiles.
+    """A note if padding takes much of the tiles.
 
     `resize` gives the overrides for so many rows and columns.
     """

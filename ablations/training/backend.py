@@ -9,9 +9,8 @@ from omegaconf import DictConfig
 from ablations import kernels
 from ablations.errors import InputError
 from ablations.kernels.backends.triton_support import shape_obstacle
-from ablations.models.counting import Observer
 from ablations.training.hardware import Hardware
-from ablations.training.memory import buffers_restored
+from ablations.training.memory import PeakMemory, buffers_restored
 from ablations.training.module import StageModule
 
 # What `scaled_dot_product_attention` turns into. Only its unfused form calls the last.
@@ -28,27 +27,19 @@ def verified_backend(
     arm: DictConfig, precision: str, device: torch.device, head_dim: int, batch: int, same_length: bool
 ) -> str:
     """The back end that `arm.backend` comes to here. On a GPU it must first agree with the reference."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    slots = math.prod(arm.tile)
+    dtype, slots = torch.bfloat16 if precision == "bf16" else torch.float32, math.prod(arm.tile)
+    work: dict[str, Any] = {"device": device, "dtype": dtype, "head_dim": head_dim, "tile_slots": slots}
     try:
-        name = kernels.resolve_backend(
-            arm.backend,
-            device=device,
-            dtype=dtype,
-            head_dim=head_dim,
-            tile_slots=slots,
-            batch=batch,
-            same_length=same_length,
-        )
+        name = kernels.resolve_backend(arm.backend, batch=batch, same_length=same_length, **work)
     except ValueError as error:
         raise InputError(str(error)) from error
     if device.type == "cuda":
-        kernels.verify_backend(name, device=device, dtype=dtype, head_dim=head_dim, tile_slots=slots)
+        kernels.verify_backend(name, **work)
     return name
 
 
 def expected_backend(arm: DictConfig, hardware: Hardware, head_dim: int) -> str:
-    """The back end that will train. A login node has no GPU to ask, and so assumes a sound one."""
+    """The back end that will train. A login node has no GPU to ask, and so assumes a working one."""
     if arm.backend != "auto":
         return arm.backend
     slots = math.prod(arm.tile)
@@ -64,16 +55,6 @@ def expected_backend(arm: DictConfig, hardware: Hardware, head_dim: int) -> str:
 def attention_backends(module: StageModule, samples: int) -> list[str]:
     """The back ends that `scaled_dot_product_attention` picks in a training step on that many samples."""
     batch = module.on_device(module.batches.training(0, range(samples)))
-    with buffers_restored(module), torch.compiler.set_stance("force_eager"), CalledOperators() as called:
+    with buffers_restored(module), torch.compiler.set_stance("force_eager"), PeakMemory() as observer:
         module.train().loss(batch)
-    return sorted({SDPA_BACKENDS[name] for name in called.names & SDPA_BACKENDS.keys()})
-
-
-class CalledOperators(Observer):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: set[str] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(getattr(func, "overloadpacket", func).__name__)
-        return func(*args, **(kwargs or {}))
+    return sorted({SDPA_BACKENDS[name] for name in observer.calls if name in SDPA_BACKENDS})

@@ -62,7 +62,7 @@ class Batches(ABC):
         return dict(found.values())
 
     def fingerprint(self) -> str:
-        """Of every tensor of the first two batches."""
+        """A digest of every tensor of the first two batches."""
         digests = [f"{name}{digest(value)}" for step in (0, 1) for name, value in self.first(step).items()]
         return hashlib.sha256("".join(digests).encode()).hexdigest()[:12]
 
@@ -70,17 +70,18 @@ class Batches(ABC):
         return name not in self.shared and value.shape[:1] == (samples,)
 
     def digest(self, step: int, positions: range, batch: Batch) -> int:
-        """A sum over the samples, each with its step and place, so it does not depend on the slicing."""
+        """A sum over the samples, each with its step and position, so it does not depend on the slicing."""
         total = 0
         for name, value in batch.items():
-            whole = not self.by_sample(name, value, len(positions))
-            samples = (
-                value.detach().reshape(1 if whole else len(positions), -1).contiguous().view(torch.uint8)
-            )
-            digests = cycle(map(xxh3_64_intdigest, samples.numpy()))
-            for position, own in zip(positions, digests, strict=False):
-                total += xxh3_64_intdigest(f"{step}/{position}/{name}/{own}".encode())
+            rows = len(positions) if self.by_sample(name, value, len(positions)) else 1
+            samples = value.detach().reshape(rows, -1).contiguous().view(torch.uint8).numpy()
+            for position, row in zip(positions, cycle(map(xxh3_64_intdigest, samples)), strict=False):
+                total += xxh3_64_intdigest(f"{step}/{position}/{name}/{row}".encode())
         return total % DIGESTS
+
+
+def cloned(batch: Batch) -> Batch:
+    return {name: value.clone() for name, value in batch.items()}
 
 
 def stream(*path: int | str) -> np.random.Generator:

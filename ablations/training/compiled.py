@@ -77,7 +77,7 @@ class CompiledLoss(Callback):
     def adopt(self, compiled: Callable) -> None:
         """Give the module this loss, if it differs from the eager one by no more than rounding would."""
         module = self.module.train()
-        # A layer that starts at 0 would hide the gradients of all before it.
+        # A layer that is initialised to 0 would hide the gradients of all before it.
         with perturbed(module, lambda weight: 0.0 if weight.any() else 0.02):
             errors = self.disagreements(compiled)
             # Nothing promises the order of the draws, so other masks may be the whole cause.
@@ -169,13 +169,13 @@ class CompiledLoss(Callback):
 
 
 @contextmanager
-def perturbed(module: nn.Module, deviation: Callable[[Tensor], Tensor | float]) -> Iterator[None]:
-    """Add Gaussian noise to the trained weights for a block, with a standard deviation from each."""
+def perturbed(module: nn.Module, std: Callable[[Tensor], Tensor | float]) -> Iterator[None]:
+    """Add Gaussian noise to the trained weights for a block, with the standard deviation `std(weight)`."""
     weights = [one.detach() for one in module.parameters() if one.requires_grad and not one.is_sparse]
     saved = [weight.to("cpu", copy=True) for weight in weights]
     with seeded(derive_seed("noise")):
         for weight, copy in zip(weights, saved, strict=True):
-            weight.copy_(copy + deviation(copy) * torch.randn_like(copy))
+            weight.copy_(copy + std(copy) * torch.randn_like(copy))
     try:
         yield
     finally:

@@ -53,9 +53,8 @@ def step_mode(trainer: DictConfig) -> str:
     """What changes a step's time besides the hardware, in words for the record."""
     mode = {False: EAGER, True: "compiled", "cuda_graphs": "CUDA graphs"}[trainer.compile]
     is_shared = int(os.environ.get(RUNS_PER_GPU, 1)) > 1
-    return ", ".join(
-        [mode, *["deterministic"] * trainer.get("deterministic", False), *[SHARED_GPU] * is_shared]
-    )
+    holds = {mode: True, "deterministic": trainer.get("deterministic"), SHARED_GPU: is_shared}
+    return ", ".join(words for words in holds if holds[words])
 
 
 @contextmanager

@@ -55,14 +55,15 @@ class History:
 
 class Loop(Callback):
     def __init__(self, module: StageModule, folder: Path, evaluator: Evaluator) -> None:
-        self.module, self.folder, self.evaluator = module, folder, evaluator
+        self.module, self.folder, self.checkpoint = module, folder, folder / "resume.ckpt"
         self.ranks, self.settings = evaluator.ranks, evaluator.ranks.settings
-        self.checkpoint = folder / "resume.ckpt"
         self.history = History(consumed=0)
         self.loaders: Loaders = {}  # those of validation
         self.stopped_by, self.has_saved = 0, False
         self.effective_ranks: dict[str, float] = {}  # at the latest validation; only rank 0 has them
         self.final_weights: dict[str, str] = {}  # digests, to tell whether a callback has changed them
+        watch = partial(measuring_ranks, module.network, self.effective_ranks)
+        self.evaluator = replace(evaluator, around_first_batch=watch, loaders=self.loaders)
 
     def restore(self) -> None:
         if not self.checkpoint.exists():
@@ -98,33 +99,28 @@ class Loop(Callback):
             "optimizer": self.module.optimizer.state_dict(),
             "history": {**asdict(self.history), "points": [tuple(point) for point in self.history.points]},
         }
-        with atomically(self.checkpoint) as draft, draft.open("wb") as file:
+        with atomically(self.checkpoint) as temporary, temporary.open("wb") as file:
             torch.save(state, file)  # given a path, it would not say why a write failed
         self.has_saved = True
         write_curves(self.folder, self.history.points)
 
     def run(self, listener: Listener, callbacks: list[Callback], loggers: list[Any]) -> dict[str, float]:
         """Train to the last step, and return the validation scores."""
-        try:
-            return self.train(listener, callbacks, loggers)
-        finally:
-            self.loaders.clear()  # which ends their workers
-
-    def train(self, listener: Listener, callbacks: list[Callback], loggers: list[Any]) -> dict[str, float]:
         module, self.listener, self.callbacks = self.module, listener, callbacks
         self.history.callbacks = sorted({*self.history.callbacks, *(type(one).__name__ for one in callbacks)})
-        if self.validation_is_due():  # a stop cut it short
-            module.to(self.ranks.device)
-            listener(module.step, self.add_points(self.validate() | self.effective_ranks))
-        if module.step < module.recipe.steps:
-            self.fit(loggers)
-        if self.stopped_by:
-            self.ranks.say(f"{module.batches.stage}: saved step {module.step}.")
-            raise Stopped(self.stopped_by)
-        module.to(self.ranks.device)
-        scores = self.validate()
-        listener(module.step, self.add_points(scores | self.effective_ranks))
-        return scores
+        try:
+            if self.validation_is_due():  # a stop cut it short
+                listener(module.step, self.validate())
+            if module.step < module.recipe.steps:
+                self.fit(loggers)
+            if self.stopped_by:
+                self.ranks.say(f"{module.batches.stage}: saved step {module.step}.")
+                raise Stopped(self.stopped_by)
+            module.to(self.ranks.device)  # Lightning leaves it on the CPU
+            listener(module.step, self.validate())
+            return self.scores
+        finally:
+            self.loaders.clear()  # which ends their workers
 
     def fit(self, loggers: list[Any]) -> None:
         module, settings, accumulate = self.module, self.settings, self.settings.accumulate
@@ -140,10 +136,8 @@ class Loop(Callback):
                 "enable_progress_bar": any(isinstance(one, ProgressBar) for one in self.callbacks),
                 "enable_model_summary": False,
             }
-        samples, precision = (
-            module.batches.batch_size // (accumulate * self.ranks.size),
-            self.ranks.hardware.precision,
-        )
+        samples = module.batches.batch_size // (accumulate * self.ranks.size)
+        precision = self.ranks.hardware.precision
         compiled = CompiledLoss(module, samples, precision) if module.compile_mode else None
         trainer = Trainer(
             **self.ranks.lightning_arguments(),
@@ -159,12 +153,11 @@ class Loop(Callback):
         with compiled.in_use() if compiled else nullcontext():
             trainer.fit(module.train(), loader(make, requests, settings, self.ranks.device))
         if self.callbacks and not self.stopped_by and self.final_weights != digests(module.network):
-            self.refuse_callback(
-                "replaced the weights of" if self.final_weights else f"stopped, at step {module.step},"
-            )
+            deed = "replaced the weights of" if self.final_weights else f"stopped, at step {module.step},"
+            self.refuse_callback(deed)
 
     def refuse_callback(self, deed: str) -> None:
-        """What was saved under it is kept, but never resumed."""
+        """Reject a callback that changed the run. Its checkpoint is kept but not resumed."""
         if self.has_saved:
             self.checkpoint.replace(self.folder / "refused.ckpt")
         raise InputError(
@@ -175,15 +168,13 @@ class Loop(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.ranks.stop.listen()  # Lightning has just installed a SIGTERM handler that exits without saving
         self.losses: list[torch.Tensor] = []
-        self.consumed = 0  # this rank's share of the digest, since the losses were collected
+        self.consumed = 0  # this rank's part of the digest, since the losses were collected
         self.clock, self.clock_step = time.perf_counter(), self.module.step
         self.began, self.stop_every = self.clock, 1
         self.waiting = Stopwatch(self.ranks.device)
         self.waiting.start()
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self.waiting.stop()
         if trainer.accumulate_grad_batches != self.settings.accumulate:
             self.refuse_callback("changed the accumulation of gradients in")
@@ -225,13 +216,12 @@ class Loop(Callback):
             self.final_weights = digests(module.network) if step == steps else {}
 
     def collect_losses(self) -> None:
-        """The only place where training waits for the device, so also where it is timed."""
+        """Sum the recent losses and time their steps. Only here does training wait for the device."""
         if not self.losses:
             return
-        own = torch.stack(self.losses).double().sum().item(), self.consumed, self.waiting.take()
-        losses, consumed, waits, spans = zip(
-            *self.ranks.gather((*own, time.perf_counter() - self.clock)), strict=True
-        )
+        loss = torch.stack(self.losses).double().sum().item()
+        local = loss, self.consumed, self.waiting.take(), time.perf_counter() - self.clock
+        losses, consumed, waits, spans = zip(*self.ranks.gather(local), strict=True)
         self.history.loss_sum += sum(losses) / len(losses)
         if self.history.consumed is not None:
             self.history.consumed = (self.history.consumed + sum(consumed)) % DIGESTS
@@ -243,8 +233,8 @@ class Loop(Callback):
         self.stop_every = min(math.ceil(STOP_SECONDS * steps / max(spans)), self.settings.log_every)
         self.history.step_seconds.append((now - self.clock - waited) / steps)
         self.history.wait_seconds.append(waited / steps)
-        if now - self.began > BUSY_WINDOW_SECONDS and (share := busy_share(self.ranks.device)) is not None:
-            self.history.busy_seconds.append(share * (now - self.clock) / steps)
+        if now - self.began > BUSY_WINDOW_SECONDS and (busy := busy_share(self.ranks.device)) is not None:
+            self.history.busy_seconds.append(busy * (now - self.clock) / steps)
         self.losses, self.consumed, self.clock, self.clock_step = [], 0, now, self.module.step
 
     def validation_is_due(self) -> bool:
@@ -252,28 +242,23 @@ class Loop(Callback):
         step, steps = self.module.step, self.module.recipe.steps
         if not 0 < step < steps or step % math.ceil(steps / self.settings.validations):
             return False
-        return not any(
-            point.step == step and point.metric.startswith("val/") for point in self.history.points
-        )
+        return not any(one.step == step and one.metric.startswith("val/") for one in self.history.points)
 
     def validate_midway(self) -> list[Point]:
         self.collect_losses()
         try:
-            return self.add_points(self.validate() | self.effective_ranks)
+            return self.validate()
         except Stopped:
             return []  # save now, and validate on resuming
         finally:
             self.module.train()
             self.clock = time.perf_counter()
 
-    def validate(self) -> dict[str, float]:
-        watch = partial(measuring_ranks, self.module.network, self.effective_ranks)
-        scores = self.module.eval().score(
-            "val", replace(self.evaluator, around_first_batch=watch, loaders=self.loaders)
-        )
-        if not all(map(math.isfinite, scores.values())):
+    def validate(self) -> list[Point]:
+        self.scores = self.module.eval().score("val", self.evaluator)
+        if not all(map(math.isfinite, self.scores.values())):
             raise Diverged(f"the validation loss was not finite at step {self.module.step}")
-        return scores
+        return self.add_points(self.scores | self.effective_ranks)
 
     def add_points(self, values: dict[str, float]) -> list[Point]:
         points = [Point(self.module.batches.stage, self.module.step, *item) for item in values.items()]
@@ -282,6 +267,7 @@ class Loop(Callback):
 
 
 def micro_batch(batches: Batches, accumulate: int, rank: int, ranks: int, index: int) -> dict[str, Any]:
+    """A rank's slice of a step's batch under gradient accumulation, with its digest."""
     step, part = divmod(index, accumulate)
     size = batches.batch_size // (accumulate * ranks)
     first = (rank * accumulate + part) * size

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ablations.models.counting import Observer
 from ablations.training.module import StageModule
-from ablations.training.own_start import storage_of
+from ablations.training.named_streams import storage_of
 
 LARGE_BYTES = 20_000_000  # smaller models can pile up, since a collection takes tenths of a second
 
@@ -64,15 +64,15 @@ class PeakMemory(Observer):
         super().__init__()
         self.live: dict[int, int] = {}
         self.total = self.peak = 0
-        self.calls = 0  # of operators that compute
+        self.calls: list[str] = []  # the names of the operators that computed
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "is_view", False):
+        if getattr(func, "is_view", False) or not (results := storages(result)):
             return result
-        self.calls += bool(storages(result))
+        self.calls.append(getattr(func, "overloadpacket", func).__name__)
         given = {id(storage) for storage in storages((args, kwargs))}
-        for storage in storages(result):
+        for storage in results:
             if id(storage) not in given and id(storage) not in self.live:
                 self.live[id(storage)] = storage.nbytes()
                 self.total += storage.nbytes()

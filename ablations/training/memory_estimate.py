@@ -1,7 +1,6 @@
 """A training step's peak memory, from tensors that hold no data. It needs neither the GPU nor the memory."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from ablations.kernels.block_sparse import attend
 from ablations.kernels.tiling import cached_tiling
-from ablations.training.batches import Batch, Batches
 from ablations.training.hardware import Hardware
 from ablations.training.memory import PeakMemory, lasting_bytes
 from ablations.training.module import StageModule
@@ -21,11 +19,11 @@ from ablations.training.module import StageModule
 
 class MemoryEstimate(NamedTuple):
     lasting: int  # weights and optimiser
-    step: int  # the peak on top of them, for a device's whole share of a batch
+    step: int  # the peak on top of them, for a device's part of a batch without gradient accumulation
     calls: int  # the kernels that the host must launch for it
 
     def total(self, accumulate: int) -> int:
-        # While micro-batches add up, the gradients last too. They take a third of what Adam's weights do.
+        # Under gradient accumulation the gradients last too. They take a third of what Adam's weights do.
         return self.lasting + self.step // accumulate + (self.lasting // 3 if accumulate > 1 else 0)
 
 
@@ -56,36 +54,29 @@ class FusedKernels(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def largest_sample(batches: Batches) -> Batch:
-    return max(batches.one_of_each_shape().values(), key=lambda one: sum(x.nbytes for x in one.values()))
-
-
 def estimate_memory(module: StageModule, hardware: Hardware, checkpointing: bool) -> MemoryEstimate | None:
     """Estimate a step's peak memory, or None if shapes depend on values.
 
     The module must be on the CPU, and is used up.
     """
     batches, samples = module.batches, module.batches.batch_size // hardware.ranks
-    sample, trained = largest_sample(batches), [p for p in module.parameters() if p.requires_grad]
+    largest = max(batches.one_of_each_shape().values(), key=lambda one: sum(x.nbytes for x in one.values()))
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     module.train().set_activation_checkpointing(checkpointing)
-    kernels = FusedKernels(hardware.accelerator == "gpu")
-    autocast = torch.autocast("cpu", torch.bfloat16) if hardware.precision == "bf16" else nullcontext()
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=hardware.precision == "bf16")
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), torch.compiler.set_stance("force_eager"):
             batch = {
-                name: value.new_empty(
-                    (samples, *value.shape[1:]) if batches.by_sample(name, value, 1) else value.shape
-                )
-                for name, value in sample.items()
+                name: x.new_empty((samples, *x.shape[1:]) if batches.by_sample(name, x, 1) else x.shape)
+                for name, x in largest.items()
             }
-            with PeakMemory() as memory:
-                with kernels, autocast:
+            with PeakMemory() as memory, FusedKernels(hardware.accelerator == "gpu"):
+                with autocast:
                     loss = module.loss(batch)
-                with kernels:
-                    torch.autograd.grad(loss, trained, allow_unused=True)
+                torch.autograd.grad(loss, trained, allow_unused=True)
     except RuntimeError:  # how fake tensors refuse whatever needs their values, `.numpy()` included
         return None
     finally:
         cached_tiling.cache_clear()  # its new tables hold no data
     buckets = sum(parameter.nbytes for parameter in trained) if hardware.ranks > 1 else 0  # DDP's
-    return MemoryEstimate(lasting_bytes(module) + buckets, memory.peak, memory.calls)
+    return MemoryEstimate(lasting_bytes(module) + buckets, memory.peak, len(memory.calls))

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ablations.errors import InputError
 from ablations.models.decay import optim_marks
+
+Group = dict[str, Any]  # some parameters, and their settings
 
 MARKS = ("lr", "weight_decay", "betas", "eps")
 MOMENTUM = 0.95
@@ -25,7 +28,7 @@ class Recipe:
     optimizer: str
     betas: tuple[float, float]
     weight_decay: float
-    warmup: float  # a share of the steps
+    warmup: float  # a fraction of the steps
     clip: float
 
     def lr_at(self, step: int, peak: float | None = None) -> float:
@@ -35,15 +38,11 @@ class Recipe:
             return peak * (step + 1) / warm
         return peak * (1 + math.cos(math.pi * (step - warm) / (self.steps - warm))) / 2
 
-    def optimizer_for(
-        self, trained: list[nn.Parameter], marked: Iterable[nn.Parameter] = ()
-    ) -> torch.optim.Optimizer:
+    def optimizer_for(self, trained: list[nn.Parameter], marked: Iterable[nn.Parameter] = ()) -> Optimizer:
         """Build the optimiser. Matrices decay unless they are `marked`; norms, biases and tokens do not."""
         decaying = {p for p in trained if p.ndim > 1} - set(marked if self.weight_decay else ())
-        groups: list[dict[str, Any]] = [
-            {"params": [], "weight_decay": decay} for decay in (self.weight_decay, 0.0)
-        ]
-        further: dict[str, dict[str, Any]] = {}  # by their settings
+        groups: list[Group] = [{"params": [], "weight_decay": decay} for decay in (self.weight_decay, 0.0)]
+        further: dict[str, Group] = {}  # by their settings
         for parameter in trained:
             group = groups[parameter not in decaying]
             # Neither the fused kernel nor Muon takes complex or empty tensors, and marks are meant for AdamW.
@@ -63,14 +62,14 @@ def checked_marks(parameter: nn.Parameter) -> dict[str, Any]:
     return marks
 
 
-class Combined(torch.optim.Optimizer):
+class Combined(Optimizer):
     """A user's optimisers as the one that Lightning steps. It calls the closure, which theirs may ignore."""
 
-    def __init__(self, parts: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, parts: list[Optimizer]) -> None:
         self.parts, self.defaults, self.state = parts, {}, defaultdict(dict)
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[Group]:  # type: ignore[override]
         return [group for part in self.parts for group in part.param_groups]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -58,12 +58,8 @@ class Ranks:
         if hardware.nodes > 1 and isinstance(cluster_environment(hardware), SLURMEnvironment):
             point_gloo_at_other_nodes()
         self.fabric.launch()
-        self.rank, self.size, self.device = (
-            self.fabric.global_rank,
-            self.fabric.world_size,
-            self.fabric.device,
-        )
-        self.leads = self.rank == 0
+        self.rank, self.size = self.fabric.global_rank, self.fabric.world_size
+        self.device, self.leads = self.fabric.device, self.rank == 0
         # Loggers would otherwise take SLURM's number of the task for the rank.
         rank_zero_only.rank = self.rank  # type: ignore[attr-defined]
         # Agreeing on the CPU keeps the GPU's queue from being drained at every step.

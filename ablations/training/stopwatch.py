@@ -10,7 +10,7 @@ BUSY_WINDOW_SECONDS = 1.0  # the longest that a driver averages over
 
 
 def busy_share(device: torch.device) -> float | None:
-    """The share of the latest window in which the GPU ran a kernel. A profiler would slow the host."""
+    """The fraction of the latest window in which the GPU ran a kernel. A profiler would slow the host."""
     try:
         return torch.cuda.utilization(device) / 100 if device.type == "cuda" else None
     except (NVMLError, RuntimeError):  # a MIG slice does not tell, and torch does not find it among the GPUs

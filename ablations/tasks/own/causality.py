@@ -6,38 +6,34 @@ Gradients could not show this, since a choice of tokens or blocks has none.
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ablations.store.study import Check
+from ablations.store.study import Check, Outcome
 from ablations.tasks.own.samples import tensors_of
-from ablations.tasks.own.under_test import SAMPLES, OwnUnderTest
-from ablations.tasks.own.watching import Watching
+from ablations.tasks.own.under_test import SAMPLES, OwnUnderTest, Watching
 from ablations.training.batches import Batch
 
 MIN_LENGTH = 4  # positions
 LAYOUTS = {2: [(0, 1)], 3: [(0, 1), (1, 0), (0, 2)]}  # where an output may have its samples and positions
 TRIALS = 16  # sequences for each cut, since one change need not flip a choice
 CPU_SECONDS, MIN_CUTS = 4.0, 8  # a large model gets as many cuts as fit the time, and at least this many
+IF_MEANT = "If the task lets a model look both ways, set own.allow_lookahead=true."
 
 
 class Lookahead(NamedTuple):
     """What one arm's early positions depend on."""
 
-    check: Check  # of this arm alone
+    outcome: Outcome  # of this arm alone
+    detail: str
     seen: Mapping[tuple[str, bool], str] = {}  # a field, and whether in training -> the finding in words
-
-    @property
-    def measured(self) -> bool:
-        return self.check.outcome in ("passed", "warning")
 
 
 class Pass(NamedTuple):
-    losses: Tensor | None  # if they are [B,T]
+    losses: Tensor  # [B,T], where T is 0 if they have no positions
     outputs: list[Tensor]  # that may be sequences, the likeliest first
 
 
@@ -48,55 +44,45 @@ class Sequence(NamedTuple):
     axis: int
     length: int
 
+    def fits(self, values: Tensor) -> bool:
+        """Whether a tensor is [B,T,...] with these positions. The last token may be only a target."""
+        return len(values) == SAMPLES and self.length - values.shape[1] in (0, 1)
+
     def outputs(self, found: Pass) -> list[Tensor]:
         """The first output that has these positions, as [B,T,...] in each way that its shape allows."""
         for output in found.outputs:
-            readings = []
-            for length in (self.length, self.length - 1):  # the last token may be only a target
-                if output.ndim == 2 and len(output) == SAMPLES * length:
-                    readings += [
-                        output.unflatten(0, (SAMPLES, -1)),
-                        output.unflatten(0, (-1, SAMPLES)).swapaxes(0, 1),
-                    ]
-                readings += [
-                    output.movedim(axes, (0, 1))
-                    for axes in LAYOUTS[output.ndim]
-                    if (output.shape[axes[0]], output.shape[axes[1]]) == (SAMPLES, length)
-                ]
-            if readings:
-                return readings
+            views = [output.movedim(axes, (0, 1)) for axes in LAYOUTS[output.ndim]]
+            if output.ndim == 2 and len(output) % SAMPLES == 0:  # samples and positions may share an axis
+                views += output.unflatten(0, (SAMPLES, -1)), output.unflatten(0, (-1, SAMPLES)).swapaxes(0, 1)
+            if fitting := list(filter(self.fits, views)):
+                return fitting
         return []
 
-    def losses(self, found: Pass) -> Tensor | None:
-        fits = found.losses is not None and self.length - found.losses.shape[1] in (0, 1)
-        return found.losses if fits else None
 
-
-@dataclass
 class Trials:
-    subject: OwnUnderTest
-    model: nn.Module
-    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
-    comparisons: Counter[bool] = field(default_factory=Counter)  # by whether they were valid
+    def __init__(self, subject: OwnUnderTest) -> None:
+        self.subject, self.model = subject, subject.perturbed()
+        self.generator = torch.Generator().manual_seed(0)
+        self.comparisons = Counter[bool]()  # by whether they were valid
 
     def run(self, batch: Batch, training: bool) -> Pass:
         returned: list[Tensor] = []
 
         def keep(model: object, inputs: object, output: object) -> None:
-            returned.extend(
-                x.clone() for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point()
-            )
+            tensors = filter(torch.is_tensor, tree_leaves(output))
+            returned.extend(one.clone() for one in tensors if one.is_floating_point())
 
         hook = nn.Module.register_forward_hook(self.model, keep)  # a scripted module hides this method
         # What BatchNorm's statistics carry is the subject of the Samples check.
         with hook, Watching(batch_statistics=False) as watching:
             losses = self.subject.run(self.model, batch, training=training)
-        by_position = losses if losses.ndim == 2 and len(losses) == SAMPLES else None
+        has_positions = losses.ndim == 2 and len(losses) == SAMPLES
+        losses = losses if has_positions else torch.empty(SAMPLES, 0)
         logits = [one for one in watching.logits if one.ndim in (2, 3)]
         if logits and all(one.shape[:-1] == (SAMPLES,) for one in logits):  # a classifier may read all
-            return Pass(by_position, [])
-        matrices = [one for one in returned if one.ndim == 2 and by_position is None]
-        return Pass(by_position, [*(one for one in returned if one.ndim == 3), *logits, *matrices])
+            return Pass(losses, [])
+        matrices = [one for one in returned if one.ndim == 2 and not has_positions]
+        return Pass(losses, [*(one for one in returned if one.ndim == 3), *logits, *matrices])
 
     def changed(self, batch: Batch, sequence: Sequence, cuts: Tensor) -> Batch:
         """The batch with values from elsewhere in the field, from each sample's cut on."""
@@ -117,8 +103,8 @@ class Trials:
             early = before(ends, old, axis=1)
             return not self.subject.agree(new.where(early, 0), old.where(early, 0))
 
-        in_losses, old, new = False, sequence.losses(usual), sequence.losses(changed)
-        if old is not None and new is not None:  # a field with one more position holds their targets too
+        in_losses, old, new = False, usual.losses, changed.losses
+        if sequence.fits(old) and sequence.fits(new):  # one more position holds their targets
             in_losses = differ(old, new, cuts - (sequence.length - old.shape[1]))
         pairs = zip(sequence.outputs(usual), sequence.outputs(changed), strict=False)
         if (in_outputs := [differ(*pair, cuts) for pair in pairs]) and not all(in_outputs):
@@ -166,12 +152,12 @@ def before(cuts: Tensor, values: Tensor, axis: int) -> Tensor:
 
 @torch.no_grad()
 def measure_lookahead(subject: OwnUnderTest) -> Lookahead:
-    trials, batch = Trials(subject, subject.perturbed()), least_padded(subject)
+    trials, batch = Trials(subject), least_padded(subject)
     usual = trials.run(batch, training=False)
     if not (sequences := list(sequences_of(batch, usual))):
         detail = "neither its output nor its loss has the positions of a field of its samples."
         has_positions = any(one.ndim == 3 for one in usual.outputs)
-        return Lookahead(Check("Causality", "unverified" if has_positions else "not applicable", detail))
+        return Lookahead("unverified" if has_positions else "not applicable", detail)
 
     searches = [(sequence, modes) for sequence in sequences for modes in trials.modes(batch, sequence)]
     seen, coverage = dict[tuple[str, bool], str](), ""
@@ -182,15 +168,13 @@ def measure_lookahead(subject: OwnUnderTest) -> Lookahead:
         if cuts < sequence.length - 1:
             coverage = f", at the {cuts} of {sequence.length - 1} cuts tried"
     if seen:
-        detail = (
-            "That is right for a model that looks both ways, and wrong for one that predicts the next token."
-        )
-        return Lookahead(Check("Causality", "warning", f"{seen[min(seen)]}. {detail}"), seen)
+        advice = "That is right for a model that looks both ways, and wrong for next-token prediction."
+        return Lookahead("warning", f"{seen[min(seen)]}. {advice}", seen)
     if trials.comparisons[False] >= trials.comparisons[True]:
-        return Lookahead(Check("Causality", "unverified", "it gives NaN once its tokens are reordered."))
+        return Lookahead("unverified", "it gives NaN once its tokens are reordered.")
     if not any((batch[one.name] != batch[one.name].roll(1, one.axis)).any() for one in sequences):
-        return Lookahead(Check("Causality", "unverified", "its samples are the same at all positions."))
-    return Lookahead(Check("Causality", "passed", f"early positions do not depend on later ones{coverage}."))
+        return Lookahead("unverified", "its samples are the same at all positions.")
+    return Lookahead("passed", f"early positions do not depend on later ones{coverage}.")
 
 
 def least_padded(subject: OwnUnderTest) -> Batch:
@@ -209,7 +193,7 @@ def sequences_of(batch: Batch, found: Pass) -> Iterator[Sequence]:
     for name, values in tensors_of(batch).items():
         axes = [Sequence(name, axis, size) for axis, size in enumerate(values.shape) if size >= MIN_LENGTH]
         axes = [one for one in axes if one.axis or one.length != SAMPLES]
-        fitting = [one for one in axes if one.losses(found) is not None]
+        fitting = [one for one in axes if one.fits(found.losses)]
         fitting += [one for one in axes[:1] if one.outputs(found)]
         if fitting and not ("mask" in name and len(values.unique()) <= 2):
             yield fitting[0]
@@ -217,15 +201,11 @@ def sequences_of(batch: Batch, found: Pass) -> Iterator[Sequence]:
 
 def causality_checks(arms: Mapping[str, Lookahead]) -> Iterator[Check]:
     """The Causality check of each arm. It fails if the arm sees later positions that another does not."""
-    measured = {label: arm.seen for label, arm in arms.items() if arm.measured}
+    measured = {label: arm.seen for label, arm in arms.items() if arm.outcome in ("passed", "warning")}
     for label, seen in measured.items():
-        for other, theirs in measured.items():
-            if more := seen.keys() - theirs.keys():
-                detail = (
-                    f"{label} sees the future, and {other} does not: {seen[min(more)]}. Is its mask right? "
-                    "If the task lets a model look both ways, set own.allow_lookahead=true."
-                )
-                yield Check("Causality", "failed", detail)
-                break
+        if other := next((other for other in measured if seen.keys() - measured[other].keys()), None):
+            leak = seen[min(seen.keys() - measured[other].keys())]
+            detail = f"{label} sees the future, and {other} does not: {leak}. Is its mask right?"
+            yield Check("Causality", "failed", f"{detail} {IF_MEANT}")
     if measured and (blind := [label for label in arms if label not in measured]):
-        yield Check("Causality", "unverified", f"{blind[0]}: {arms[blind[0]].check.detail}")
+        yield Check("Causality", "unverified", f"{blind[0]}: {arms[blind[0]].detail}")

@@ -1,18 +1,40 @@
 """Train on a user's loss, and score with it and with their further measures."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ablations.models.initialisation import derive_seed
 from ablations.tasks.own.functions import Functions
-from ablations.tasks.own.samples import OwnBatches
-from ablations.tasks.own.watching import refuse_ignored_targets
-from ablations.tasks.own.weighted import Weighted, divisor
-from ablations.training.batches import Batch
+from ablations.tasks.own.samples import SAMPLE_DIGESTS, Splits
+from ablations.tasks.own.weighted import Weighted, divisor, refuse_ignored_targets
+from ablations.training.batches import Batch, Batches
 from ablations.training.evaluation import Evaluator
 from ablations.training.module import StageModule
+
+MAX_SHUFFLED = 2**24  # an order of more samples would take too much memory
+
+
+class OwnBatches(Batches):
+    def __init__(self, splits: Splits, seed: int, stage: str, batch_size: int) -> None:
+        super().__init__(seed, stage, batch_size, len(splits.sets["train"]))
+        self.splits = splits
+
+    def training(self, step: int, positions: range) -> Batch:
+        seeds = (derive_seed(self.seed, self.stage, "sample", step, position) for position in positions)
+        indices = (self.sample_index(step, position) for position in positions)
+        return self.splits.batch("train", zip(indices, seeds, strict=True))
+
+    def digest(self, step: int, positions: range, batch: Batch) -> int:
+        fields = {SAMPLE_DIGESTS: batch[SAMPLE_DIGESTS]} if SAMPLE_DIGESTS in batch else batch
+        return super().digest(step, positions, fields)
+
+    def sample_index(self, step: int, position: int) -> int:
+        if self.epoch_size > MAX_SHUFFLED:
+            return derive_seed(self.seed, self.stage, "index", step, position) % self.epoch_size
+        return super().sample_index(step, position)
 
 
 class OwnModule(StageModule):
@@ -59,33 +81,19 @@ class OwnModule(StageModule):
             self.mean_weight = divisor(trainer.strategy.reduce(torch.stack(self.step_weights).mean()))
         return total
 
-    def measures(self, batch: Batch) -> dict[str, tuple[Tensor, ...]]:
-        """The terms of each measure's numerator and denominator."""
-        found = self.functions.measures(self.network, {name: value.clone() for name, value in batch.items()})
+    def measures(self, batch: Batch) -> dict[str, Tensor]:
+        """Each measure's numerator and denominator for each sample, [2,B]."""
+        found = self.functions.measures(self.network, batch)
         if found["loss"].weights is None and not found["loss"].values.all():  # too rare for the dry run
             refuse_ignored_targets(lambda: self.losses(batch).values, self.functions.path)
-        return {
-            name: tuple(
-                terms.cpu().reshape(len(terms) if terms.ndim else 1, -1).sum(1)
-                for terms in own.terms(torch.float64)
-            )
-            for name, own in found.items()
-        }
+        return {name: measure.sample_totals() for name, measure in found.items()}
 
     def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
         splits, scores = self.batches.splits, {}
-        for each, prefix in (metric_prefixes(splits.tests) if split == "test" else {split: split}).items():
-            parts = evaluator.measure(
-                each, len(splits.sets[each]), partial(splits.fixed, each), self.measures
-            )
-            for name in parts[0]:
-                total, weight = (
-                    torch.cat(terms).sum() for terms in zip(*(p[name] for p in parts), strict=True)
-                )
-                scores[f"{prefix}/{name}"] = (total / weight).item()
+        for each in (split, *splits.tests) if split == "test" else [split]:
+            prefix, make = split if each == split else f"test/{each}", partial(splits.fixed, each)
+            batches = evaluator.measure(each, len(splits.sets[each]), make, self.measures)
+            for name in batches[0]:
+                totals, weights = torch.cat([batch[name] for batch in batches], dim=1)
+                scores[f"{prefix}/{name}"] = (totals.sum() / weights.sum()).item()
         return scores
-
-
-def metric_prefixes(tests: Iterable[str]) -> dict[str, str]:
-    """Each test split -> how the names of its metrics begin."""
-    return {"test": "test"} | {name: f"test/{name}" for name in tests}

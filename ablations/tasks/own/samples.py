@@ -2,12 +2,13 @@
 
 import copy
 import json
+import math
 import random
 from collections import UserDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,20 +23,29 @@ from ablations.errors import InputError
 from ablations.identity.sketch import Sketch, watching
 from ablations.models.initialisation import derive_seed
 from ablations.shortages import shortage
-from ablations.tasks.own.pools import divides_one_pool
 from ablations.tasks.own.weighted import described
-from ablations.training.batches import Batch, Batches
+from ablations.training.batches import Batch
 from ablations.training.randomness import seed_all, seeded
+
+T = TypeVar("T")
 
 SPLITS = ("train", "val", "test")
 TEXT = " as text"  # ends the name of a field that holds plain values, as the bytes of their JSON
 SAMPLE_DIGESTS = "_samples"  # beside the fields of `collate`, whose padding depends on the whole batch
 MAX_IDENTIFYING, IDENTIFYING_BYTES, MIN_READ = 1024, 2**24, 32  # of each split
 READ_TWICE = 8
-ODD_MULTIPLIER = 0x9E3779B1  # scatters whole numbers, and maps no two to one
-MAX_SHUFFLED = 2**24  # an order of more samples would take too much memory
+MIN_COMPARED, MAX_RELOADS = 1024, 32  # samples and loads of a split, to tell whether it is drawn from a pool
+ODD_MULTIPLIER = 0x9E3779B1  # scatters integers, and maps no two to one
 
 Read = tuple[int, int]  # a sample's index, and the seed of its random draws
+
+
+class Summary(NamedTuple):
+    """What evenly spaced samples of a split show."""
+
+    digest: str
+    sketch: Sketch
+    extremes: list[int]  # the samples on which a model is likeliest to fail
 
 
 class Splits:
@@ -53,13 +63,12 @@ class Splits:
         with watching(self.files):
             self.sets = {split: self.load(split) for split in self.seeds}
         self.refuse_random_collate()
-        total = sum(len(self.sets[split]) for split in SPLITS)
-        if divides_one_pool(self.contents, self.drawing, total, self.seeds["train"]):
+        if self.divides_one_pool():
             # As in the user's own script, all splits must then see one division.
             self.seeds = dict.fromkeys(self.seeds, self.seeds["train"])
             self.sets |= {split: self.load(split) for split in self.drawing - {"train"}}
         for split in self.sets:
-            if self.digests(split, READ_TWICE) != self.digests(split, READ_TWICE):
+            if self.digests(split) != self.digests(split):
                 raise InputError(
                     f"{self.call(split)} gives two samples for one index and seed, so no run would repeat. "
                     "Draw from the global generators of torch, NumPy or random, and change no stored sample."
@@ -68,63 +77,61 @@ class Splits:
     def call(self, split: str) -> str:
         return f'{self.path}.data("{split}")'
 
-    def contents(self, split: str, seed: int | None, most: int) -> set[str]:
-        """Digests of a spread of the split, as it is or as `data` gives it under another seed."""
-        samples = self.sets[split] if seed is None else self.load(split, seed)
-        with seeded(0):  # one seed for all, so that augmentation changes a sample alike at any index
-            reads = read(samples, ((index, 0) for index in evenly(len(samples), most)))
-            return {digest_of(self.collated(split, [sample]).values()) for sample in reads}
+    def load(self, split: str, seed: int | None = None) -> Any:
+        with seeded(self.seeds[split] if seed is None else seed):
+            before = generator_states()
+            found = self.function(split, **yaml.safe_load(self.options))
+            self.drawing |= {split} if generator_states() != before else set()
+        if problem := problem_of(found):
+            raise InputError(f"{self.call(split)} {problem}")
+        return found
+
+    def divides_one_pool(self) -> bool:
+        """Whether `data` divides fixed samples at random, as `random_split` does, or else generates them.
+
+        The splits of a pool are disjoint only under one seed, and those of a generator only under several.
+        """
+        total = sum(len(self.sets[split]) for split in SPLITS)
+
+        def contents(split: str, seed: int | None = None) -> set[str]:
+            samples = self.sets[split] if seed is None else self.load(split, seed)
+            indices = evenly(len(samples), max(MIN_COMPARED, 4 * math.isqrt(total)))
+            with seeded(0):  # one seed for all, so that augmentation changes a sample alike at any index
+                reads = read(samples, ((index, 0) for index in indices))
+                return {digest_of(self.collated(split, [sample])) for sample in reads}
+
+        def repeats(split: str) -> bool:
+            """Whether other seeds hold out some of the same samples, but not just the same."""
+            seen = contents(split)
+            reloads = math.ceil(math.sqrt(24 * total) / len(seen))  # in which a pool repeats a dozen samples
+            for seed in range(min(reloads, MAX_RELOADS)):
+                if not seen.isdisjoint(again := contents(split, seed)):
+                    return again != seen
+                seen |= again
+            return False
+
+        if not any(repeats(split) for split in ("val", "test") if split in self.drawing):
+            return False
+        # A generator of few different samples repeats them too, but one seed gives all its splits the same.
+        val, test = (contents(split, self.seeds["train"]) for split in ("val", "test"))
+        return 2 * len(val & test) < min(len(val), len(test))
 
     def refuse_random_collate(self) -> None:
-        found = set()
+        found, val = set(), self.sets["val"]
         for seed in range(READ_TWICE) if self.collate else ():
             with seeded(0):
-                samples = list(self.read("val", fixed_reads("val", evenly(len(self.sets["val"]), 4))))
+                samples = list(read(val, fixed_reads("val", evenly(len(val), 4))))
                 seed_all(seed)
-                found.add(digest_of(self.collated("val", samples).values()))
+                found.add(digest_of(self.collated("val", samples)))
         if len(found) > 1:
             raise InputError(
                 f"{self.path}.collate() is random, so a score would depend on the batch size. Draw masks and "
                 "noise in the Dataset's __getitem__, for one sample, and only pad in collate()."
             )
 
-    def load(self, split: str, seed: int | None = None) -> Any:
-        with seeded(self.seeds[split] if seed is None else seed):
-            before = generator_states()
-            found = self.function(split, **yaml.safe_load(self.options))
-            self.drawing |= {split} if generator_states() != before else set()
-        if isinstance(found, DataLoader):
-            raise InputError(
-                f"{self.call(split)} returned a DataLoader. Return its Dataset: we draw the batches."
-            )
-        if isinstance(found, IterableDataset | Iterator):
-            raise InputError(
-                f"{self.call(split)} returned an iterable data set, which cannot resume, or give all arms "
-                "the same batches. Return a map-style one, with __len__ and __getitem__, or a list."
-            )
-        is_tensors = isinstance(found, tuple) and all(hasattr(part, "shape") for part in found)
-        if (
-            is_tensors
-            or isinstance(found, dict | str)
-            or not hasattr(found, "__len__")
-            or not hasattr(found, "__getitem__")
-        ):
-            raise InputError(
-                f"{self.call(split)} returned {described(found)}. It must return a data set with __len__ and "
-                "__getitem__, such as TensorDataset(inputs, targets)."
-            )
-        if not len(found):
-            raise InputError(
-                f"{self.call(split)} is empty. It needs samples for each of {', '.join(SPLITS)}."
-            )
-        return found
-
-    def read(self, split: str, reads: Iterable[Read]) -> Iterator[Any]:
-        return read(self.sets[split], reads)
-
     def batch(self, split: str, reads: Iterable[Read]) -> Batch:
         with seeded(0):
-            return self.collated(split, list(self.read(split, reads)))
+            return self.collated(split, list(read(self.sets[split], reads)))
 
     def fixed(self, split: str, indices: Iterable[int]) -> Batch:
         """A batch of these samples, with the same draws for every seed and arm."""
@@ -137,7 +144,7 @@ class Splits:
         # Copies, since collators take keys out of their samples.
         batch = self.flattened(split, self.collate([copy.copy(sample) for sample in samples]))
         if len(samples) == 1:
-            return batch | {SAMPLE_DIGESTS: torch.tensor([int(digest_of(batch.values()), 16) >> 1])}
+            return batch | {SAMPLE_DIGESTS: torch.tensor([int(digest_of(batch), 16) >> 1])}
         alone = [self.collated(split, [sample])[SAMPLE_DIGESTS] for sample in samples]
         return batch | {SAMPLE_DIGESTS: torch.cat(alone)}
 
@@ -160,10 +167,8 @@ class Splits:
             for path, leaf in leaves
         }
         if not batch or not all(isinstance(value, Tensor) for value in batch.values()):
-            raise InputError(
-                f"A batch of {self.call(split)} must stack to tensors, numbers or strings, alone or in "
-                "tuples and dicts."
-            )
+            fields = "tensors, numbers or strings, alone or in tuples and dicts"
+            raise InputError(f"A batch of {self.call(split)} must stack to {fields}.")
         self.layouts.setdefault(tuple(batch), (layout, mapping))
         return batch
 
@@ -175,46 +180,47 @@ class Splits:
         if names not in self.layouts:
             raise InputError(f"Only some samples of {self.path}.data() have the fields {', '.join(names)}.")
         layout, mapping = self.layouts[names]
-        given = tree_unflatten(
-            [from_bytes(batch[k]) if k.endswith(TEXT) else batch[k] for k in names], layout
-        )
+        leaves = [from_bytes(batch[name]) if name.endswith(TEXT) else batch[name] for name in names]
+        given = tree_unflatten(leaves, layout)
         return mapping(given) if mapping else given
 
-    def spread(self, split: str, most: int, most_bytes: int) -> list[int]:
-        """Evenly spaced indices, of as many samples as the two limits allow."""
-        size = sum(value.nbytes for value in self.fixed(split, [0]).values())
-        return evenly(len(self.sets[split]), min(most, max(most_bytes // max(size, 1), MIN_READ)))
-
-    def singly(self, split: str, indices: list[int]) -> Iterator[Batch]:
-        """Yield each of these samples as a batch. Call it inside `seeded`."""
-        return (self.collated(split, [sample]) for sample in self.read(split, fixed_reads(split, indices)))
-
-    def digests(self, split: str, most: int) -> list[str]:
+    def survey(self, split: str, describe: Callable[[Batch], T], limit: int, max_bytes: int) -> dict[int, T]:
+        """Describe evenly spaced samples, each as a batch of one, as many as the two limits allow."""
+        samples, size = self.sets[split], sum(value.nbytes for value in self.fixed(split, [0]).values())
+        indices = evenly(len(samples), min(limit, max(max_bytes // max(size, 1), MIN_READ)))
         with seeded(0):
-            samples = self.singly(split, self.spread(split, most, IDENTIFYING_BYTES))
-            return [digest_of(sample.values()) for sample in samples]
+            reads = zip(indices, read(samples, fixed_reads(split, indices)), strict=True)
+            return {index: describe(self.collated(split, [sample])) for index, sample in reads}
+
+    def digests(self, split: str) -> dict[int, str]:
+        return self.survey(split, digest_of, READ_TWICE, IDENTIFYING_BYTES)
 
     @cached_property
-    def spreads(self) -> dict[str, tuple[str, Sketch]]:
-        """A digest and a sketch of a spread of each split's samples."""
+    def summaries(self) -> dict[str, Summary]:
         found = {}
         for split in self.sets:
-            with seeded(0):
-                samples = list(self.singly(split, self.spread(split, MAX_IDENTIFYING, IDENTIFYING_BYTES)))
-            digests = "".join(digest_of(sample.values()) for sample in samples)
-            found[split] = xxh3_64(digests.encode()).hexdigest(), Sketch(samples)
+            samples = self.survey(split, dict, MAX_IDENTIFYING, IDENTIFYING_BYTES)
+            digest = xxh3_64("".join(map(digest_of, samples.values())).encode()).hexdigest()
+            rows = np.argmax([traits_of(sample) for sample in samples.values()], axis=0)
+            found[split] = Summary(digest, Sketch(samples.values()), [list(samples)[row] for row in rows])
         return found
 
-    @cached_property
-    def extremes(self) -> dict[str, list[int]]:
-        """Of a spread of each split, the samples on which a model is likeliest to fail."""
-        found = {}
-        for split in self.sets:
-            indices = self.spread(split, MAX_IDENTIFYING, IDENTIFYING_BYTES)
-            with seeded(0):
-                traits = np.array([traits_of(sample) for sample in self.singly(split, indices)])
-            found[split] = [indices[row] for row in traits.argmax(0)]
-        return found
+
+def problem_of(found: Any) -> str | None:
+    """Why what `data` returned is no data set that we can use."""
+    if isinstance(found, DataLoader):
+        return "returned a DataLoader. Return its Dataset: we draw the batches."
+    if isinstance(found, IterableDataset | Iterator):
+        return (
+            "returned an iterable data set, which cannot resume, or give all arms the same batches. "
+            "Return a map-style one, with __len__ and __getitem__, or a list."
+        )
+    is_tensors = isinstance(found, tuple) and all(hasattr(part, "shape") for part in found)
+    is_indexed = hasattr(found, "__len__") and hasattr(found, "__getitem__")
+    if is_tensors or isinstance(found, dict | str) or not is_indexed:
+        wanted = "a data set with __len__ and __getitem__, such as TensorDataset(inputs, targets)"
+        return f"returned {described(found)}. It must return {wanted}."
+    return None if len(found) else f"is empty. It needs samples for each of {', '.join(SPLITS)}."
 
 
 def traits_of(sample: Batch) -> np.ndarray:
@@ -229,9 +235,7 @@ def traits_of(sample: Batch) -> np.ndarray:
 
 def tensors_of(batch: Batch) -> Batch:
     """The fields that the user's functions get as tensors."""
-    return {
-        name: value for name, value in batch.items() if name != SAMPLE_DIGESTS and not name.endswith(TEXT)
-    }
+    return {name: batch[name] for name in batch if name != SAMPLE_DIGESTS and not name.endswith(TEXT)}
 
 
 def read(samples: Any, reads: Iterable[Read]) -> Iterator[Any]:
@@ -244,26 +248,6 @@ def read(samples: Any, reads: Iterable[Read]) -> Iterator[Any]:
 def generator_states() -> tuple:
     numpy: Any = np.random.get_state()
     return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().tolist()
-
-
-class OwnBatches(Batches):
-    def __init__(self, splits: Splits, seed: int, stage: str, batch_size: int) -> None:
-        super().__init__(seed, stage, batch_size, len(splits.sets["train"]))
-        self.splits = splits
-
-    def training(self, step: int, positions: range) -> Batch:
-        seeds = (derive_seed(self.seed, self.stage, "sample", step, position) for position in positions)
-        indices = (self.sample_index(step, position) for position in positions)
-        return self.splits.batch("train", zip(indices, seeds, strict=True))
-
-    def digest(self, step: int, positions: range, batch: Batch) -> int:
-        fields = {SAMPLE_DIGESTS: batch[SAMPLE_DIGESTS]} if SAMPLE_DIGESTS in batch else batch
-        return super().digest(step, positions, fields)
-
-    def sample_index(self, step: int, position: int) -> int:
-        if self.epoch_size > MAX_SHUFFLED:
-            return derive_seed(self.seed, self.stage, "index", step, position) % self.epoch_size
-        return super().sample_index(step, position)
 
 
 def fixed_reads(split: str, indices: Iterable[int]) -> Iterator[Read]:
@@ -279,9 +263,9 @@ def size_of(batch: Batch) -> int:
     return len(batch.get(SAMPLE_DIGESTS, next(iter(batch.values()))))
 
 
-def digest_of(tensors: Iterable[Tensor]) -> str:
+def digest_of(batch: Batch) -> str:
     digest = xxh3_64()
-    for tensor in tensors:
+    for tensor in batch.values():
         digest.update(f"{tensor.dtype}{tensor.shape}".encode())
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -303,6 +287,5 @@ def as_bytes(field: Any) -> Tensor:
 
 
 def from_bytes(rows: Tensor) -> Any:
-    return (
-        json.loads(bytes(rows.cpu().numpy())) if rows.ndim == 1 else [from_bytes(row) for row in rows.cpu()]
-    )
+    rows = rows.cpu()
+    return json.loads(bytes(rows.numpy())) if rows.ndim == 1 else [from_bytes(row) for row in rows]

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 
 import torch
 import yaml
@@ -18,20 +17,20 @@ from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.identity.sketch import first_digest
 from ablations.models.initialisation import digests
-from ablations.operators.soundness import counted_flops_check, soundness_checks
+from ablations.operators.soundness import SOUNDNESS, judge_flops
 from ablations.store.study import Check
 from ablations.task import Task, shared
 from ablations.tasks.own.causality import Lookahead, causality_checks, measure_lookahead
-from ablations.tasks.own.dry_run import dry_run
-from ablations.tasks.own.functions import Functions
 from ablations.tasks.own.leakage import leakage_check
-from ablations.tasks.own.module import OwnModule, metric_prefixes
-from ablations.tasks.own.samples import SPLITS, OwnBatches
+from ablations.tasks.own.module import OwnBatches, OwnModule
+from ablations.tasks.own.samples import SPLITS
 from ablations.tasks.own.schema import SCHEMA, direction_of
 from ablations.tasks.own.under_test import OwnUnderTest
 from ablations.training.hardware import Hardware
 from ablations.training.module import StageModule
 from ablations.training.signals import process_rank
+
+HOW_TO_STATE = "write flops(model), for one sample"
 
 
 class OwnTask(Task):
@@ -49,41 +48,27 @@ class OwnTask(Task):
         # A stored config may be older than `own.tests`.
         options, self.tests = yaml.safe_dump(plain(config.own.options)), tuple(config.own.get("tests", ()))
         source = imported("own.module", path), path, options, self.tests, device, in_bf16
-        self.subject: OwnUnderTest = shared(under_test, source)
+        self.subject: OwnUnderTest = shared(OwnUnderTest, source)
         self.functions, self.splits = self.subject.functions, self.subject.functions.splits
         self.config = with_values(config, {"own.options": self.functions.options})
-        self.dry_run = found = shared(dry_run, self.subject)  # held, so that all seeds share it
-        self.corrections = found.corrections
-        self.refuse_replaced(found.replaced_settings)
-        names = ["loss", *found.score_names]
-        self.metrics = [
-            f"{prefix}/{name}" for prefix in metric_prefixes(self.tests).values() for name in names
-        ]
-        given = self.functions.given
+        self.corrections, given, scores = self.subject.corrections, self.functions.given, self.subject.scores
+        prefixes = ["test", *(f"test/{name}" for name in self.tests)]
+        self.metrics = [f"{prefix}/{name}" for prefix in prefixes for name in ("loss", *scores)]
+        for_recipe = [key for key in self.functions.options if key not in given["model"] | given["data"]]
         self.schema = replace(
             SCHEMA,
-            glossary=SCHEMA.glossary | self.glossary_of(found.score_names),
+            glossary=SCHEMA.glossary | self.glossary_of(scores),
             batch_keys=("own.module", *(f"own.options.{key}" for key in given["data"])),
-            recipe_keys=tuple(
-                f"own.options.{key}"
-                for key in self.functions.options
-                if key not in given["model"] | given["data"]
-            ),
+            recipe_keys=tuple(f"own.options.{key}" for key in for_recipe),
         )
+        for key, function in self.subject.replaced_settings.items():
+            if plain(config.fit[key]) != plain(OmegaConf.load(CONF / "stage/default.yaml"))[key]:
+                fix = "Leave it out, or let the function take it."
+                raise InputError(f"fit.{key} is not used, since {path}.{function}() sets that itself. {fix}")
         if self.functions.has("schedule"):
             steps = self.recipe("fit", 0).steps
             if not sum(self.functions.number("schedule", step, steps) for step in evenly(steps, 64)):
                 raise InputError(f"{path}.schedule() gives 0 at every step, so nothing would be learned.")
-
-    def refuse_replaced(self, settings: dict[str, str]) -> None:
-        """Refuse a changed setting of the stage if one of the user's functions takes its place."""
-        defaults = stage_defaults()
-        for key, function in settings.items():
-            if plain(self.config.fit[key]) != defaults[key]:
-                raise InputError(
-                    f"fit.{key} is not used, since {self.functions.path}.{function}() sets that itself. "
-                    "Leave it out, or let the function take it."
-                )
 
     def glossary_of(self, scores: list[str]) -> Glossary:
         """A glossary of the scores whose better direction is known."""
@@ -108,10 +93,10 @@ class OwnTask(Task):
 
     @cached_property
     def identity(self) -> Values:
-        """Each split's length, and a digest of a spread of its samples."""
+        """Each split's length, and a digest of evenly spaced samples of it."""
         return {
-            split: [len(self.splits.sets[split]), first_digest(Path(self.config.out), *spread)]
-            for split, spread in self.splits.spreads.items()
+            split: [len(self.splits.sets[split]), first_digest(Path(self.config.out), digest, sketch)]
+            for split, (digest, sketch, _) in self.splits.summaries.items()
         }
 
     def data_files(self) -> list[str]:
@@ -128,23 +113,22 @@ class OwnTask(Task):
 
     def data_fingerprint(self) -> str:
         """A digest of the held-out samples alone, so that arms that augment differently still pair."""
-        return fingerprint({split: own for split, own in self.identity.items() if split != "train"})
+        return fingerprint({split: self.identity[split] for split in self.identity if split != "train"})
 
     def validation_metric(self, stage: str, test_metric: str) -> str:
         return f"val/{test_metric.rpartition('/')[2]}"
 
     def model_checks(self) -> list[Check]:
-        checks = soundness_checks(self.subject)
-        if failed := [check.name for check in checks if check.outcome == "failed"]:
-            # An arm that sees the future also sees its padding, and that is not the cause to name.
-            if failed == ["Samples"] and self.functions.has("collate") and (seen := self.lookahead.seen):
-                checks.append(Check("Causality", "failed", f"{seen[min(seen)]}, and so on its padding."))
-            return checks
         stated_by = "flops" if self.functions.has("flops") else None
-        flops = counted_flops_check(
-            self.subject.count.unseen, stated_by, "write flops(model), for one sample"
+        checks = self.subject.run_checks(
+            **SOUNDNESS,
+            FLOPs=lambda subject: judge_flops(subject.count.unseen, stated_by, HOW_TO_STATE),
+            Causality=lambda subject: (self.lookahead.outcome, self.lookahead.detail),
         )
-        return [*checks, flops, self.lookahead.check]
+        # An arm that sees the future also sees its padding, and that is not the cause to name.
+        if checks[-1].name == "Samples" and self.functions.has("collate") and (seen := self.lookahead.seen):
+            checks.append(Check("Causality", "failed", f"{seen[min(seen)]}, and so on its padding."))
+        return checks
 
     @cached_property
     def lookahead(self) -> Lookahead:
@@ -154,11 +138,12 @@ class OwnTask(Task):
         return self.split_checks()
 
     def split_checks(self) -> list[Check]:
-        return [allowed_if(self.config.own.allow_leaks, shared(leakage_check, self.splits))]
+        check = Check("Leakage", *shared(leakage_check, self.splits))
+        return [allowed_if(self.config.own.allow_leaks, check)]
 
     def group_checks(self, arms: Mapping[str, Task]) -> list[Check]:
-        own = {label: task.lookahead for label, task in arms.items() if isinstance(task, OwnTask)}
-        checks = [allowed_if(self.config.own.allow_lookahead, check) for check in causality_checks(own)]
+        found = {label: task.lookahead for label, task in arms.items() if isinstance(task, OwnTask)}
+        checks = [allowed_if(self.config.own.allow_lookahead, check) for check in causality_checks(found)]
         if others := [label for label in arms if arms[label].data_fingerprint() != self.data_fingerprint()]:
             detail = (
                 f"{others[0]} is scored on other samples than {next(iter(arms))}, so their scores do not "
@@ -185,14 +170,3 @@ def allowed_if(allowed: bool, check: Check) -> Check:
     if allowed and check.outcome == "failed":
         return Check(check.name, "warning", check.detail.partition(" If ")[0])
     return check
-
-
-@cache
-def stage_defaults() -> Values:
-    return plain(OmegaConf.load(CONF / "stage/default.yaml"))
-
-
-def under_test(source: tuple[ModuleType, str, str, tuple[str, ...], torch.device, bool]) -> OwnUnderTest:
-    """The module itself is part of `source`, so that edited code is never taken for the old."""
-    _, path, options, tests, device, in_bf16 = source
-    return OwnUnderTest(Functions(path, yaml.safe_load(options), tests), device, in_bf16)

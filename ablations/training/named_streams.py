@@ -21,13 +21,8 @@ Build = Callable[[], nn.Module]
 
 
 @contextmanager
-def on_registration(notice: Callable[[nn.Module, str, Tensor], None]) -> Iterator[None]:
-    """Call `notice` whenever a module is given a parameter or a buffer."""
-
-    def hook(module: nn.Module, name: str, tensor: Tensor | None) -> None:
-        if tensor is not None:
-            notice(module, name, tensor)
-
+def on_registration(hook: Callable[[nn.Module, str, Tensor | None], None]) -> Iterator[None]:
+    """Call `hook` whenever a module is given a parameter or a buffer."""
     with (
         hooks.register_module_parameter_registration_hook(hook),
         hooks.register_module_buffer_registration_hook(hook),
@@ -40,13 +35,11 @@ def names_in_order(build: Build) -> list[str]:
 
     A module that is dropped, or that serves only to be copied, goes by its class.
     """
-    registered: list[tuple[nn.Module, str]] = []
-    with (
-        seeded(derive_seed("names")),
-        on_registration(lambda owner, name, _: registered.append((owner, name))),
-    ):
+    registered: list[tuple] = []
+    with seeded(derive_seed("names")), on_registration(lambda *arguments: registered.append(arguments)):
         paths = {id(module): uncompiled(path) for path, module in build().named_modules()}
-    return [f"{paths.get(id(owner), type(owner).__name__)}.{name}" for owner, name in registered]
+    tensors = [(owner, name) for owner, name, tensor in registered if tensor is not None]
+    return [f"{paths.get(id(owner), type(owner).__name__)}.{name}" for owner, name in tensors]
 
 
 def built_from_seed(build: Build, names: list[str], seed: int) -> nn.Module:
@@ -69,8 +62,8 @@ class NamedStreams(TorchDispatchMode):
         self.states: dict[str, Tensor] = {}
         self.lazy: list[tuple[Tensor, str]] = []  # these get their storage in the first pass
 
-    def register(self, module: nn.Module, name: str, tensor: Tensor) -> None:
-        if self.waiting:
+    def register(self, module: nn.Module, name: str, tensor: Tensor | None) -> None:
+        if self.waiting and tensor is not None:
             self.lazy += [(tensor, self.waiting[-1])] * nn.parameter.is_lazy(tensor)
             self.assign(tensor, self.waiting.pop())
 
@@ -84,26 +77,18 @@ class NamedStreams(TorchDispatchMode):
         storage = storage_of(args[0]) if args else None
         owner = None if storage is None else self.owners.get(storage)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            with self.stream(owner or (self.waiting[-1] if self.waiting else "")):
-                result = func(*args, **(kwargs or {}))
+            name = owner or (self.waiting[-1] if self.waiting else "")
+            if name in self.states:  # a stream goes on where it stopped, so no two draws are the same
+                torch.set_rng_state(self.states[name])
+            else:
+                torch.default_generator.manual_seed(derive_seed(self.seed, "start", name))
+            result = func(*args, **(kwargs or {}))
+            self.states[name] = torch.get_rng_state()
         else:
             result = func(*args, **(kwargs or {}))
         if owner:
             self.assign(result, owner)
         return result
-
-    @contextmanager
-    def stream(self, name: str) -> Iterator[None]:
-        """Draw from this name's stream for a block.
-
-        It goes on where it stopped, so no two draws are the same.
-        """
-        if name in self.states:
-            torch.set_rng_state(self.states[name])
-        else:
-            torch.default_generator.manual_seed(derive_seed(self.seed, "start", name))
-        yield
-        self.states[name] = torch.get_rng_state()
 
 
 def storage_of(value: object) -> torch.UntypedStorage | None:

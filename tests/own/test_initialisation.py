@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ablations.models.initialisation import digests
-from ablations.training.own_start import built_from_seed, names_in_order
+from ablations.training.named_streams import built_from_seed, names_in_order
 
 DIM = 24
 
