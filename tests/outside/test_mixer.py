@@ -24,16 +24,16 @@ def mixer(name, **settings):
 @pytest.mark.parametrize(
     ("over", "name"), [("grid", "full"), *((n, n) for n in ("bands", "patches", "axial"))]
 )
-def test_softmax_attention_with_rotate_is_the_shipped_arm(over, name):
-    own, shipped = mixer("Rotary", over=over), ARMS[name](32, 4, qkv_bias=True)
-    shipped.load_state_dict(dict(zip(shipped.state_dict(), own.state_dict().values(), strict=True)))
+def test_softmax_attention_with_rotate_is_the_built_in_arm(over, name):
+    custom, built_in = mixer("Rotary", over=over), ARMS[name](32, 4, qkv_bias=True)
+    built_in.load_state_dict(dict(zip(built_in.state_dict(), custom.state_dict().values(), strict=True)))
     whole = Places.whole(torch.linspace(450, 2400, 6), (2, 3), 1.0)
     drawn = whole.select(torch.tensor([[0, 2, 5], [1, 2, 3]]), torch.tensor([[0, 1, 4, 5], [1, 2, 3, 5]]))
     for places in whole, drawn:
-        rope = rotary_tables(places, own.rotary_widths, 100.0, (400.0, 2500.0))
+        rope = rotary_tables(places, custom.rotary_widths, 100.0, (400.0, 2500.0))
         grid = torch.randn(2, places.wavelengths_nm.shape[1] + 1, places.patches.shape[1] + 1, 32)
-        assert_close(own(grid, None, rope), shipped(grid, None, rope))
-    assert trusted_flops(own, 6, 6, (2, 3)) == shipped.flops(6, 6)
+        assert_close(custom(grid, None, rope), built_in(grid, None, rope))
+    assert trusted_flops(custom, 6, 6, (2, 3)) == built_in.flops(6, 6)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_mark_takes_away_the_decay_and_nothing_else(optimizer):
     model = nn.Sequential(Marked(4), Marked(4))
     one, other = model
     other.map.load_state_dict(one.map.state_dict())
-    other.map.weight._no_weight_decay, start = True, one.map.weight.clone()
+    other.map.weight._no_weight_decay, initial = True, one.map.weight.clone()
     recipe = Recipe(1, 0.1, optimizer, (0.9, 0.95), weight_decay=0.5, warmup=0, clip=1.0)
     stepper, x = (
         recipe.optimizer_for(list(model.parameters()), marked_matrices(model).values()),
@@ -90,7 +90,7 @@ def test_a_mark_takes_away_the_decay_and_nothing_else(optimizer):
     assert [value.mean().item() for value in (one.flagged, one.listed, one.plain)] == pytest.approx(
         [1, 1, 0.95]
     )
-    assert_close(other.map.weight - one.map.weight, 0.05 * start)
+    assert_close(other.map.weight - one.map.weight, 0.05 * initial)
 
 
 def test_a_file_stands_for_its_class_of_the_same_name(tmp_path, monkeypatch):

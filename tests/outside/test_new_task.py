@@ -30,7 +30,7 @@ def train(*overrides):
 
 
 def check(*overrides):
-    arms("check", "-cd", "mine", *TASK, "pooling=max,mean", *overrides)
+    arms("check", "-cd", "mine", *TASK, "parallel=1", "pooling=max,mean", *overrides)
 
 
 def test_a_run_whose_marks_were_ignored_is_not_reused(monkeypatch):
@@ -58,7 +58,7 @@ def test_it_goes_through_check_study_report_and_eval(capsys):
     checks = capsys.readouterr().out
     assert re.search(r"Order +passed +max: reversal", checks) and re.search("Leakage +unverified", checks)
 
-    call(train_command.main, "-m", "-cd", "mine", *TASK, "pooling=max,mean", "seed=0,1,2")
+    call(train_command.main, "-m", "-cd", "mine", *TASK, "pooling=max,mean", "seed=0,1,2", "parallel=1")
     (study,) = Path("runs/studies").iterdir()
     assert (
         f"-cd {Path('mine').absolute()} task=largest"
@@ -93,13 +93,13 @@ def test_its_dropout_and_bare_parameters_follow_the_seed_whatever_their_names():
     assert train("out=again").metrics == first.metrics != train("seed=1").metrics
 
 
-@pytest.mark.parametrize(("keeps", "deviation"), [(True, 5), (False, 0.34)])
-def test_it_keeps_its_initialisation_if_it_says_so(keeps, deviation):
+@pytest.mark.parametrize(("keeps", "std"), [(True, 5), (False, 0.34)])
+def test_it_keeps_its_initialisation_if_it_says_so(keeps, std):
     edit("keeps_initialisation = True", f"keeps_initialisation = {keeps}")
     edit("self.pool = {", "nn.init.normal_(self.embed.weight, std=5)\n        self.pool = {")
     found = ablations.study(*TASK, "debug=smoke", "pooling=max,mean", "fit.lr=1e-9", config_dir="mine")
-    start = load_file(found.results[0].folder / "model.safetensors")["embed.weight"]
-    assert start.std().item() == pytest.approx(deviation, rel=0.5)
+    initial = load_file(found.results[0].folder / "model.safetensors")["embed.weight"]
+    assert initial.std().item() == pytest.approx(std, rel=0.5)
 
 
 def test_its_own_check_stops_a_study():

@@ -14,6 +14,7 @@ from tests.commands import QUICK, arms, refusal, run_folders, train
 from tests.spectral.building import run_of, started
 
 HOME = "tests.outside.operators"
+TINY = (*QUICK, "task=synthetic", "model.depth=1", "data.bands=6", "data.patches=4")
 
 
 def mixer(name, *overrides):
@@ -50,7 +51,7 @@ def remarks(*overrides):
         (mixer("SelfSeeded"), "Seed: its initialisation ignores the seed: two seeds draw the same"),
         (subclass("HalfCounted"), r"FLOPs: flops\(\) states 667,200 .* counts 1,334,400"),
         (subclass("DoubleCounted"), "FLOPs"),
-        (subclass("WrongPairs"), r"FLOPs: attended_pairs\(\) leads to .* Mend attended_pairs"),
+        (subclass("WrongPairs"), r"FLOPs: attended_pairs\(\) leads to .* Correct attended_pairs"),
     ],
     ids=lambda value: value[1].rpartition(".")[2] if isinstance(value, tuple) else "",
 )
@@ -68,7 +69,7 @@ def test_a_mistake_fails_its_check_and_no_other(arm, message):
             mixer("Multihead"),
             "Positions",
             "warning",
-            "patches, which less sees. For the shipped arms' rotary",
+            "patches, which less sees. For the built-in arms' rotary",
         ),
         (mixer("Recurrent", "attn.over=bands"), "Positions", "warning", "order of patches, which"),
         (subclass("Ropeless"), "Positions", "warning", "Or set model.positions=absolute"),
@@ -122,8 +123,9 @@ def test_a_run_a_study_and_arms_check_all_refuse_before_training(tmp_path, capsy
 
 
 def test_blindness_is_no_handicap_beside_a_blind_baseline(capsys):
-    arms("check", *QUICK, "attn=mean,mixer", mixer("PerToken")[1], "pretrain.steps=0")
-    assert "sees every order that mean sees" in " ".join(capsys.readouterr().out.split())
+    assert "sees every order that mean sees" in printed_checks(
+        capsys, "attn=mean,mixer", mixer("PerToken")[1]
+    )
 
 
 def test_a_blind_mixer_meets_a_rotary_arm_only_if_the_plan_says_so(capsys):
@@ -172,8 +174,8 @@ def test_a_constructor_that_asserts_is_told_how_to_get_its_arguments():
 def test_a_subclass_without_a_formula_is_counted_and_told_what_to_write():
     (check,) = (one for one in ablations.check_arm(*subclass("WithinBands")) if one.name == "FLOPs")
     assert check.outcome == "passed" and "attended_pairs(self, bands, patches, patch_grid)" in check.detail
-    own, shipped = (run_of(*arm).task for arm in (subclass("WithinBands"), ["attn=patches"]))
-    assert own.costs(own.module("finetune")) == shipped.costs(shipped.module("finetune"))
+    custom, built_in = (run_of(*arm).task for arm in (subclass("WithinBands"), ["attn=patches"]))
+    assert custom.costs(custom.module("finetune")) == built_in.costs(built_in.module("finetune"))
 
 
 @pytest.mark.parametrize(
@@ -188,14 +190,14 @@ def test_a_subclass_without_a_formula_is_counted_and_told_what_to_write():
 )
 def test_a_head_that_sees_nothing_is_named(arm, patch_sees, whole_sees):
     run = run_of(*arm, "finetune.readout=cls")
-    assert run.arm_checks()[-1].name == "Head"
-    assert run.arm_checks()[-1].outcome == ("passed" if patch_sees else "warning")
+    check = run.arm_checks()[-1]
+    assert (check.name, check.outcome) == ("Head", "passed" if patch_sees else "warning")
     whole = head_check(run.task.under_test(run.config, run.hardware), GLOBAL_SUMMARY)
     assert whole.outcome == ("passed" if whole_sees else "warning")
 
 
 def printed_checks(capsys, *overrides):
-    arms("check", *QUICK, "task=synthetic", *overrides)
+    arms("check", *TINY, *overrides)
     return " ".join(capsys.readouterr().out.split())
 
 
@@ -266,7 +268,7 @@ def test_the_seed_fixes_bare_parameters_and_buffers(arm):
     assert len(drawn) >= 3 and not any(torch.equal(first[name], other[name]) for name in drawn)
 
 
-def test_an_own_start_is_kept_and_shared_names_still_share_theirs():
+def test_a_custom_initialisation_is_kept_and_shared_names_still_share_theirs():
     assert (operator_of(*mixer("Hybrid")).mixers["grid"].first.bias == -2).all()
     own, full = operator_of(*subclass("OnTheGrid")), operator_of("attn=full")
     assert (own.proj.bias == 0.5).all() and torch.equal(own.proj.weight, full.proj.weight)

@@ -159,7 +159,7 @@ def test_a_folder_whose_record_disagrees_is_not_reused():
     assert ablations.train(*TINY, "model.rope_base=7", "fresh=true").metrics != first.metrics
 
 
-def test_a_shipped_arm_takes_no_folder_of_a_users_operator_of_release_0_1_0():
+def test_a_built_in_arm_takes_no_folder_of_a_users_operator_of_release_0_1_0():
     plain = run_of("attn=linear")
     old = ROOT / "tests/stored/0.1.0/finished"
     record = result_of(next(old.glob("less-*")))

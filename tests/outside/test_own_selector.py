@@ -41,10 +41,10 @@ def ranks(tmp_path, monkeypatch):
 
 def test_it_joins_a_study_with_one_override(ranks):
     study = ablations.study(*ARMS[1], *SHORT, "ltm.select=mean,ranks.cosine")
-    (comparison,), (shipped, own) = study.comparisons, study.results
+    (comparison,), (built_in, own) = study.comparisons, study.results
     assert comparison["arm"] == "sparse select=ranks.cosine" and own.unverified_costs == ["flops"]
     assert "normalize" in (own.folder / "operator/ranks.py").read_text()
-    recalls = {run.metrics["test/id/mass_recall"] for run in (shipped, own)}
+    recalls = {run.metrics["test/id/mass_recall"] for run in (built_in, own)}
     assert len(recalls) == 2 and all(0 < recall < 1 for recall in recalls)
     checks = json.loads((study.folder / "study.json").read_text())["checks"]
     assert {check["name"]: check["outcome"] for check in checks}["Selector"] == "passed"

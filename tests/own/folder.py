@@ -1,9 +1,12 @@
 """A researcher's folder with `toy.py` in it, and the commands that they would run there."""
 
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import ablations
 from ablations.api.train import compose_run
+from ablations.config.keys import with_values
 from ablations.identity.pinning import pinning
 from ablations.runs.run import Run
 from ablations.task import forget_files
@@ -12,6 +15,18 @@ from tests.commands import QUICK, arms
 
 TOY = (Path(__file__).parent / "toy.py").read_text()
 OWN = ("task=own", "own.module=toy", *QUICK)
+
+
+@cache
+def first_composed(overrides):
+    return compose_run(*overrides), Path.cwd()
+
+
+def composed(*overrides, config_dir=None):
+    """`compose_run`, which takes longer than the toy's checks. Only `out` depends on the current folder."""
+    settings, folder = first_composed(overrides)
+    out = Path(settings.config.out).relative_to(folder).absolute()
+    return replace(settings, config=with_values(settings.config, {"out": str(out)}))
 
 
 def options(**values):
@@ -37,9 +52,10 @@ def check(*overrides, **values):
 
 def task_of(*overrides, **values):
     with pinning():
-        settings = compose_run(*OWN, *overrides, *options(**values))
+        config = composed(*OWN, *overrides).config
+        config = with_values(config, {f"own.options.{name}": value for name, value in values.items()})
         forget_files()
-        return Run.checked(settings, local_hardware(settings.config.trainer)).task
+        return Run(config, local_hardware(config.trainer)).task
 
 
 def said(capsys):

@@ -84,7 +84,7 @@ def test_a_causal_model_passes(seed):
     write(MODEL)
     draw = random.Random(seed)
     task = task_of(length=draw.choice([4, 8, 11, 24]), mixer=MIXERS[seed % 5], form=draw.choice(FORMS))
-    assert task.lookahead.check.detail == "early positions do not depend on later ones."
+    assert task.lookahead.detail == "early positions do not depend on later ones."
 
 
 def test_a_classifier_may_read_its_whole_input():
@@ -92,13 +92,13 @@ def test_a_classifier_may_read_its_whole_input():
 def loss(model, batch):
     return F.cross_entropy(model(batch[:, 1:])[:, -1], batch[:, 0], reduction="none")
 """)
-    assert task_of(mixer="all").lookahead.check.outcome == "not applicable"
+    assert task_of(mixer="all").lookahead.outcome == "not applicable"
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_a_scripted_model_is_measured():
     write("def model(): return torch.jit.script(nn.Embedding(SYMBOLS, SYMBOLS))")
-    assert task_of().lookahead.check.outcome == "passed"
+    assert task_of().lookahead.outcome == "passed"
 
 
 def test_a_model_that_takes_no_reordered_input_is_unverified():
@@ -107,7 +107,7 @@ def data(split): return torch.rand(8, 9).cumsum(1)
 def model(): return nn.Linear(1, 3)
 def loss(model, batch): return model(batch.diff().log()[..., None]).square().mean(2)
 """)
-    assert task_of().lookahead.check.outcome == "unverified"
+    assert task_of().lookahead.outcome == "unverified"
 
 
 def test_looking_ahead_can_be_the_comparison(capsys):

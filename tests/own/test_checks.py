@@ -10,6 +10,8 @@ from ablations.tasks.own.leakage import leakage_check
 from tests.commands import refusal
 from tests.own.folder import check, said, study, task_of, train, write
 
+pytestmark = pytest.mark.usefixtures("few_cuts")
+
 APART = """
 def data(split):
     tokens = torch.randint(SYMBOLS, (8, LENGTH + 1))
@@ -38,7 +40,7 @@ def test_a_field_that_all_arms_may_see_whole_hides_no_other(capsys):
     assert "early losses depend on later positions of batch['x']. Is its mask right?" in said(capsys)
 
 
-def test_arms_that_all_look_both_ways_get_a_caution(capsys):
+def test_arms_that_all_look_both_ways_get_a_warning(capsys):
     check(mixer="all", dim="8,12")
     assert "Causality warning Every arm: its early losses depend on later positions" in said(capsys)
 
@@ -56,7 +58,7 @@ def test_a_sound_model_passes_every_check():
         ("always_dropout", "Repeats", "failed"),
         ("unused", "Gradients", "warning"),
         ("not_finite", "Gradients", "failed"),
-        ("own_start", "Seed", "failed"),
+        ("unseeded", "Seed", "failed"),
         ("counter", "Seed", "failed"),
     ],
 )
@@ -111,10 +113,10 @@ def loss(model, batch): return usual(model, batch[0])
 
 
 def test_leakage_passes_only_where_every_sample_was_compared(monkeypatch):
-    assert leakage_check(task_of(augment=True).splits).outcome == "unverified"
-    assert leakage_check(splits := task_of().splits).outcome == "passed"
+    assert leakage_check(task_of(augment=True).splits)[0] == "unverified"
+    assert leakage_check(splits := task_of().splits)[0] == "passed"
     monkeypatch.setattr("ablations.tasks.own.leakage.MAX_SEARCHED", 10)
-    assert "only 22 of 36 samples" in leakage_check(splits).detail
+    assert "only 22 of 36 samples" in leakage_check(splits)[1]
 
 
 def test_arms_that_are_scored_on_other_samples_must_be_kept_apart(capsys):

@@ -39,7 +39,7 @@ class Model(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("draw", "deviation"),
+    ("draw", "std"),
     [
         (lambda weight: nn.init.normal_(weight, std=0.02), 0.02),
         (lambda weight: nn.init.trunc_normal_(weight, a=-1, b=1), 0.54),
@@ -48,17 +48,17 @@ class Model(nn.Module):
         (lambda weight: None, (3 * DIM) ** -0.5),
     ],
 )
-def test_an_added_layer_shifts_no_draw_and_no_draw_changes_its_kind(draw, deviation):
+def test_an_added_layer_shifts_no_draw_and_no_draw_changes_its_kind(draw, std):
     plain, gated = (built(lambda extra=extra: Model(extra, draw)) for extra in (False, True))
     assert not unequal(plain, gated)
-    assert plain.first.weight.std().item() == pytest.approx(deviation, rel=0.1)
+    assert plain.first.weight.std().item() == pytest.approx(std, rel=0.1)
     assert not torch.equal(plain.first.weight, plain.second.weight)
     assert {"bare[24, 24]", "first.weight[24, 24]"} <= unequal(
         plain, built(lambda: Model(False, draw), seed=1)
     )
 
 
-def test_timm_s_models_of_two_depths_share_their_common_start():
+def test_timm_s_models_of_two_depths_share_their_common_initialisation():
     def vit(depth):
         return built(
             lambda: timm.models.VisionTransformer(

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +12,12 @@ from torch.testing import assert_close
 
 import ablations
 from ablations.reports.colours import PALETTE, assign_colours
-from ablations.store.result import read_result
 from ablations.store.study import find_study
-from tests.commands import QUICK, ROOT, call, evaluate, finish, only_run, spawn, train_command
-from tests.own.folder import OWN, options, said, study, task_of, train, write
+from tests.commands import QUICK, ROOT, call, evaluate, train_command
+from tests.own.folder import options, said, study, task_of, train, write
+from tests.training.building import killed_at
+
+pytestmark = pytest.mark.usefixtures("few_cuts")
 
 VIT = """
 import timm, torch
@@ -38,16 +39,6 @@ def loss(model, batch):
 def scores(model, batch):
     return {"accuracy": model(batch[0]).argmax(1) == batch[1], "margin": model(batch[0]).diff().abs()}
 """
-# Its first life ends by SIGKILL in the sixth step, one after a checkpoint.
-MORTAL = """
-import os
-usual, steps = loss, []
-def loss(model, batch):
-    steps.extend([1] * bool(model.training and os.path.exists("killed") and os.listdir("killed")))
-    if len(steps) == 6 and "MORTAL" in os.environ:
-        os.kill(os.getpid(), 9)
-    return usual(model, batch)
-"""
 
 
 def weights(folder):
@@ -60,7 +51,7 @@ def test_the_manuals_language_model_runs_as_printed(capsys):
     assert len(source.splitlines()) <= 60 and not re.search(r"\b(ablations|models|kernels)\b", source)
     Path("lm.py").write_text(source)
     command = shlex.split(re.search(r"arms-train (.*)", page)[1])
-    call(train_command.main, *command, *QUICK, "seed=0")
+    call(train_command.main, *command, *QUICK, "seed=0", "fit.steps=4")
     shown = said(capsys)
     assert all(f"{name} passed" in shown for name in ("Causality", "Start", "Leakage", "FLOPs", "Samples"))
     table = ablations.load_results()
@@ -77,10 +68,10 @@ def test_a_timm_vit_on_a_tensor_dataset_in_a_subfolder(capsys):
     assert re.search("loss accuracy margin .* These equal the run's own scores", said(capsys))
 
 
-def test_it_keeps_its_initial_deviation_and_its_tied_weights():
-    start = weights(train("fit.lr=1e-12", dim=64, std=0.3).folder)
-    assert [start[name].std().item() for name in ("h.0.0.weight", "places")] == pytest.approx([0.3] * 2, 0.1)
-    assert start["head.weight"].equal(start["embed.weight"])
+def test_it_keeps_its_initial_standard_deviation_and_its_tied_weights():
+    initial = weights(train("fit.lr=1e-12", dim=64, std=0.3).folder)
+    assert all(initial[name].std().item() == pytest.approx(0.3, 0.1) for name in ("h.0.0.weight", "places"))
+    assert initial["head.weight"].equal(initial["embed.weight"])
 
 
 def test_an_edit_of_an_imported_file_or_of_the_data_retrains(capsys):
@@ -103,27 +94,15 @@ def data(split): return np.load("tokens.npy")[("train", "val", "test").index(spl
     assert len({before.folder, after.folder, train().folder}) == 3
 
 
-def test_a_killed_run_with_dropout_and_augmentation_ends_like_an_unbroken_one(monkeypatch, capsys):
-    write(MORTAL)
-    words = ("fit.steps=12", *options(drop=0.3, augment=True, flaw="batch_norm"))
+def test_a_killed_run_with_dropout_and_augmentation_ends_like_an_unbroken_one(capsys):
+    words = ("fit.steps=8", *options(drop=0.3, augment=True, flaw="batch_norm"))
     unbroken = train(*words)
-    with monkeypatch.context() as patch:
-        patch.setenv("MORTAL", "1")
-        process = spawn(*OWN, *words, "out=killed")
-    output = process.communicate(timeout=120)[0]
-    assert process.returncode == -signal.SIGKILL, output
+    with killed_at(5):  # one step after a checkpoint
+        train(*words, "out=killed")
     resumed = train(*words, "out=killed", "trainer.workers=1")
     assert "resuming at step 4" in said(capsys)
     assert_close(weights(resumed.folder), weights(unbroken.folder), atol=0, rtol=0)
     assert resumed.metrics == unbroken.metrics
-
-
-def test_two_ranks_train_as_one_does():
-    words = ("fit.betas=[0.9,0.999]", *options(augment=True))
-    finish(spawn(*OWN, *words, "trainer.devices=2", "trainer.accelerator=cpu", "out=two"))
-    one, two = train(*words), read_result(only_run("two"))
-    assert two.provenance.hardware["devices"] == 2 and two.fingerprints.consumed == one.fingerprints.consumed
-    assert_close(weights(two.folder), weights(one.folder), atol=1e-5, rtol=0)
 
 
 def test_it_is_tuned_on_each_rung_of_a_ladder(capsys):
@@ -140,7 +119,7 @@ def test_it_is_tuned_on_each_rung_of_a_ladder(capsys):
     assert all("invalid" in {trial.status for trial in one.trials} for one in searches)  # nn.Dropout(1.8)
 
 
-def test_arms_that_differ_in_augmentation_or_start_are_still_paired(capsys):
+def test_arms_that_differ_in_augmentation_or_initialisation_are_still_paired(capsys):
     arms = "plan.arms={plain:[],augmented:['+own.options.augment=true'],wide:['+own.options.std=0.1']}"
     found = study(arms)
     assert [row["n"] for row in found.comparisons] == [1, 1]

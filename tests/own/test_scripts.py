@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 from tests.own.folder import check, said, task_of, train
 
+pytestmark = pytest.mark.usefixtures("few_cuts")
+
 SCRIPTS = Path(__file__).parent / "scripts"
 WHOLE = "evaluation.test_samples=null"
 

@@ -75,10 +75,7 @@ def test_data_that_draws_its_samples_keeps_a_seed_for_each_split(rows):
         ("parts(TEXT[:6000], split, 1500).unfold(0, 49, 1 if split == 'train' else 48)", "passed"),
         ("parts(shuffled(padded(SENTENCES)), split)", "passed"),
         ("parts(shuffled(padded(SENTENCES, 'left')), split)", "passed"),
-        (
-            "parts(padded(PROMPTED), split)",
-            "passed",
-        ),
+        ("parts(padded(PROMPTED), split)", "passed"),
         (
             "parts(shuffled(torch.randint(2, (400, 32), generator=torch.Generator().manual_seed(0))), split)",
             "passed",
@@ -86,5 +83,5 @@ def test_data_that_draws_its_samples_keeps_a_seed_for_each_split(rows):
     ],
 )
 def test_windows_fail_only_if_they_overlap(rows, outcome):
-    check = leakage_check(splits_of(rows))
-    assert check.outcome == outcome and "overlap" in check.detail
+    found, detail = leakage_check(splits_of(rows))
+    assert found == outcome and "overlap" in detail

@@ -8,6 +8,8 @@ from ablations.models.counting import count_flops
 from ablations.models.weights import read_weights
 from tests.own.folder import task_of, train, write
 
+pytestmark = pytest.mark.usefixtures("few_cuts")
+
 ODD = """
 class Odd(nn.Module):
     def __init__(self):

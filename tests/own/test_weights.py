@@ -13,6 +13,8 @@ from ablations.store.result import read_result
 from tests.commands import finish, only_run, spawn
 from tests.own.folder import OWN, said, task_of, train, write
 
+pytestmark = pytest.mark.usefixtures("few_cuts")
+
 PADDED = """
 def data(split):
     return [torch.randint(SYMBOLS, (length,)) for length in torch.randint(1, LENGTH, (24,)).tolist()]
@@ -38,6 +40,12 @@ def scores(model, batch):
 def optimizer(model, lr):  # unlike Adam, it shows the size of a gradient
     return torch.optim.SGD(model.parameters(), lr)
 """
+AUGMENTED = """
+class Rows(list):
+    def __getitem__(self, index): return Augmented(super().__getitem__(index)[None])[0]
+
+def data(split, plain=data): return Rows(plain(split)) if split == "train" else plain(split)
+"""
 MEAN_AND_COUNT = """
 def loss(model, batch):
     return F.cross_entropy(logits(model, batch), batch["y"]), sum(batch["lengths"])
@@ -62,21 +70,22 @@ def assert_same_run(one, other):
     assert one.fingerprints.consumed == other.fingerprints.consumed
 
 
-def test_a_weighted_run_ignores_how_batches_are_cut():
-    write(PADDED)
+def test_a_weighted_run_with_augmentation_ignores_gradient_accumulation_and_ranks():
+    write(PADDED + AUGMENTED)
     whole = train(*WORDS)
     assert_same_run(train(*WORDS, "out=cut", "trainer.accumulate=4", "evaluation.batch_size=5"), whole)
     finish(
         spawn(*OWN, *WORDS, "out=two", "trainer.devices=2", "trainer.accumulate=2", "trainer.accelerator=cpu")
     )
-    assert_same_run(read_result(only_run("two")), whole)
+    assert_same_run(two := read_result(only_run("two")), whole)
+    assert two.provenance.hardware["devices"] == 2
 
     task = task_of(*WORDS)
     (model := task.functions.model(0).eval()).load_state_dict(weights(whole))
     batch = task.functions.module.collate(task.splits.sets["test"])
     expected = torch.nn.functional.cross_entropy(task.functions.module.logits(model, batch), batch["y"])
     assert whole.metrics["test/loss"] == pytest.approx(expected.item(), abs=1e-6)
-    write(PADDED + MEAN_AND_COUNT)
+    write(PADDED + AUGMENTED + MEAN_AND_COUNT)
     assert_same_run(train(*WORDS, "trainer.accumulate=2"), whole)
 
 
@@ -89,10 +98,7 @@ def test_a_weighted_run_ignores_how_batches_are_cut():
         ("def loss(model, batch): return each(model, batch).mean(1)", "(losses, weights)"),
         ("def loss(model, b): return logits(model, b)[:, 0].square() * (b['y'] >= 0)", "(losses, weights)"),
         ("def scores(model, b): return {'acc': logits(model, b).argmax(1) == b['y']}", "as a pair too"),
-        (
-            "def loss(model, b): return each(model, b).mean(), b['y'].numel()",
-            "Samples: ",
-        ),
+        ("def loss(model, b): return each(model, b).mean(), b['y'].numel()", "Samples: "),
         ("def loss(model, b): return logits(model, b)[:, 0].square()", "Samples: "),
         ("def loss(model, b): return each(model, b), each(model, b).mean()", "of one shape"),
         ("def loss(model, b): return each(model, b), each(model, b)", "weights with a gradient"),
@@ -155,7 +161,7 @@ def schedule(step, steps): return step / steps
 def test_a_run_that_ignored_a_function_is_not_reused(monkeypatch, capsys):
     write("def flops(model): return 1234\ndef schedule(step, steps): return 1")
     with monkeypatch.context() as patch:
-        patch.setattr("ablations.tasks.own.dry_run.ONCE_IGNORED", ())
+        patch.setattr("ablations.tasks.own.under_test.ONCE_IGNORED", ())
         before = train()
     after = train()
     assert after.folder != before.folder and "schedule() was ignored" in said(capsys)

@@ -24,7 +24,7 @@ class Toy(nn.Module):
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=std)
-        if flaw == "own_start":
+        if flaw == "unseeded":
             self.places.data = torch.from_numpy(np.random.default_rng().random((LENGTH, dim), np.float32))
 
     def forward(self, tokens):

@@ -54,12 +54,13 @@ def with_backward(change):
     return aot_autograd(fw_compiler=forward, bw_compiler=backward)
 
 
+# Tracing is slow, so three of the arms are traced in the losses of other tasks alone.
 CASES = {
-    **{arm: ("task=synthetic", f"attn={arm}") for arm in ARM_FILES if arm != "mixer"},
+    **{arm: ("task=synthetic", f"attn={arm}") for arm in ARM_FILES},
     "mixer": ("task=synthetic", "attn=mixer", "attn.module=timm.layers.Attention"),
-    "infill": ("task=infill", "attn=mean"),
-    "pretrain": ("attn=patches", "decoder.dim=16", "decoder.num_heads=1"),
-    "conv head": ("attn=mean", "finetune.head=conv", "finetune.band_share=[0.1,0.1]"),
+    "patches": ("attn=patches", "decoder.dim=16", "decoder.num_heads=1"),  # in pretraining
+    "mean": ("task=infill", "attn=mean"),
+    "none": ("attn=none", "finetune.head=conv", "finetune.band_share=[0.1,0.1]"),
     **{
         memory: ("task=video", f"memory={memory}", "data.frames=12", "model.chunk=4")
         for memory in ("window", "dense", "ltm", "random")
@@ -69,12 +70,9 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_loss_is_one_graph_for_all_its_steps_and_equals_the_eager_one(compile_with, name):
-    graphs, module = (
-        compile_with(),
-        prepared(*CASES[name], *SMALL, stage=name if name == "pretrain" else "finetune"),
-    )
-    compiled = CompiledLoss(module, 2, "fp32")
-    assert len(compiled.examples) == (11 if name == "pretrain" else 1)
+    graphs, stage = compile_with(), "pretrain" if name == "patches" else "finetune"
+    compiled = CompiledLoss(prepared(*CASES[name], *SMALL, stage=stage), 2, "fp32")
+    assert len(compiled.examples) == (11 if stage == "pretrain" else 1)
     expected = compiled.loss_and_gradients([150, 151])
     with compiled.in_use():
         assert_close(compiled.loss_and_gradients([150, 151]), expected, atol=1e-5, rtol=1e-4)
@@ -95,14 +93,16 @@ def test_a_run_with_dropout_ends_alike_whether_eager_compiled_or_killed(compile_
     graphs = compile_with()
     train(tmp_path / "unbroken", *words, "trainer.compile=true")
     assert len(graphs) == 1
+    assert_close(weights(tmp_path / "unbroken"), weights(tmp_path / "eager"))
+    assert only_run(tmp_path / "unbroken").name == only_run(tmp_path / "eager").name
+    if precision == "fp32":  # resuming is the same in both
+        return
 
     with killed_at(3):
         train(tmp_path / "killed", *words, "trainer.compile=true")
     assert list(tmp_path.glob("killed/stages/*/resume.ckpt"))
     train(tmp_path / "killed", *words, "trainer.compile=true")
     assert_close(weights(tmp_path / "killed"), weights(tmp_path / "unbroken"), atol=0, rtol=0)
-    assert_close(weights(tmp_path / "unbroken"), weights(tmp_path / "eager"))
-    assert only_run(tmp_path / "unbroken").name == only_run(tmp_path / "eager").name
 
 
 def test_a_users_weighted_loss_trains_as_the_eager_one(compile_with, tmp_path, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_users_weighted_loss_trains_as_the_eager_one(compile_with, tmp_path, m
     assert_close(weights(tmp_path / "true"), weights(tmp_path / "false"))
 
 
-def test_a_wrong_gradient_is_refused_even_behind_a_layer_that_starts_at_zero(compile_with):
+def test_a_wrong_gradient_is_refused_even_behind_a_layer_that_is_initialised_to_zero(compile_with):
     module = prepared(*MEAN)
     module.network.head.weight.data.zero_()
     before, shape = {k: v.clone() for k, v in module.state_dict().items()}, module.network.embed.weight.shape

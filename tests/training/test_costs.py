@@ -1,4 +1,4 @@
-"""What a step really costs, and what it will need on a card."""
+"""What a step really costs, and what it will need on a GPU."""
 
 import re
 import weakref
@@ -13,7 +13,6 @@ from torch.autograd.graph import saved_tensors_hooks
 import ablations
 from ablations.runs.fitting import USABLE, estimate_of, fewest_pieces
 from ablations.studies.costs import measure_cost
-from ablations.tasks.spectral.batches import SpectralBatches
 from ablations.training import loop, stopwatch
 from ablations.training.memory import peak_memory
 from ablations.training.memory_estimate import FusedKernels
@@ -22,12 +21,12 @@ from ablations.training.workers import count_workers
 from tests.commands import QUICK, arms, refusal
 from tests.spectral.building import run_of
 
-SHORT = (*QUICK, "pretrain.steps=0", "model.depth=1")
-ON_CARD = ("trainer.accelerator=gpu", "pretrain.steps=0", "model.depth=1")
+TINY = (*QUICK, "task=synthetic", "model.depth=1")
+ON_GPU = ("trainer.accelerator=gpu", "pretrain.steps=0", "model.depth=1")
 
 
 def test_the_wait_for_data_is_no_part_of_a_step(tmp_path, monkeypatch):
-    """On a clock that moves 3 s for each piece that is loaded, and 1 s for each step of the optimiser."""
+    """On a clock that moves 3 s for loading a micro-batch, and 1 s for a step of the optimiser."""
     clock = SimpleNamespace(now=0.0)
 
     def taking(seconds, function):
@@ -39,9 +38,9 @@ def test_the_wait_for_data_is_no_part_of_a_step(tmp_path, monkeypatch):
 
     for module in loop, stopwatch:
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(SpectralBatches, "training", taking(3, SpectralBatches.training))
+    monkeypatch.setattr(loop, "micro_batch", taking(3, loop.micro_batch))
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", taking(1, torch.nn.utils.clip_grad_norm_))
-    costs = ablations.train(*SHORT, "trainer.accumulate=2", f"out={tmp_path}").costs
+    costs = ablations.train(*TINY, "attn=none", "trainer.accumulate=2", f"out={tmp_path}").costs
     assert (costs["step_seconds"], costs["data_wait_seconds"]) == (1, 6)
 
 
@@ -54,8 +53,8 @@ def test_a_large_model_is_checked_and_trained_with_no_earlier_one_in_memory(tmp_
         prepare(self, *arguments, **options)
 
     monkeypatch.setattr(StageModule, "prepare", watched)
-    wide = ("model.dim=512", "model.mlp_ratio=4", "model.depth=1", "finetune.steps=1")
-    ablations.study(*QUICK, "task=synthetic", *wide, "attn=less,mean", "parallel=1", f"out={tmp_path}")
+    monkeypatch.setattr("ablations.training.memory.LARGE_BYTES", 0)
+    ablations.study(*TINY, "finetune.steps=1", "attn=less,mean", "parallel=1", f"out={tmp_path}")
     assert held == [0] * 10  # each arm is measured, checked, trained, and timed twice
 
 
@@ -76,37 +75,38 @@ def test_measuring_memory_teaches_batch_norm_nothing():
     ],
 )
 def test_the_estimate_is_near_a_real_step(settings):
-    run = run_of(*settings.split(), "finetune.batch_size=8")
+    run = run_of(*settings.split(), "finetune.batch_size=4")
     estimated, module = estimate_of(run, "finetune").total(1), run.task.module("finetune")
     module.set_activation_checkpointing(run.config.trainer.activation_checkpointing)
-    assert estimated == pytest.approx(peak_memory(module, 8), rel=0.15)
+    assert estimated == pytest.approx(peak_memory(module, 4), rel=0.15)
 
 
-def test_on_a_card_attention_dropout_keeps_no_weights_and_the_largest_step_counts():
+def test_on_a_gpu_attention_dropout_keeps_no_weights_and_the_largest_step_counts():
     def step(*overrides):
-        return estimate_of(run_of(*ON_CARD, "attn=full", *overrides), "finetune").step
+        return estimate_of(run_of(*ON_GPU, "attn=full", *overrides), "finetune").step
 
     assert step("attn.attn_drop=0.1") == step()
     assert step("finetune.band_share=[0.5,0.55]") == step("finetune.band_share=[0.55,0.55]")
 
 
-def test_auto_takes_the_fewest_pieces_in_which_every_arm_fits():
-    def pieces(card, *names):
+def test_auto_takes_the_fewest_micro_batches_in_which_every_arm_fits():
+    def micro_batches(memory, *names):
         runs = [
-            run_of(*ON_CARD, f"attn={name}", f"trainer.gpu_memory_gb={card / USABLE / 1e9}") for name in names
+            run_of(*ON_GPU, f"attn={name}", f"trainer.gpu_memory_gb={memory / USABLE / 1e9}")
+            for name in names
         ]
         return fewest_pieces(runs, trains_here=False)
 
-    small, large = (estimate_of(run_of(*ON_CARD, f"attn={name}"), "finetune") for name in ("none", "axial"))
-    card = small.total(1) + 1
-    assert large.total(1) > card and pieces(card, "none") == 1
-    assert pieces(card, "none", "axial") == min(n for n in (2, 4, 8) if large.total(n) <= card)
+    small, large = (estimate_of(run_of(*ON_GPU, f"attn={name}"), "finetune") for name in ("none", "axial"))
+    memory = small.total(1) + 1
+    assert large.total(1) > memory and micro_batches(memory, "none") == 1
+    assert micro_batches(memory, "none", "axial") == min(n for n in (2, 4, 8) if large.total(n) <= memory)
     with pytest.raises(ablations.InputError, match="Even in 16 micro-batches, finetune of axial"):
-        pieces(small.lasting, "none", "axial")
+        micro_batches(small.lasting, "none", "axial")
 
 
-def test_a_study_that_cannot_fit_is_refused_before_submission_and_auto_mends_it(capsys):
-    study = ("attn=less,full", *ON_CARD, "hydra/launcher=slurm_h100", "trainer.gpu_memory_gb=0.005")
+def test_a_study_that_cannot_fit_is_refused_before_submission_and_auto_makes_it_fit(capsys):
+    study = ("attn=less,full", *ON_GPU, "hydra/launcher=slurm_h100", "trainer.gpu_memory_gb=0.005")
     assert "would not fit on the GPU" in refusal(arms, "check", *study)
     capsys.readouterr()
     arms("check", *study, "trainer.accumulate=auto")
@@ -167,7 +167,7 @@ def test_on_a_gpu_torchs_attention_keeps_no_weights_under_dropout():
     assert most_kept(on_gpu=True) < 64 * 64 <= most_kept(on_gpu=False)
 
 
-def test_on_a_card_addcmul_keeps_wide_copies():
+def test_on_a_gpu_addcmul_keeps_wide_copies():
     def kept(on_gpu):
         narrow, saved = torch.ones(3, dtype=torch.bfloat16, requires_grad=True), []
         with FusedKernels(on_gpu), saved_tensors_hooks(saved.append, lambda _: None):
@@ -193,12 +193,10 @@ def test_a_step_is_timed_only_once_its_shape_has_been_seen(monkeypatch):
 
 
 @pytest.mark.parametrize(("drop", "backend", "busy"), [(0, "flash", 0.95), (0.1, "math", 0.3)])
-def test_a_stage_records_its_attention_and_its_cards_busy_time(tmp_path, monkeypatch, drop, backend, busy):
+def test_a_stage_records_its_attention_and_its_gpus_busy_time(tmp_path, monkeypatch, drop, backend, busy):
     monkeypatch.setattr(loop, "BUSY_WINDOW_SECONDS", 0)
     monkeypatch.setattr(loop, "busy_share", lambda device: busy)
-    result = ablations.train(
-        *QUICK, "task=synthetic", "attn=full", f"attn.attn_drop={drop}", f"out={tmp_path}"
-    )
+    result = ablations.train(*TINY, "attn=full", f"attn.attn_drop={drop}", f"out={tmp_path}")
     (stage,) = result.stages
     assert stage.attention_backends == [backend] and stage.is_bound_by_host == (busy < 0.8)
     assert result.costs["busy_seconds"] == pytest.approx(
@@ -207,14 +205,14 @@ def test_a_stage_records_its_attention_and_its_cards_busy_time(tmp_path, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-def test_a_card_tells_its_busy_time(tmp_path):
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_gpu_tells_its_busy_time(tmp_path):
     settings = ("task=synthetic", "attn=full", "wandb.mode=disabled", "finetune.steps=600")
     (stage,) = ablations.train(*settings, "trainer.accelerator=gpu", f"out={tmp_path}").stages
     assert stage.busy_seconds > 0 and stage.is_bound_by_host and stage.attention_backends
 
 
-def test_lightning_does_not_poll_the_other_ranks_before_each_piece(tmp_path, monkeypatch):
+def test_lightning_does_not_poll_the_other_ranks_before_each_micro_batch(tmp_path, monkeypatch):
     polls, advance = [], _TrainingEpochLoop.advance
 
     def as_among_ranks(self, *arguments):
@@ -223,4 +221,4 @@ def test_lightning_does_not_poll_the_other_ranks_before_each_piece(tmp_path, mon
 
     monkeypatch.setattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor", polls.append)
     monkeypatch.setattr(_TrainingEpochLoop, "advance", as_among_ranks)
-    assert ablations.train(*QUICK, "task=synthetic", "attn=none", f"out={tmp_path}").metrics and not polls
+    assert ablations.train(*TINY, "attn=none", f"out={tmp_path}").metrics and not polls

@@ -10,14 +10,14 @@ from ablations.training.optimisers import Recipe
 RECIPE = Recipe(10, 0.1, "muon", (0.9, 0.95), weight_decay=0.1, warmup=0.2, clip=1.0)
 
 
-def test_the_rate_warms_up_then_falls_along_a_cosine():
+def test_the_learning_rate_warms_up_then_falls_along_a_cosine():
     assert [RECIPE.lr_at(step) for step in (0, 1, 2, 6, 10)] == pytest.approx([0.05, 0.1, 0.1, 0.05, 0])
 
 
 def test_muon_steps_like_torchs_muon_on_matrices_and_like_adamw_on_vectors():
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 8), nn.Linear(8, 24))
-    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
+    theirs, initial = copy.deepcopy(ours), copy.deepcopy(ours)
     matrices, vectors = ([getattr(layer, name) for layer in theirs] for name in ("weight", "bias"))
     optimizers = [
         RECIPE.optimizer_for(list(ours.parameters())),
@@ -30,7 +30,7 @@ def test_muon_steps_like_torchs_muon_on_matrices_and_like_adamw_on_vectors():
             other.grad = one.grad.clone()
         for optimizer in optimizers:
             optimizer.step()
-    for one, other, first in zip(ours, theirs, start, strict=True):
+    for one, other, first in zip(ours, theirs, initial, strict=True):
         assert_close(one.bias, other.bias)
         # torch's iterates in bf16.
         assert (one.weight - other.weight).norm() < 0.03 * (other.weight - first.weight).norm()

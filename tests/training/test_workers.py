@@ -58,5 +58,5 @@ def test_all_validations_of_a_stage_share_their_workers(tmp_path, monkeypatch, t
         return made
 
     monkeypatch.setattr(evaluation, "loader", loader)
-    train(tmp_path, task, "attn=mean", "model.depth=1", "trainer.workers=1", "trainer.validations=4")
+    train(tmp_path, task, "attn=none", "model.depth=1", "trainer.workers=1", "trainer.validations=4")
     assert kept.count(True) == 1 and not multiprocessing.active_children()
