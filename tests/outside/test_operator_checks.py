@@ -129,15 +129,23 @@ def test_blindness_is_no_handicap_beside_a_blind_baseline(capsys):
 
 
 def test_a_blind_mixer_meets_a_rotary_arm_only_if_the_plan_says_so(capsys):
-    blind = mixer("Multihead")[1]
-    for baseline in "full", "Multihead", "mean":
-        words = "attn=mean,full,mixer", blind, f"plan.baseline={baseline}"
-        assert "Failed: Positions" in refusal(printed_checks, capsys, *words)
+    def failures(*arms, common=()):
+        """The same whichever arm is the baseline."""
+        tasks = {str(index): run_of(*TINY, *arm, *common).task for index, arm in enumerate(arms)}
+        (found,) = {tuple(one.name for one in task.group_checks(tasks)) for task in tasks.values()}
+        return found
+
+    blind, full, mean = mixer("Multihead"), ["attn=full"], ["attn=mean"]
+    words = "attn=mean,full,mixer", blind[1], "plan.baseline=mean"
+    assert "Failed: Positions" in refusal(printed_checks, capsys, *words)
     assert re.search("rotate.*model.positions=absolute", " ".join(capsys.readouterr().out.split()))
-    for remedy in "model.positions=absolute", "plan.varies=[attn,model.positions]", mixer("Rotary")[1]:
-        assert "failed" not in printed_checks(capsys, "attn=full,mixer", blind, remedy)
-    assert "failed" not in printed_checks(capsys, "attn=mean,mixer", blind)
-    assert "failed" not in printed_checks(capsys, "attn=full,mixer", *mixer("Rotary", "attn.over=bands")[1:])
+    assert "failed" not in printed_checks(
+        capsys, "attn=full,mixer", blind[1], "plan.varies=[attn,model.positions]"
+    )
+    assert failures(mean, full, blind) == ("Positions",)
+    assert not failures(full, blind, common=["model.positions=absolute"])
+    assert not failures(mean, blind)
+    assert not failures(full, mixer("Rotary"), mixer("Rotary", "attn.over=bands"))
 
 
 def test_a_mixer_is_tried_on_the_longest_input_before_training():

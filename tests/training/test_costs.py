@@ -75,10 +75,10 @@ def test_measuring_memory_teaches_batch_norm_nothing():
     ],
 )
 def test_the_estimate_is_near_a_real_step(settings):
-    run = run_of(*settings.split(), "finetune.batch_size=4")
+    run = run_of(*settings.split(), "finetune.batch_size=8")
     estimated, module = estimate_of(run, "finetune").total(1), run.task.module("finetune")
     module.set_activation_checkpointing(run.config.trainer.activation_checkpointing)
-    assert estimated == pytest.approx(peak_memory(module, 4), rel=0.15)
+    assert estimated == pytest.approx(peak_memory(module, 8), rel=0.15)
 
 
 def test_on_a_gpu_attention_dropout_keeps_no_weights_and_the_largest_step_counts():
