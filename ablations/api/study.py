@@ -1,6 +1,5 @@
 """A study, from its overrides to its report."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -17,13 +16,12 @@ from ablations.console import say
 from ablations.errors import InputError
 from ablations.identity.pinning import pinning
 from ablations.launchers.choice import launcher_for
-from ablations.launchers.job import Detached, Job, Sequel
+from ablations.launchers.job import Detached, Job, Launch
 from ablations.store.folders import check_writable
 from ablations.store.result import Result
 from ablations.store.state import read_state
-from ablations.store.study import Study, load_study
-from ablations.studies.frozen import FrozenWaves
-from ablations.studies.grid import Grid, expand
+from ablations.store.study import Study
+from ablations.studies.grid import Grid
 from ablations.studies.looks import as_far_as_needed
 
 
@@ -40,18 +38,16 @@ def study(*overrides: str, config_dir: str | Path | None = None) -> StudyResult:
     with pinning(), own_hydra(words, config_dir) as hydra, explained(loader := hydra.config_loader, words):
         if any(key_of(word) == "hydra/sweeper" for word in words):
             raise InputError("A study has its own sweeper. Leave out hydra/sweeper, or use train.py -m.")
-        result = run_study(expand(words, loader, compose_study(loader, "train", words)))
+        result = run_study(Grid(words, loader, compose_study(loader, "train", words)))
     assert result is not None
     return result
 
 
-def run_study(grid: Grid, check_only: bool = False, pilot: bool = False) -> StudyResult | None:
+def run_study(grid: Grid, check_only: bool = False, time_jobs: bool = False) -> StudyResult | None:
     """Plan, check, launch in waves, and report (docs/architecture.md)."""
-    launcher = launcher_for(grid.hydra, conclude_stored)
-    for point in grid.points:
-        launcher.check(point)
-    if pilot or not check_only:
-        launcher.require_tools()
+    launcher = launcher_for(grid.hydra, conclude)
+    launcher.check(grid.points, launches := time_jobs or not check_only)
+    if launches:
         check_writable(Path(grid.points[0].config.out))
 
     # Only now, so that a mistake above need not wait for torch.
@@ -65,7 +61,7 @@ def run_study(grid: Grid, check_only: bool = False, pilot: bool = False) -> Stud
 
     forget_files()
     plan, runs = make_plan(grid, launcher.hardware)
-    plan, runs, checks = checked(grid, with_tuning(plan, grid), runs, launcher, pilot)
+    plan, runs, checks = checked(grid, with_tuning(plan, grid), runs, launcher, time_jobs)
     if check_only:
         return None
 
@@ -74,10 +70,10 @@ def run_study(grid: Grid, check_only: bool = False, pilot: bool = False) -> Stud
     say(f"Follow it with: {command('arms', 'status', waves.study.folder)}")
     concluding = False
     try:
-        with launcher.serving(waves.study, [each.run for each in runs]):
-            sequel = None if launcher.trains_here else partial(take_up, FrozenWaves.of(waves))
+        with launcher.serving(waves.study, [each.run for each in runs]) as launch:
             for jobs in waves:
-                launcher.launch(waves.study, jobs, sequel)
+                sequel = None if launcher.trains_here else partial(take_up, *waves.freeze())
+                launch(waves.study, jobs, sequel)
             if launcher.trains_here:
                 waves.time_arms()
             concluding = True
@@ -92,12 +88,14 @@ def run_study(grid: Grid, check_only: bool = False, pilot: bool = False) -> Stud
     return StudyResult(comparisons, finished_results(waves.study), waves.study.folder)
 
 
-def take_up(frozen: FrozenWaves, launch: Callable[[Study, list[Job], Sequel], None], wave: list[Job]) -> None:
+def take_up(folder: Path, env: dict, sources: dict, state: bytes, launch: Launch, wave: list[Job]) -> None:
     """Go on with a study whose command has gone, from the wave that was under way."""
-    with env_override(frozen.environment), pinning(frozen.sources):
-        waves = frozen.thawed()
+    with env_override(env), pinning(sources):
+        from ablations.studies.waves import Waves
+
+        waves = Waves.thaw(folder, env, state)
         for jobs in chain([wave], waves):
-            launch(waves.study, jobs, partial(take_up, frozen))
+            launch(waves.study, jobs, partial(take_up, *waves.freeze()))
         conclude(waves.study)
 
 
@@ -115,10 +113,6 @@ def conclude(study: Study) -> list[dict[str, Any]]:
         except InputError as error:
             say(str(error), "yellow")
     return comparisons
-
-
-def conclude_stored(folder: Path) -> None:
-    conclude(load_study(folder))
 
 
 def finished_results(study: Study) -> list[Result]:

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,13 +23,6 @@ INSPECT_ARGUMENTS = {
 }
 
 # Each command imports what it needs itself, so that the quick ones stay quick.
-
-
-def check(overrides: list[str]) -> None:
-    from ablations.commands import train
-
-    sys.argv[1:] = ["--multirun", *(word for word in overrides if word != "--pilot")]
-    train.main(check_only=True, pilot="--pilot" in overrides)
 
 
 def status(arguments: argparse.Namespace) -> None:
@@ -57,10 +51,12 @@ def report(arguments: argparse.Namespace) -> None:
         labels = [run.label for run in study.runs if text.startswith(f"{run.label}=")]  # a label may hold "="
         label = max(labels, key=len, default=text.rpartition("=")[0])
         rename[label] = text[len(label) + 1 :]
-    columns = [name.strip() for name in re.findall(r"(?:\[.*?]|[^,])+", arguments.columns or "")]
-    write_report(
-        study, arguments.metric, arguments.baseline, rename, None if arguments.columns is None else columns
-    )
+    write_report(study, arguments.metric, arguments.baseline, rename, arguments.columns)
+
+
+def column_names(text: str) -> list[str]:
+    """Split at commas, except those in brackets."""
+    return [name.strip() for name in re.findall(r"(?:\[.*?]|[^,])+", text)]
 
 
 def dashboard(arguments: argparse.Namespace) -> None:
@@ -82,87 +78,67 @@ def inspect(arguments: argparse.Namespace) -> None:
         else:
             show(image, arguments.preview or Path(f"{arguments.file.name}.preview.png"))
     except InputError as error:
-        hints = [
-            f"Here, {key} is {INSPECT_ARGUMENTS[key]}." for key in error.keys if key in INSPECT_ARGUMENTS
-        ]
+        hints = [f"Here, {key} is {name}." for key, name in INSPECT_ARGUMENTS.items() if key in error.keys]
         raise InputError(" ".join([str(error), *hints])) from error
 
 
 def parser() -> argparse.ArgumentParser:
-    arms = argparse.ArgumentParser(
-        prog="arms", description="Check, follow and report a study of attention arms."
-    )
+    arms = argparse.ArgumentParser("arms", description="Check, follow and report a study of attention arms.")
     commands = arms.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, about: str, action: Callable | None = None) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, description=about)
+        added.set_defaults(action=action)
+        if action in (status, report, dashboard):
+            about = "a study's folder, <out>/<plan.name>, or an `out`"
+            added.add_argument("folder", metavar="DIR", type=Path, help=about)
+        return added
+
     about = "check that a comparison is fair, and estimate its cost; takes the overrides of train.py"
-    checks = commands.add_parser("check", help=about, description=about)
-    checks.add_argument("overrides", nargs="*")
-    checks.add_argument("--pilot", action="store_true", help="time a few steps of each arm, in short jobs")
+    add = command("check", about).add_argument
+    add("overrides", nargs="*")
+    add("--pilot", action="store_true", help="time a few steps of each arm, in short jobs")
 
-    def on_study(action: object, name: str, about: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=about, description=about)
-        command.add_argument(
-            "folder", metavar="DIR", type=Path, help="a study's folder, <out>/<plan.name>, or an `out`"
-        )
-        command.set_defaults(action=action)
-        return command
+    add = command("status", "show each run's state, loss, score and time", status).add_argument
+    about = "show it again every 10 seconds, until the study has ended"
+    add("--watch", metavar="SECONDS", nargs="?", const=10, type=probe.count, help=about)
 
-    states = on_study(status, "status", "show each run's state, loss, score and time")
-    states.add_argument(
-        "--watch",
-        metavar="SECONDS",
-        nargs="?",
-        const=10,
-        type=probe.count,
-        help="show it again every 10 seconds, until the study has ended",
+    add = command("report", "print the verdict, and write the page, tables and figures", report).add_argument
+    add("--metric", help="judge by this one instead, such as val/accuracy; that is not prespecified")
+    add("--baseline", metavar="ARM", help="compare with this one instead; likewise")
+    add("--rename", metavar="ARM=NAME", action="append", default=[], help="rename an arm, from now on")
+    about = (
+        "of the table for a paper: score, chosen, difference, verdict, seeds, any metric or cost, "
+        "and the groups or rungs to keep. They hold from now on"
     )
-    page = on_study(report, "report", "print the verdict, and write the report's page, tables and figures")
-    page.add_argument(
-        "--metric",
-        help="judge by this one instead, such as val/accuracy; the report is then not prespecified",
-    )
-    page.add_argument("--baseline", metavar="ARM", help="compare with this one instead; likewise")
-    page.add_argument(
-        "--rename",
-        metavar="ARM=NAME",
-        action="append",
-        default=[],
-        help="show an arm under another name, from now on",
-    )
-    page.add_argument(
-        "--columns",
-        metavar="A,B",
-        help="of the table for a paper: score, chosen, difference, verdict, seeds, any metric or cost, "
-        "and the groups or rungs to keep. They hold from now on",
-    )
-    workspace = on_study(dashboard, "dashboard", "create or update the study's W&B workspace")
-    workspace.add_argument("--dry-run", action="store_true", help="print it instead; needs no account")
-    workspace.add_argument("--entity", help="the W&B user or team; by default the study's wandb.entity")
-    workspace.add_argument("--project", help="by default the study's wandb.project")
+    add("--columns", metavar="A,B", type=column_names, help=about)
 
-    about = "show what a data file holds, and write a false-colour preview"
-    cube = commands.add_parser("inspect", help=about, description=about)
-    cube.add_argument("file", metavar="FILE", type=Path, help="ENVI, GeoTIFF, MATLAB, HDF5, NetCDF-4 or npy")
-    output = cube.add_mutually_exclusive_group()
-    output.add_argument("--json", action="store_true", help="print JSON, and write no preview")
-    output.add_argument(
-        "--preview", metavar="PNG", type=Path, help="by default NAME.preview.png, in this folder"
-    )
-    cube.add_argument("--variable", metavar="NAME", help="the cube, in a file of several arrays")
-    cube.add_argument(
-        "--band-axis", choices=("first", "middle", "last"), help="where a bare array has its bands"
-    )
-    cube.add_argument("--wavelengths", metavar="FILE", help="the bands' centres, in place of the file's own")
-    cube.set_defaults(action=inspect)
+    add = command("dashboard", "create or update the study's W&B workspace", dashboard).add_argument
+    add("--dry-run", action="store_true", help="print it instead; needs no account")
+    add("--entity", help="the W&B user or team; by default the study's wandb.entity")
+    add("--project", help="by default the study's wandb.project")
 
-    about = "find the tile and top-k that a trained model can bear, and what they save"
-    probe.add_arguments(commands.add_parser("probe", help=about, description=about))
+    cube = command("inspect", "show what a data file holds, and write a false-colour preview", inspect)
+    add, add_output = cube.add_argument, cube.add_mutually_exclusive_group().add_argument
+    add("file", metavar="FILE", type=Path, help="ENVI, GeoTIFF, MATLAB, HDF5, NetCDF-4 or npy")
+    add_output("--json", action="store_true", help="print JSON, and write no preview")
+    add_output("--preview", metavar="PNG", type=Path, help="by default NAME.preview.png, in this folder")
+    add("--variable", metavar="NAME", help="the cube, in a file of several arrays")
+    add("--band-axis", choices=("first", "middle", "last"), help="where a bare array has its bands")
+    add("--wavelengths", metavar="FILE", help="the bands' centres, in place of the file's own")
+
+    probe.add_arguments(command("probe", "find the tile and top-k that a model can bear, and what they save"))
     return arms
 
 
 def main() -> None:
     with plain_exits():
         if sys.argv[1:2] == ["check"] and not {"-h", "--help"} & set(sys.argv):
-            check(sys.argv[2:])  # Hydra reads these, its own flags included
+            from ablations.commands import train
+
+            words = sys.argv[2:]  # Hydra reads these, its own flags included
+            sys.argv[1:] = ["--multirun", *(word for word in words if word != "--pilot")]
+            train.main(check_only=True, time_jobs="--pilot" in words)
         else:
             arguments = parser().parse_args()
             arguments.action(arguments)

@@ -35,7 +35,7 @@ Action = Callable[[DictConfig, DictConfig, ConfigLoader], Any]  # gets the confi
 
 @contextmanager
 def plain_exits() -> Iterator[None]:
-    """What the user caused, or can mend, ends in a message and a non-zero status, not a traceback."""
+    """What the user caused, or can fix, ends in a message and a non-zero status, not a traceback."""
     try:
         with interruptible():
             yield
@@ -82,10 +82,7 @@ class CommandLine:
         return config if self.flags.multirun or config.hydra.mode == RunMode.MULTIRUN else None
 
     def hand_to_hydra(self, action: Action) -> None:
-        """Let Hydra run `action`.
-
-        `hydra.main` would compose once more, and so be slow to answer a mistake.
-        """
+        """Let Hydra run `action`. `hydra.main` would compose once more, and be slow to answer a mistake."""
 
         def task_function(config: DictConfig) -> Any:
             # Exits here, since Hydra would put a line of its own above an exception.
@@ -121,17 +118,14 @@ def command_line(config_name: str) -> Iterator[CommandLine]:
     with (
         plain_exits(),
         pinning(),
-        own_hydra(overrides, flags.config_dir, flags.config_path) as own,
-        explained(own.config_loader, overrides, flags.config_name),
+        own_hydra(overrides, flags.config_dir, flags.config_path) as instance,
+        explained(instance.config_loader, overrides, flags.config_name),
     ):
-        yield CommandLine(flags.config_name, overrides, flags, set(words) - set(overrides), own)
+        yield CommandLine(flags.config_name, overrides, flags, set(words) - set(overrides), instance)
 
 
 def show_help(loader: ConfigLoader, config: DictConfig) -> None:
     """Print the help. Hydra's own takes over a second to list the groups."""
     groups = [f"{name}: {', '.join(sorted(options))}\n" for name, options in config_groups(loader).items()]
-    values = {
-        "APP_CONFIG_GROUPS": "".join(sorted(groups)),
-        "CONFIG": OmegaConf.to_yaml(written_values(config)),
-    }
-    print(Template(config.hydra.help.template).safe_substitute(values))
+    template, settings = Template(config.hydra.help.template), OmegaConf.to_yaml(written_values(config))
+    print(template.safe_substitute(APP_CONFIG_GROUPS="".join(sorted(groups)), CONFIG=settings))

@@ -1,6 +1,6 @@
 """A job is what a launcher gives to one process, or to the ranks of one allocation."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,15 +30,19 @@ class Job:
     environment: dict[str, str]  # Hydra's `job.env_set`
     run_folder: Path  # what the config must come to when the job starts
     tags: dict[str, str]  # for W&B
-    tested: bool = True  # a pilot is not, nor is a shared stage
+    tested: bool = True  # a tuning trial is not, nor is a shared stage
     until: tuple[str, float] | None = None  # the shared stage, and its learning rate
     needs: tuple[str, ...] = ()  # the jobs that must have succeeded before it starts
-    rehearses: bool = False  # it trains twice, and keeps the second time
+    warms_up: bool = False  # it trains twice, and keeps the second time
     held: Path | None = None  # a folder whose lock the launching process holds, for the job to confirm
 
 
-# Does the rest of a study in another process, given a way to launch and the wave that was under way.
-Sequel = Callable[[Callable[[Study, list[Job], "Sequel"], None], list[Job]], None]
+# Runs a wave of jobs, and returns when all have ended. Each job is listed after those that it needs.
+Launch = Callable[[Study, list[Job], "Sequel | None"], None]
+# Does the rest of a study in another process, from the wave that was under way.
+Sequel = Callable[[Launch, list[Job]], None]
+# Reports on a study whose jobs have outlived its command. Timing jobs have none.
+Conclude = Callable[[Study], object] | None
 
 
 class Detached(Exception):
@@ -49,19 +53,10 @@ class Launcher(Protocol):
     trains_here: bool  # so that steps can be timed before launching
     machine: object  # whatever of the allocation can change a step's time
 
-    def check(self, settings: Settings) -> None:
-        """Refuse a run that cannot be placed as it asks."""
-
-    def require_tools(self) -> None:
-        """Refuse to launch from this machine, if it lacks what that takes."""
+    def check(self, points: list[Settings], launches: bool) -> None:
+        """Refuse runs that cannot be placed as they ask, or a machine that cannot launch them."""
 
     def hardware(self, trainer: DictConfig) -> "Hardware": ...
 
-    def briefly(self) -> "Launcher":
-        """The same for jobs of a few steps, which must not outlive the command."""
-
-    def serving(self, study: Study, runs: Collection["Run"]) -> AbstractContextManager[None]:
-        """A context for all of a study's waves."""
-
-    def launch(self, study: Study, jobs: list[Job], sequel: Sequel | None = None) -> None:
-        """Run these jobs, and return when all have ended. Each is listed after those that it needs."""
+    def serving(self, study: Study, runs: list["Run"], brief: bool = False) -> AbstractContextManager[Launch]:
+        """A context for all of a study's waves. `brief` jobs take a few steps, and end with the command."""

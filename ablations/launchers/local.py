@@ -1,7 +1,7 @@
 """Launch on this machine: in the command's own process, or side by side in a pool."""
 
 import platform
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from ablations.config.settings import Settings
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.launchers.job import Job, Sequel
+from ablations.launchers.job import Job, Launch, Sequel
 from ablations.launchers.worker import work
 from ablations.store.study import Study
 
@@ -24,43 +24,36 @@ class LocalLauncher:
     trains_here = True
     machine: object = platform.node()
 
-    def check(self, settings: Settings) -> None:
-        if (settings.config.trainer.nodes, settings.config.trainer.devices) != (1, 1):
+    def check(self, points: list[Settings], launches: bool) -> None:
+        if any(point.config.trainer.nodes * point.config.trainer.devices > 1 for point in points):
             raise InputError(
                 "A local multirun cannot use several devices: each rank would run the whole sweep. "
                 "Use hydra/launcher=slurm_h100, or start each run alone, without -m."
             )
-        if settings.config.detach:
+        if points[0].config.detach:
             raise InputError("detach=true leaves a study to a cluster. Add hydra/launcher=slurm_h100.")
-
-    def require_tools(self) -> None:
-        pass
 
     def hardware(self, trainer: DictConfig) -> "Hardware":
         from ablations.training.hardware import local_hardware
 
         return local_hardware(trainer)
 
-    def briefly(self) -> "LocalLauncher":
-        return LocalLauncher()
-
     @contextmanager
-    def serving(self, study: Study, runs: Collection["Run"]) -> Iterator[None]:
+    def serving(self, study: Study, runs: list["Run"], brief: bool = False) -> Iterator[Launch]:
         from ablations.launchers.pool import Pool
-        from ablations.launchers.slots import make_slots, thread_count
+        from ablations.launchers.slots import make_slots, threads_of
 
-        parallel = next(iter(runs)).config.parallel
-        if parallel != 1 and any(map(is_in_main, runs)):
-            say(
-                "Another process cannot import what this script or notebook defines, so runs take turns here."
-            )
+        parallel = runs[0].config.parallel
+        values = (str(value) for run in runs for value in run.resolved_values.values())
+        if parallel != 1 and any(value.startswith("__main__") for value in values):
+            say("No other process can import what this script or notebook defines, so runs take turns here.")
             parallel = 1
-        slots = make_slots(parallel, runs)
+        slots = make_slots(runs, parallel)
         self.in_pool = parallel not in (1, "auto") or len(slots) > 1
-        with Pool(slots) as self.pool, nullcontext() if self.in_pool else thread_count(slots[0].threads):
-            yield
+        with Pool(slots) as self.pool, nullcontext() if self.in_pool else threads_of(runs, parallel):
+            yield self.launch
 
-    def launch(self, study: Study, jobs: list[Job], sequel: Sequel | None = None) -> None:
+    def launch(self, study: Study, jobs: list[Job], sequel: Sequel | None) -> None:
         needed, left = {name for job in jobs for name in job.needs}, list(jobs)
         if not self.in_pool:  # nothing waits here, so the first run that needs a stage trains it
             left = [replace(job, needs=()) for job in jobs if job.name not in needed]
@@ -70,7 +63,3 @@ class LocalLauncher:
                 self.in_pool = True
         if left:
             self.pool.launch(study, left)
-
-
-def is_in_main(run: "Run") -> bool:
-    return any(str(value).startswith("__main__") for value in run.resolved_values.values())

@@ -4,8 +4,8 @@ import math
 import os
 import resource
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,8 +30,9 @@ class Slot:
     runs_per_gpu: int = 1
 
 
-def make_slots(parallel: int | str, runs: Collection[Run]) -> list[Slot]:
+def make_slots(runs: list[Run], parallel: int | str | None = None) -> list[Slot]:
     """Threads change a run's rounding, so they depend on neither free memory nor what is left to do."""
+    parallel = parallel or runs[0].config.parallel
     cores, stated = loky.cpu_count(), "OMP_NUM_THREADS" in os.environ
     gpus = visible_gpus() if any(run.hardware.accelerator == "gpu" for run in runs) else []
     usual = len(gpus) or max(cores // (torch.get_num_threads() if stated else 1), 1)
@@ -41,19 +42,13 @@ def make_slots(parallel: int | str, runs: Collection[Run]) -> list[Slot]:
     if parallel == "auto":
         count = max(min(count, in_memory), 1)
     elif count > len(gpus) > 0:
-        count = max(min(count, cores, in_memory, len(gpus) * runs_that_fit(next(iter(runs)))), len(gpus))
+        needed = HEADROOM * torch.cuda.max_memory_reserved(0) + CONTEXT_BYTES  # by the checks' steps
+        on_each = 1 if holds_first_gpu_alone() else USABLE * gpu_bytes(runs[0], trains_here=True) // needed
+        count = max(min(count, cores, in_memory, len(gpus) * int(on_each)), len(gpus))
     if not gpus:
         return [Slot(threads)] * count
-    own, sharing = sorted(os.sched_getaffinity(0)), math.ceil(count / len(gpus))
-    return [Slot(threads, gpus[i % len(gpus)], tuple(own[i::count]), sharing) for i in range(count)]
-
-
-def runs_that_fit(run: Run) -> int:
-    """How many runs one GPU holds, by the most that the checks' steps have taken of it."""
-    if holds_first_gpu_alone():
-        return 1
-    needed = HEADROOM * torch.cuda.max_memory_reserved(0) + CONTEXT_BYTES
-    return int(USABLE * gpu_bytes(run, trains_here=True) / needed)
+    allowed, sharing = sorted(os.sched_getaffinity(0)), math.ceil(count / len(gpus))
+    return [Slot(threads, gpus[i % len(gpus)], tuple(allowed[i::count]), sharing) for i in range(count)]
 
 
 def visible_gpus() -> list[str]:
@@ -82,22 +77,21 @@ def free_memory() -> int:
     """A container or a SLURM allocation may allow less than the machine has."""
     free, membership = [psutil.virtual_memory().available], MEMBERSHIP
     for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, own = line.split(":", 2)  # cgroup v2 names none, and v1 has a tree for each
+        _, controllers, group = line.split(":", 2)  # cgroup v2 names none, and v1 has a tree for each
         tree, name = (CGROUP / "memory", "memory.limit_in_bytes") if controllers else (CGROUP, "memory.max")
         if not controllers or "memory" in controllers.split(","):
-            for limit in (tree / folder / name for folder in (Path(own[1:]), *Path(own[1:]).parents)):
+            for limit in (tree / folder / name for folder in (Path(group[1:]), *Path(group[1:]).parents)):
                 if limit.exists() and (text := limit.read_text().strip()) != "max":
                     free.append(int(text) - psutil.Process().memory_info().rss)
     return min(free)
 
 
 @contextmanager
-def thread_count(threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if threads != before:  # setting it changes how MKL picks its threads
-        torch.set_num_threads(threads)
-    try:
+def threads_of(runs: list[Run], parallel: int | str | None = None) -> Iterator[None]:
+    """Give this process as many threads as each of these runs will have."""
+    threads, before = make_slots(runs, parallel)[0].threads, torch.get_num_threads()
+    with ExitStack() as stack:
+        if threads != before:  # setting it changes how MKL picks its threads
+            torch.set_num_threads(threads)
+            stack.callback(torch.set_num_threads, before)
         yield
-    finally:
-        if threads != before:
-            torch.set_num_threads(before)

@@ -1,9 +1,15 @@
 """Do one job, in whichever process it was sent to.
 
-A SLURM job imports this before submitit listens for signals, so it must import nothing slow.
+That process imports this before it listens for signals, so this must import nothing slow.
 """
 
+import io
+import multiprocessing
 import os
+import signal
+import threading
+from contextlib import redirect_stdout
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from hydra.core.utils import env_override
@@ -16,7 +22,7 @@ from ablations.identity.pinning import pinning
 from ablations.launchers.job import Job
 from ablations.runs.unfinished import cause_of, save_failure
 from ablations.store.folders import is_held
-from ablations.training.signals import in_slurm_job, process_rank
+from ablations.training.signals import Stopped, in_slurm_job, process_rank
 
 UNSEEN_LOCK = (
     "A job does not see the lock that the launching process holds, so two jobs could train one stage. "
@@ -55,16 +61,13 @@ def perform(job: Job, config: DictConfig) -> None:
         raise InputError(UNSEEN_LOCK)
     if in_slurm_job():
         refuse_stalled(job.folder, [stage.folder for stage in run.stages])
-    if job.rehearses:
-        rehearsal = run.with_values({"out": str(run.out / "rehearsal")})
-        execute_untested(rehearsal, rehearsal.folder, job.tags)
+    if job.warms_up:
+        warm_up = run.with_values({"out": str(run.out / "warm-up")})
+        execute_untested(warm_up, warm_up.folder, job.tags)
     result = execute(run, job.tags) if job.tested else execute_untested(run, job.folder, job.tags, job.until)
     if result.status == "finished" and process_rank(config.trainer) == 0:
-        last = result.stages[-1]
-        metric, scores = (
-            (run.objective.metric, result.metrics) if job.tested else (last.chosen_by, last.scores)
-        )
-        say(f"{metric} {scores[metric]:z.3f}")
+        metric = run.objective.metric if job.tested else result.stages[-1].chosen_by
+        say(f"{metric} {(result.stages[-1].scores | result.metrics)[metric]:z.3f}")
 
 
 def refuse_stalled(folder: Path, stages: list[Path]) -> None:
@@ -72,8 +75,8 @@ def refuse_stalled(folder: Path, stages: list[Path]) -> None:
     if not (restarts := int(os.environ.get("SLURM_RESTART_COUNT", 0))):
         return
     folder.mkdir(parents=True, exist_ok=True)
-    *earlier, own = (folder / f".requeued-{os.environ['SLURM_JOB_ID']}-{n + 1}" for n in range(restarts))
-    own.touch()
+    *earlier, latest = (folder / f".requeued-{os.environ['SLURM_JOB_ID']}-{n + 1}" for n in range(restarts))
+    latest.touch()
     saves = (stage / name for stage in stages for name in ("resume.ckpt", "stage.json"))
     saved = max((path.stat().st_mtime for path in saves if path.exists()), default=0)
     if sum(mark.exists() and mark.stat().st_mtime > saved for mark in earlier) >= MAX_STALLS:
@@ -81,3 +84,33 @@ def refuse_stalled(folder: Path, stages: list[Path]) -> None:
             f"The job was requeued {MAX_STALLS} times without progress. Starting, a step or the test "
             "may outlast an attempt: raise hydra.launcher.timeout_min, or avoid preemption."
         )
+
+
+def join_pool(study: Connection, cores: tuple[int, ...]) -> None:
+    """Set up a process of the local pool. It takes signals from the study, and dies with it."""
+
+    def listen() -> None:
+        try:
+            while True:
+                os.kill(os.getpid(), study.recv())
+        except (EOFError, OSError):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=listen, daemon=True).start()
+    multiprocessing.set_start_method(None, force=True)  # loky's own cannot start a data loader's workers
+    if cores:
+        os.sched_setaffinity(0, cores)
+
+
+def work_in_pool(job: Job) -> tuple[str, int]:
+    """Return what the job prints, so that runs' lines do not mix, and the signal that stopped it or 0."""
+    from ablations.runs.display import StageProgress
+
+    StageProgress.in_pool = True
+    with redirect_stdout(io.StringIO()) as output:
+        try:
+            work(job)
+        except (Stopped, KeyboardInterrupt) as stop:
+            return output.getvalue(), getattr(stop, "number", signal.SIGINT)
+    return output.getvalue(), 0

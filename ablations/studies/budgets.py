@@ -1,7 +1,6 @@
 """`plan.match`: give every arm the baseline's parameters, or its training FLOPs."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -38,29 +37,23 @@ def stage_flops(run: Run) -> dict[str, tuple[int, float]]:
     return found
 
 
-def states_flops(run: Run) -> bool:
-    return "flops" in run.task.stated_costs(run.task.module(run.task.stages[-1]))
-
-
 def training_flops(run: Run) -> float:
     return sum(steps * flops for steps, flops in stage_flops(run).values())
 
 
 def mlp_width_for(run: Run, baseline: Run) -> Changes:
     if (keys := run.task.schema.mlp_keys) is None:
-        raise InputError(
-            f"plan.match=parameters cannot be met: task={run.config.task.name} names no MLP width."
-        )
+        raise InputError(f"plan.match=parameters cannot be met: task={run.config.task.name} names no MLP.")
     ratio, dim = (OmegaConf.select(run.config, key) for key in keys)
     if not ratio:
         raise InputError("plan.match=parameters cannot be met: the model has no MLP to widen.")
-    width, own = int(ratio * dim), parameters(run)
+    width, count = int(ratio * dim), parameters(run)
 
     def with_width(width: int) -> Changes:
         return {keys[0]: math.ceil(width / dim * 1e4) / 1e4}  # up, since models round the width down
 
     wider = run.with_values(with_width(2 * width))
-    nearest = width + round((parameters(baseline) - own) / (parameters(wider) - own) * width)
+    nearest = width + round((parameters(baseline) - count) / (parameters(wider) - count) * width)
     return {} if nearest == width else with_width(max(nearest, 1))
 
 
@@ -72,40 +65,31 @@ def steps_for(run: Run, baseline: Run) -> Changes:
     return {f"{stage}.steps": count for stage, count in steps.items() if count != ours[stage][0]}
 
 
-# What is matched -> its name, its size, what to set, and the way out if that fails.
-BUDGETS: dict[str, tuple[str, Callable[[Run], float], Callable[[Run, Run], Changes], str]] = {
-    "parameters": (
-        "parameters",
-        parameters,
-        mlp_width_for,
-        "Change its size in plan.arms, or the baseline's.",
-    ),
-    "flops": ("training FLOPs", training_flops, steps_for, "Train the baseline for more steps."),
-}
-
-
 def matched(budget: str, label: str, run: Run, baseline: Run) -> tuple[Changes, Check]:
-    name, size, changes_for, fix = BUDGETS[budget]
-    changes = changes_for(run, baseline)
+    if budget == "parameters":
+        name, size, changes = "parameters", parameters, mlp_width_for(run, baseline)
+        fix = "Change its size in plan.arms, or the baseline's."
+    else:
+        name, size, changes = "training FLOPs", training_flops, steps_for(run, baseline)
+        fix = "Train the baseline for more steps."
     ratio = size(run.with_values(changes)) / size(baseline)
     setting = " ".join(f"{key}={as_typed(value)}" for key, value in changes.items()) or "its own settings"
     detail = f"{label} has {ratio:.1%} of the baseline's {name}, with {setting}."
     if abs(ratio - 1) > TOLERANCE:
         raise InputError(f"plan.match={budget} cannot be met within {TOLERANCE:.0%}: {detail}\n{fix}")
-    if budget == "flops" and (stated := [one.config.arm for one in (run, baseline) if states_flops(one)]):
+    tasks = (run.task, baseline.task) if budget == "flops" else ()
+    if stated := [one.config.arm for one in tasks if "flops" in one.stated_costs(one.module(one.stages[-1]))]:
         detail += f" That rests on the FLOPs of {' and '.join(dict.fromkeys(stated))} as stated, not counted."
-        return changes, Check("Budget", "unverified", detail)
-    return changes, Check("Budget", "passed", detail)
+    return changes, Check("Budget", "unverified" if stated else "passed", detail)
 
 
 def match_budgets(plan: Plan, runs: list[GridRun]) -> tuple[Plan, list[GridRun], list[Check]]:
     """The runs with what was set for them, and the plan with that among what varies."""
     budget, found, checks = runs[0].run.config.plan.match, {}, []
-    for (planned, _, run), baseline in beside_baselines(plan, runs) if budget else ():
-        if baseline and planned.label != plan.baseline:
-            label = f"{planned.label} on {planned.group}" if planned.group else planned.label
-            found[planned.group, planned.label], check = matched(budget, label, run, baseline.run)
+    for each, baseline in beside_baselines(plan, runs) if budget else ():
+        if baseline and baseline is not each:
+            found[each.arm], check = matched(budget, each.title, each.run, baseline.run)
             checks.append(check)
-    runs = [each.with_values(found.get((each.planned.group, each.planned.label), {})) for each in runs]
+    runs = [each.with_values(found.get(each.arm, {})) for each in runs]
     varies = dict.fromkeys([*plan.varies, *(key for changes in found.values() for key in changes)])
     return replace(plan, varies=list(varies)), runs, checks

@@ -1,66 +1,68 @@
-"""What one step of each arm will cost."""
+"""What one step of an arm costs: counted, estimated or timed."""
 
-import math
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from rich import filesize
 
-from ablations.console import console, plain_table, say
-from ablations.runs.fitting import USABLE, estimate_of, fewest_pieces, gpu_bytes
+from ablations.console import console, plain_table, say, with_progress
+from ablations.launchers.slots import threads_of
+from ablations.runs.fitting import estimate_of
 from ablations.runs.run import Run
-from ablations.store.study import Check, Outcome, Plan
-from ablations.studies.planning import GridRun, beside_baselines
+from ablations.runs.unfinished import cause_of
+from ablations.store.study import Plan, StepTimes
+from ablations.studies.planning import Arm, GridRun
+from ablations.training.hardware import determinism
 from ablations.training.memory import make_room_for, peak_memory
 from ablations.training.module import StageModule
 from ablations.training.workers import count_workers
 
 TIMED_STEPS = 3
 SIZED_SAMPLES = 4
+ROUNDS = 5  # of timing all arms, where a choice or a multiplier rests on the times
+PLOTTED_ROUNDS = 2  # where only a front does
 
 
 @dataclass(frozen=True)
 class Cost:
     parameters: int
     flops: float | None
+    sample_bytes: float
     step_seconds: float | None = None
-    peak_memory_bytes: int | None = None  # estimated, where the step is not timed
     wait_seconds: float = 0.0  # for a step's data
-    sample_bytes: float = 0.0
+    peak_memory_bytes: int | None = None  # estimated, where the step is not timed
     kernel_calls: int = 0  # of one forward and backward pass, where the step is not timed
 
 
-Costs = dict[tuple[str, str], dict[str, Cost]]  # (group, label) -> stage -> cost
+Costs = dict[Arm, dict[str, Cost]]  # by stage
 
 
 def measure_cost(run: Run, module: StageModule, timed: bool) -> Cost:
     """Count a stage's costs, and time its steps if asked. No arm's batch is shrunk to make it fit."""
-    sizes = sum(parameter.numel() for parameter in module.parameters()), run.task.costs(module).get("flops")
-    trainer, stage, device = run.config.trainer, module.batches.stage, module.device
-    tensors = (
-        value for step in range(SIZED_SAMPLES) for value in module.batches.training(step, range(1)).values()
-    )
-    cost = Cost(*sizes, sample_bytes=sum(value.nbytes for value in tensors) / SIZED_SAMPLES)
-    if not timed:
-        if estimate := estimate_of(run, stage):
-            return replace(
-                cost, peak_memory_bytes=estimate.total(trainer.accumulate), kernel_calls=estimate.calls
-            )
-        return cost
-    step_seconds, wait = time_steps(run, module)
-    if workers := count_workers(trainer, device.type == "cuda", module.recipe.steps):
-        wait = max(wait / workers - step_seconds, 0)
-    with precision_of(run, device):
-        memory = peak_memory(module, micro_batch_size(run, module))
-    return replace(cost, step_seconds=step_seconds, peak_memory_bytes=memory, wait_seconds=wait)
+    trainer, flops = run.config.trainer, run.task.costs(module).get("flops")
+    samples = (module.batches.training(step, range(1)) for step in range(SIZED_SAMPLES))
+    sample_bytes = sum(value.nbytes for sample in samples for value in sample.values()) / SIZED_SAMPLES
+    cost = Cost(sum(parameter.numel() for parameter in module.parameters()), flops, sample_bytes)
+    if timed:
+        step_seconds, wait = time_steps(run, module)
+        if workers := count_workers(trainer, module.device.type == "cuda", module.recipe.steps):
+            wait = max(wait / workers - step_seconds, 0)
+        with precision_of(run, module):
+            memory = peak_memory(module, micro_batch_size(run, module))
+        return replace(cost, step_seconds=step_seconds, wait_seconds=wait, peak_memory_bytes=memory)
+    if found := estimate_of(run, module.batches.stage):
+        return replace(cost, peak_memory_bytes=found.total(trainer.accumulate), kernel_calls=found.calls)
+    return cost
 
 
-def precision_of(run: Run, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=run.hardware.precision == "bf16")
+def device_of(run: Run) -> torch.device:
+    return torch.device("cuda:0" if run.hardware.accelerator == "gpu" else "cpu")
+
+
+def precision_of(run: Run, module: StageModule) -> torch.autocast:
+    return torch.autocast(module.device.type, torch.bfloat16, enabled=run.hardware.precision == "bf16")
 
 
 def micro_batch_size(run: Run, module: StageModule) -> int:
@@ -80,7 +82,7 @@ def time_steps(run: Run, module: StageModule) -> tuple[float, float]:
         loading.append(time.perf_counter() - asked)
         for _ in range(2):  # the first warms up: a GPU's libraries plan anew for each shape
             began = time.perf_counter()
-            with precision_of(run, module.device):
+            with precision_of(run, module):
                 loss = module.train().loss(batch)
             loss.backward()
             StageModule.on_before_optimizer_step(module, module.optimizer)  # a task's may need a Trainer
@@ -91,84 +93,35 @@ def time_steps(run: Run, module: StageModule) -> tuple[float, float]:
     return statistics.median(seconds) * trainer.accumulate, statistics.median(loading) * trainer.accumulate
 
 
-def with_accumulation(plan: Plan, runs: list[GridRun], trains_here: bool) -> list[GridRun]:
-    """Settle `trainer.accumulate=auto`."""
-    arms = [each for each, _ in beside_baselines(plan, runs) if is_automatic(each)]
-    if not arms:
-        return runs
-    accumulate = fewest_pieces([each.run for each in arms], trains_here)
-    say(f"trainer.accumulate=auto comes to {accumulate}, for every arm.")
-    changes = {} if accumulate == 1 else {"trainer.accumulate": accumulate}
-    return [each.with_values(changes) if is_automatic(each) else each for each in runs]
-
-
-def is_automatic(each: GridRun) -> bool:
-    return each.settings.config.trainer.accumulate == "auto"
-
-
-def memory_checks(runs: list[GridRun], costs: Costs) -> Iterator[Check]:
-    """The Memory check of jobs on GPUs, from the estimates."""
-    if (run := runs[0].run).hardware.accelerator != "gpu":
-        return
-    capacity, needs = gpu_bytes(run, trains_here=False), {}
-    for (group, label), stages in costs.items():
-        for stage, cost in stages.items():
-            name = f"{stage} of {label}{group and f' on {group}'}"
-            if cost.peak_memory_bytes is None:
-                yield Check("Memory", "unverified", f"The shapes in {name} depend on its values.")
-            else:
-                needs[name] = cost.peak_memory_bytes
-    if needs:
-        name = max(needs, key=needs.__getitem__)
-        outcome: Outcome = (
-            "passed"
-            if needs[name] <= USABLE * capacity
-            else "warning"
-            if USABLE * needs[name] <= capacity
-            else "failed"
-        )
-        fix = (
-            ""
-            if outcome == "passed"
-            else " Set trainer.accumulate=auto, or for another GPU trainer.gpu_memory_gb."
-        )
-        size = filesize.decimal(needs[name])
-        yield Check(
-            "Memory",
-            outcome,
-            f"The largest step, {name}, needs an estimated {size} of {capacity / 1e9:g} GB.{fix}",
-        )
-
-
-def ladder_checks(plan: Plan, runs: list[GridRun], costs: Costs) -> Iterator[Check]:
-    """Do the rungs come cheapest first? By the FLOPs of training the baseline."""
-    ladders: dict[str, dict[str, float]] = defaultdict(dict)
-    for (planned, settings, run), _ in beside_baselines(plan, runs) if plan.ladder else ():
-        if planned.label == plan.baseline:
-            ladders[run.group][settings.rung] = sum(
-                run.task.recipe(stage, 0).steps * run.config[stage].batch_size * (cost.flops or math.nan)
-                for stage, cost in costs[planned.group, planned.label].items()
-            )
-    for flops in ladders.values():
-        ratios = {rung: own / next(iter(flops.values())) for rung, own in flops.items()}
-        listed = ", ".join(f"{rung} {ratio:.3g}" for rung, ratio in ratios.items())
-        detail = f"The baseline's training FLOPs, over those of the first rung: {listed}."
-        if any(map(math.isnan, ratios.values())):
-            yield Check("Ladder", "unverified", "The task counts no FLOPs, so the rungs' order is as given.")
-        elif list(ratios.values()) == sorted(ratios.values()):
-            yield Check("Ladder", "passed", detail)
-        else:
-            yield Check("Ladder", "failed", f"{detail} List the rungs of plan.ladder cheapest first.")
+def time_arms(plan: Plan, runs: list[GridRun]) -> list[StepTimes]:
+    """Time the trained arms in turns, so that no arm's time is of another day, load or back end."""
+    arms = {each.arm: each.run for each in runs}
+    if len(arms) < 2 or any(run.hardware.ranks > 1 or run.config.trainer.compile for run in arms.values()):
+        return []  # this process cannot take a step as such a run does
+    rounds = ROUNDS if plan.ladder or (plan.cost or "").endswith("_seconds") else PLOTTED_ROUNDS
+    found = {arm: StepTimes(*arm, {stage: [] for stage in run.task.stages}) for arm, run in arms.items()}
+    turns = [(arm, run, stage) for arm, run in arms.items() for stage in run.task.stages]
+    try:
+        with threads_of([each.run for each in runs]):
+            for arm, run, stage in with_progress("Timing the arms", turns * rounds):
+                module = run.task.module(stage)  # anew, since all arms together may not fit the GPU
+                run.task.initialise(module, None, device_of(run))
+                with determinism(run.config.trainer):
+                    found[arm].stages[stage].append(time_steps(run, module)[0])
+    except Exception as error:  # a measurement of cost never fails a study that has trained
+        say(f"The arms could not be timed together. {cause_of(error)}", "yellow")
+        return []
+    return list(found.values())
 
 
 def show_costs(costs: Costs) -> None:
     table = plain_table("Arm", "Stage")
     for heading in ("Parameters", "MFLOPs", "Step", "Peak memory", "Data wait"):
         table.add_column(heading, justify="right")
-    for (group, label), stages in costs.items():
+    for arm, stages in costs.items():
         for index, (stage, cost) in enumerate(stages.items()):
             table.add_row(
-                "" if index else f"{group} {label}".strip(),
+                "" if index else " ".join(arm).strip(),
                 stage,
                 f"{cost.parameters:,}",
                 "" if cost.flops is None else f"{cost.flops / 1e6:,.1f}",

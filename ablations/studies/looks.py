@@ -19,27 +19,23 @@ def as_far_as_needed(study: Study) -> Study:
     from ablations.studies.statistics import last_look  # SciPy would keep `arms status` waiting
 
     looks, comparisons, groups = tuple(study.plan.looks), study.count_comparisons(), study.arms()
-    results = finished(read_runs(study))
-    needed: set[PlannedRun] = set()
+    results, needed = finished(read_runs(study)), set[PlannedRun]()
+
+    def by_seed(runs: list[PlannedRun]) -> dict[int, Result]:
+        return {run.seed: results[run] for run in runs if run in results}
+
     for question in study.plan.questions:
-        arms = groups[question.group]
-        baseline, reached = arms.pop(base := study.plan.baseline, []), [looks[0]]
-        theirs = {run.seed: results.get(run) for run in baseline}
-        for label, runs in arms.items():
-            differences = [
-                difference(results.get(run), theirs.get(run.seed), question.metric) for run in runs
-            ]
-            last, both = last_look(differences, comparisons, looks, question), {label: runs, base: baseline}
-            for look in looks:  # more seeds would not mend what the gate withholds
-                so_far = {
-                    name: {run.seed: results[run] for run in own[:look] if run in results}
-                    for name, own in both.items()
-                }
+        theirs = by_seed(baseline := groups[question.group].pop(study.plan.baseline, []))
+        needed.update(baseline[: looks[0]])
+        for label, runs in groups[question.group].items():
+            ours = by_seed(runs)
+            gaps = [difference(ours.get(run.seed), theirs.get(run.seed), question.metric) for run in runs]
+            last = last_look(gaps, comparisons, looks, question)
+            for look in looks:  # more seeds would not repair what the gate withholds
+                so_far = {label: by_seed(runs[:look]), study.plan.baseline: by_seed(baseline[:look])}
                 if look == last or withheld(study, question, so_far):
                     break
-            reached.append(look)
-            needed.update(runs[: reached[-1]])
-        needed.update(baseline[: max(reached)])
+            needed.update(runs[:look], baseline[:look])
     return replace(study, runs=[run for run in study.runs if run in needed])
 
 

@@ -10,31 +10,24 @@ from ablations.store.study import PlannedRun, Study
 STRAY = "its data differs from that of this arm's other seeds, and of the other arms"
 
 
-def read_run(study: Study, run: PlannedRun) -> RunState:
-    state = read_state(folder := study.folder_of(run))
-    if state.result and state.result.seed != run.seed:
-        cause = f"{folder / 'result.json'} holds seed {state.result.seed}, but the study expects {run.seed}."
-        return RunState(folder, "unreadable", f"{cause} Launch the study again.")
-    return state
-
-
 def read_runs(study: Study) -> dict[PlannedRun, RunState]:
-    """The state of each planned run.
-
-    One whose data is neither its seed's nor its arm's usual is `excluded`.
-    """
-    states = {run: read_run(study, run) for run in study.runs}
-    data = {run: own for run, one in finished(states).items() if (own := one.fingerprints.data)}
+    """The state of each planned run. One with neither its seed's nor its arm's usual data is `excluded`."""
+    states = {run: read_state(study.folder_of(run)) for run in study.runs}
+    for run, state in states.items():
+        if state.result and (seed := state.result.seed) != run.seed:
+            cause = f"{state.folder / 'result.json'} holds seed {seed}, but the study expects {run.seed}."
+            states[run] = RunState(state.folder, "unreadable", f"{cause} Launch the study again.")
+    data = {run: digest for run, one in finished(states).items() if (digest := one.fingerprints.data)}
     of_seed: dict[tuple, Counter] = defaultdict(Counter)
     of_arm: dict[tuple, Counter] = defaultdict(Counter)
-    for run, own in data.items():
-        of_seed[run.group, run.seed][own] += 1
-        of_arm[run.group, run.label][own] += 1
+    for run, digest in data.items():
+        of_seed[run.group, run.seed][digest] += 1
+        of_arm[run.group, run.label][digest] += 1
     return states | {
         run: RunState(states[run].folder, "excluded", STRAY)
-        for run, own in data.items()
-        if of_seed[run.group, run.seed][own] == 1 < len(of_seed[run.group, run.seed])
-        and own != of_arm[run.group, run.label].most_common(1)[0][0]
+        for run, digest in data.items()
+        if of_seed[run.group, run.seed][digest] == 1 < len(of_seed[run.group, run.seed])
+        and digest != of_arm[run.group, run.label].most_common(1)[0][0]
     }
 
 

@@ -1,21 +1,21 @@
 """Name a grid's runs, and fix the plan that they will be judged by."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
-from ablations.config.keys import as_typed, flatten, is_under, plain, unknown_key
-from ablations.config.schema import HOOKS
-from ablations.config.settings import Settings
+from ablations.config.keys import as_typed, flatten, is_under, plain, read_only, unknown_key
+from ablations.config.schema import HOOKS, Values
+from ablations.config.settings import Composed, Settings, resolve
 from ablations.console import with_progress
 from ablations.errors import InputError
 from ablations.runs.run import Run
 from ablations.store.study import Plan, PlannedRun, Question
-from ablations.studies.axes import settings_of
+from ablations.studies.axes import keys_of
 from ablations.studies.grid import Grid
 from ablations.training.hardware import Hardware
 
@@ -25,152 +25,111 @@ INCIDENTAL = (
     *("task.schema", *HOOKS),
 )
 
+Arm = tuple[str, str]  # its group and its label
+
 
 class GridRun(NamedTuple):
     planned: PlannedRun
     settings: Settings
     run: Run
 
+    @property
+    def arm(self) -> Arm:
+        return self.planned.group, self.planned.label
+
+    @property
+    def title(self) -> str:
+        return " on ".join(filter(None, [self.planned.label, self.planned.group]))
+
+    @property
+    def name(self) -> str:
+        """That of its folder, under `out`."""
+        return self.planned.folder_name
+
+    def named(self, name: str) -> "GridRun":
+        return self._replace(planned=replace(self.planned, folder_name=name))
+
     def with_values(self, changes: Mapping[str, Any]) -> "GridRun":
         """A copy of this run with values that the study has derived."""
         run = self.run.with_values(changes)
-        return GridRun(replace(self.planned, folder_name=run.folder.name), self.settings, run)
+        return self._replace(run=run).named(run.folder.name)
+
+    def __reduce__(self) -> tuple:
+        """Only the configs go to a follow-up job, which builds the run anew."""
+        planned, settings, run = self
+        return rebuilt, (planned, settings.composed, plain(run.config), run.hardware, run.group)
+
+
+def rebuilt(planned: PlannedRun, composed: Composed, config: Values, hardware: Hardware, by: str) -> GridRun:
+    if (run := Run(read_only(config), hardware, by)).folder.name != planned.folder_name:
+        raise InputError("A file that the runs read has changed since the study was launched.")
+    return GridRun(planned, resolve(composed), run)
 
 
 def make_plan(grid: Grid, find_hardware: Callable[[DictConfig], Hardware]) -> tuple[Plan, list[GridRun]]:
-    first, swept = grid.points[0], grid.swept
-    stated = plain(first.config.plan)
+    first, stated = grid.points[0], plain(grid.points[0].config.plan)
     if len({point.config.trainer.compile for point in grid.points}) > 1:
         raise InputError(
             "Times in different modes do not compare, so give all arms one value of trainer.compile. "
             "`arms check --pilot` names the fastest."
         )
-    if stray := [key for key in swept if is_under(key, INCIDENTAL)]:
-        raise InputError(
-            f"{stray[0]} does not change what a run computes, so it cannot be swept. Give one value."
-        )
-    by, looks = grouping_keys(grid), planned_looks(grid)
-    known = {*first.rules, *flatten(plain(first.config)), *first.choices, *swept}
-    for key in (*by, *(stated["varies"] or ())):
+    if stray := [key for key in grid.swept if is_under(key, INCIDENTAL)]:
+        raise InputError(f"{stray[0]} does not change what a run computes, so it cannot be swept.")
+    if stated.get("cost") and stated.get("choose") != "cheapest":
+        raise InputError("plan.cost has no use without plan.choose=cheapest. Set that too, or leave it out.")
+    looks = planned_looks(grid)
+    known = {*first.rules, *flatten(plain(first.config)), *first.choices, *grid.swept}
+    for key in (*grid.by, *(stated["varies"] or ())):
         if not any(is_under(name, [key]) for name in known):
             raise InputError(f"The plan names {key}. {unknown_key(key, known)}")
-    varied = [key for key in swept if key not in by]
 
     by_folder: dict[tuple[str, str], GridRun] = {}
     for point in with_progress("Planning", grid.points):
-        run = Run.checked(
-            point, find_hardware(point.config.trainer), " ".join(value_of(point, key) for key in by)
-        )
-        group = f"{run.group} {point.rung}".strip()
-        planned = PlannedRun(label_of(point, varied, grid), group, point.config.seed, run.folder.name)
+        by = " ".join(value_of(point, key) for key in grid.by)
+        run, group = Run.checked(point, find_hardware(point.config.trainer), by), f"{by} {point.rung}".strip()
+        planned = PlannedRun(label_of(point, grid), group, point.config.seed, run.folder.name)
         twin = by_folder.setdefault((group, run.folder.name), GridRun(planned, point, run)).planned
         if twin != planned:
             raise InputError(
                 f"'{twin.label}' and '{planned.label}' are the same run: what differs cannot change a "
                 "result. Give that setting one value."
             )
-    runs = list(by_folder.values())
-    varies = stated["varies"]
+    runs, varies = list(by_folder.values()), stated["varies"]
     if varies is None:
-        varies = varied + [key for key in differing_keys(runs) if not is_under(key, varied)]
-    elif bundled := settings_of(chain(*grid.arms.values())):
+        varies = grid.varied + [key for key in differing_keys(runs) if not is_under(key, grid.varied)]
+    elif bundled := keys_of(chain(*grid.arms.values())):
         # A bundle states its differences, and a group such as `model` brings its own.
         varies += [key for key in differing_keys(runs) if is_under(key, bundled) and key not in varies]
     seeds = grid.planned_seeds or sorted({each.planned.seed for each in runs})
     questions = [question(name, group, stated["margin"]) for name, group in grouped(runs).items()]
-    if stated.get("cost") and stated.get("choose") != "cheapest":
-        raise InputError("plan.cost has no use without plan.choose=cheapest. Set that too, or leave it out.")
-    plan = Plan(
-        varies,
-        baseline(runs, stated["baseline"]),
-        seeds,
-        questions,
-        looks,
-        ladder={name: [axis.words[0] for axis in rung] for name, rung in grid.rungs.items() if name} or None,
-        choose=stated.get("choose"),
-        cost=stated.get("cost"),
-    )
-    if looks:
-        refuse_unpaired(plan, runs)
-    if plan.ladder:
-        refuse_unlike_rungs(runs)
-    return plan, runs
-
-
-def refuse_overwritten(runs: list[GridRun]) -> None:
-    """What is trained is what was asked for: each override must hold in a run that it was given to."""
-    held, overwritten = set[tuple[str, str]](), {}
-    for _, settings, run in runs:
-        for key, text in settings.overrides.items() - held:
-            asked, used = plain(OmegaConf.select(settings.config, key)), run.resolved_values.get(key)
-            if used is None or asked in (used, "auto", None) or is_under(key, INCIDENTAL):
-                held.add((key, text))
-            else:
-                overwritten[key, text] = as_typed(used)
-    for key, text in sorted(overwritten.keys() - held):
-        raise InputError(
-            f"No run would train with {key}={text}: plan.match or the launcher makes it "
-            f"{overwritten[key, text]}. Leave it out."
-        )
-
-
-def refuse_unpaired(plan: Plan, runs: list[GridRun]) -> None:
-    """Refuse looks over arms with different data. Such pairs do not count, so no look could ever decide."""
-    for each, baseline in beside_baselines(plan, runs):
-        if baseline and each.run.task.data_fingerprint() != baseline.run.task.data_fingerprint():
+    ladder = {name: list(map(str, rung)) for name, rung in grid.rungs.items() if name} or None
+    choice = {key: stated.get(key) for key in ("choose", "cost")}
+    plan = Plan(varies, baseline(runs, stated["baseline"]), seeds, questions, looks, ladder=ladder, **choice)
+    for each, other in beside_baselines(plan, runs) if looks else ():
+        if other and each.run.task.data_fingerprint() != other.run.task.data_fingerprint():
             raise InputError(
                 f"'{each.planned.label}' has other data than '{plan.baseline}', so plan.looks would have no "
                 "pairs to judge. Give all arms the same data, or keep them apart with plan.by."
             )
+    if ladder:
+        refuse_unlike_rungs(runs, len(ladder))
+    return plan, runs
 
 
-def refuse_unlike_rungs(runs: list[GridRun]) -> None:
+def refuse_unlike_rungs(runs: list[GridRun], rungs: int) -> None:
     """Refuse a ladder unless each rung trains the same arms, on the same data, to another result."""
     ladders: dict[tuple, list[GridRun]] = defaultdict(list)
     for each in runs:
         ladders[each.run.group, each.planned.label, each.planned.seed].append(each)
-    rungs = len({each.settings.rung for each in runs})
-    for (_, label, _), own in ladders.items():
-        if len(own) < rungs:
-            raise InputError(
-                f"In plan.ladder, not every rung has the arm '{label}'. No rung may choose the arm."
-            )
-        for low, high in combinations(own, 2):
+    for (_, label, _), ladder in ladders.items():
+        if len(ladder) < rungs:
+            raise InputError(f"In plan.ladder, not every rung has '{label}'. No rung may choose the arm.")
+        for low, high in combinations(ladder, 2):
             pair = f"In plan.ladder, '{low.settings.rung}' and '{high.settings.rung}'"
-            if low.run.folder == high.run.folder:
+            if low.name == high.name:
                 raise InputError(f"{pair} are the same run of {label}. Give each rung more steps or width.")
             if low.run.task.data_fingerprint() != high.run.task.data_fingerprint():
-                raise InputError(
-                    f"{pair} have other data, so their scores do not compare. Use plan.by for that."
-                )
-
-
-def grouping_keys(grid: Grid) -> list[str]:
-    plan = plain(grid.points[0].config.plan)
-    # Runs on different data are never compared.
-    data = [key for key in grid.swept if is_under(key, ["data"])] if plan["varies"] is None else []
-    return list(dict.fromkeys([*plan["by"], *data]))
-
-
-def group_values(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
-    keys = grouping_keys(grid)
-    return {
-        name: {key: value_of(first.settings, key) for key in keys}
-        | ({"rung": first.settings.rung} if first.settings.rung else {})
-        for name, (first, *_) in grouped(runs).items()
-    }
-
-
-def factors(grid: Grid, runs: list[GridRun]) -> dict[str, dict[str, str]]:
-    """The overrides that make each arm, by label. A key keeps its plus, so that it can be pasted."""
-    varied, found = [key for key in grid.swept if key not in grouping_keys(grid)], {}
-    for planned, point, _ in runs:
-        keys = [*varied, *sorted(settings_of(grid.arms[point.name]))]
-        added = settings_of(axis for axis in grid.axes + grid.arms[point.name] if axis.key.startswith("+"))
-        found[planned.label] = {
-            "++" * (key in added) + key: point.overrides[key] for key in keys if key in point.overrides
-        }
-    return found
+                raise InputError(f"{pair} have other data, so their scores do not compare. Use plan.by.")
 
 
 def planned_looks(grid: Grid) -> list[int] | None:
@@ -187,7 +146,7 @@ def planned_looks(grid: Grid) -> list[int] | None:
     )
 
 
-def grouped(runs: Iterable[GridRun]) -> dict[str, list[GridRun]]:
+def grouped(runs: list[GridRun]) -> dict[str, list[GridRun]]:
     groups = defaultdict(list)
     for each in runs:
         groups[each.planned.group].append(each)
@@ -199,9 +158,9 @@ def value_of(point: Settings, key: str) -> str:
     return str(chosen or as_typed(plain(OmegaConf.select(point.config, key)))).strip("'\"")
 
 
-def label_of(point: Settings, varied: list[str], grid: Grid) -> str:
+def label_of(point: Settings, grid: Grid) -> str:
     """The arm's name, then the varied values that it uses, each by its last name if that is clear."""
-    words, module_key = [point.name or point.config.arm], point.schema.module_key
+    words, varied, module_key = [point.name or point.config.arm], grid.varied, point.schema.module_key
     if module_key in varied and not point.name:  # the arm's name says it, unless two classes have one name
         modules = {other.overrides.get(module_key) for other in grid.points if other.config.arm == words[0]}
         varied = [key for key in varied if key != module_key or len(modules) > 1]
@@ -216,8 +175,7 @@ def label_of(point: Settings, varied: list[str], grid: Grid) -> str:
 
 def differing_keys(runs: list[GridRun]) -> list[str]:
     """Settings that two runs of one group both use, with different values."""
-    differing = set()
-    seen: dict[tuple[str, str], object] = {}
+    differing, seen = set(), dict[tuple[str, str], object]()
     for planned, settings, run in runs:
         for key, value in run.resolved_values.items():
             if seen.get((planned.group, key), ...) == value:
@@ -238,22 +196,17 @@ def question(group: str, runs: list[GridRun], margin: float | None) -> Question:
             f"The runs would be judged by both {objective.metric} and {others[0].metric}. "
             "Set plan.metric, or keep them apart with plan.by."
         )
-    usual_margin = runs[0].run.measure(objective.metric).margin
-    return Question(
-        group, *objective, usual_margin if margin is None else margin, runs[0].settings.rung or None
-    )
+    margin = runs[0].run.measure(objective.metric).margin if margin is None else margin
+    return Question(group, *objective, margin, runs[0].settings.rung or None)
 
 
 def baseline(runs: list[GridRun], stated: str | None) -> str:
     labels = list(dict.fromkeys(each.planned.label for each in runs))
     if stated is None:
-        usual = (
-            planned.label for planned, settings, run in runs if run.config.arm == settings.schema.baseline
-        )
+        usual = (each.planned.label for each in runs if each.run.config.arm == each.settings.schema.baseline)
         return next(usual, labels[0])
     # An arm's name still serves when further overrides have split it into several labels.
-    matching = [label for label in labels if set(stated.split()) <= set(label.split())]
-    if not matching:
+    if not (matching := [label for label in labels if set(stated.split()) <= set(label.split())]):
         options = ", ".join(f"'{label}'" for label in labels)
         raise InputError(f"plan.baseline={stated} is not an arm of this study. Set it to one of {options}.")
     return stated if stated in labels else matching[0]

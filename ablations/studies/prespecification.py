@@ -40,9 +40,8 @@ class LoggedPlan:
 
     @classmethod
     def of(cls, study: Study) -> "LoggedPlan":
-        return cls(
-            study.count_comparisons(), {one.key: known for one, known in prespecified_pairs(study).items()}
-        )
+        pairs = {pair.key: known for pair, known in prespecified_pairs(study).items()}
+        return cls(study.count_comparisons(), pairs)
 
 
 def log_plan(study: Study) -> None:
@@ -100,12 +99,9 @@ def with_late_pairs(study: Study) -> Study:
     for plan in earlier_plans(study.out):
         for key, prespecified in plan.pairs.items() if plan.comparisons <= study.count_comparisons() else ():
             earlier[key].add(prespecified)
-    places = [study.out, *study.out.glob("replaced/*")]  # fresh=true repeats scores that were seen
-    finished = {
-        run
-        for run in study.runs
-        if any(read_state(at / run.folder_name).status == "finished" for at in places)
-    }
+    outs = [study.out, *study.out.glob("replaced/*")]  # fresh=true repeats scores that were seen
+    states = ((run, read_state(out / run.folder_name)) for run in study.runs for out in outs)
+    finished = {run for run, state in states if state.status == "finished"}
     found = {}
     for pair in planned_pairs(study):
         answers = earlier[pair.key] or {not {pair.run, pair.baseline} <= finished}

@@ -12,8 +12,9 @@ from ablations.console import say
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint, readable
 from ablations.store.study import Check, Plan, PlannedRun, Study, load_study
+from ablations.studies.axes import keys_of
 from ablations.studies.grid import Grid
-from ablations.studies.planning import GridRun, factors, group_values
+from ablations.studies.planning import GridRun, value_of
 
 FLAGS = {"main": "-cp", "command-line": "-cd"}  # by Hydra's name for a folder of configs
 
@@ -24,7 +25,16 @@ def new_study(grid: Grid, plan: Plan, runs: list[GridRun], checks: list[Check]) 
     folder = Path(config.out) / "studies" / (config.plan.name or f"{readable(grid.name)}-{identity}")
     if config.plan.name and (folder / "study.json").exists() and not config.fresh:
         refuse_dropping(load_study(folder), planned)
-    cautions = (text for point in grid.points for text in point.schema.cautions(plain(point.config)))
+    warnings = (text for point in grid.points for text in point.schema.cautions(plain(point.config)))
+    groups, factors = dict[str, dict[str, str]](), {}
+    for one, point, _ in runs:
+        rung = {"rung": point.rung} if point.rung else {}
+        groups.setdefault(one.group, {key: value_of(point, key) for key in grid.by} | rung)
+        # The overrides that make the arm. A key keeps its plus, so that it can be pasted.
+        bundle = grid.arms[point.name]
+        added = keys_of(axis for axis in grid.axes + bundle if axis.key.startswith("+"))
+        keys = [key for key in grid.varied + sorted(keys_of(bundle)) if key in point.overrides]
+        factors[one.label] = {"++" * (key in added) + key: point.overrides[key] for key in keys}
     return Study(
         folder=folder,
         name=grid.name,
@@ -34,9 +44,9 @@ def new_study(grid: Grid, plan: Plan, runs: list[GridRun], checks: list[Check]) 
         checks=checks,
         wandb=plain(config.wandb),
         glossary=reduce(or_, (each.run.task.schema.glossary | each.run.schema.glossary for each in runs)),
-        groups=group_values(grid, runs),
-        factors=factors(grid, runs),
-        cautions=list(dict.fromkeys(cautions)),
+        groups=groups,
+        factors=factors,
+        cautions=list(dict.fromkeys(warnings)),
         batch_keys=sorted({key for each in runs for key in each.run.task.batch_keys()}),
     )
 
@@ -71,7 +81,5 @@ def repeating_command(grid: Grid) -> str:
     flags = ["-m"] if hydra.job.config_name == "train" else ["-m", "-cn", hydra.job.config_name]
     for source in hydra.runtime.config_sources:
         flags += [FLAGS[source.provider], source.path] if source.provider in FLAGS else []
-    overrides = [*grid.typed, *hydra.overrides.hydra]
-    return command(
-        "arms-train", *flags, *(w for w in overrides if key_of(w) not in ("fresh", "stale", "hydra.mode"))
-    )
+    words, once = [*grid.words, *hydra.overrides.hydra], ("fresh", "stale", "hydra.mode")
+    return command("arms-train", *flags, *(word for word in words if key_of(word) not in once))

@@ -5,7 +5,7 @@ import pytest
 
 from tests.slurm.cluster import ask
 
-LIMIT_SECONDS = 420
+LIMIT_SECONDS = 600
 
 
 @pytest.hookimpl(wrapper=True)

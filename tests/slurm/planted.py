@@ -24,10 +24,3 @@ class Faulty(FullAttention):
         if os.environ.get("SLURM_PROCID") == "1":
             raise ArithmeticError("the second rank broke")
         return super().forward(*arguments)
-
-
-class Doomed(FullAttention):
-    def forward(self, *arguments):
-        if "SLURM_JOB_ID" in os.environ:
-            raise ArithmeticError("the job broke")
-        return super().forward(*arguments)

@@ -13,7 +13,7 @@ import torch
 from ablations.errors import InputError
 from ablations.launchers import local
 from ablations.launchers.worker import work
-from ablations.tasks.spectral.modules import Segmentation
+from ablations.tasks.synthetic.module import SkillModule
 from ablations.training.network import point_gloo_at_other_nodes
 from ablations.training.signals import JOB_MARK, await_requeue, in_slurm_job
 from ablations.training.stopwatch import busy_share
@@ -67,11 +67,11 @@ def test_gloo_gets_the_interface_to_another_node_unless_the_user_chose_one(monke
 
 
 def test_a_run_that_calls_exit_fails_alone(tmp_path, monkeypatch):
-    real = Segmentation.score
+    real = SkillModule.score
     monkeypatch.setattr(
-        Segmentation, "score", lambda self, *rest: real(self, *rest) if self.batches.seed else sys.exit(0)
+        SkillModule, "score", lambda self, *rest: real(self, *rest) if self.batches.seed else sys.exit(0)
     )
-    assert "1 of 2 runs did not finish" in refusal(train, tmp_path, "-m", "seed=0,1", "pretrain.steps=0")
+    assert "1 of 2 runs did not finish" in refusal(train, tmp_path, "-m", "seed=0,1", "task=synthetic")
     first, second = map(result_of, run_folders(tmp_path))
     assert (first["status"], second["status"]) == ("failed", "finished")
     assert "sys.exit(0)" in first["cause"]
@@ -116,7 +116,7 @@ def test_a_folder_that_a_colleague_has_closed_is_named(tmp_path, monkeypatch):
     assert f"{closed} is closed to you" in refusal(train, tmp_path, "task=synthetic")
 
 
-def test_a_job_that_rehearses_keeps_only_its_second_training(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(local, "work", lambda job: work(replace(job, rehearses=True)))
+def test_a_job_that_warms_up_keeps_only_its_second_training(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(local, "work", lambda job: work(replace(job, warms_up=True)))
     train(tmp_path, "-m", "task=synthetic", "attn=mean")
     assert capsys.readouterr().out.count("finetune 4/4") == 2 and len(run_folders(tmp_path)) == 1

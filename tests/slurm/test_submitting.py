@@ -1,6 +1,5 @@
 """What reaches SLURM, and what a study does while its jobs wait."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -13,15 +12,29 @@ import pytest
 
 from ablations.import_paths import LINKED
 from ablations.runs.provenance import code_fingerprint, digest_files
-from ablations.store.study import find_study
 from ablations.task import Task
-from tests.commands import ROOT, arms, refusal, wait_for
-from tests.slurm.cluster import HELD, ON_SLURM, SMALL, ask, described, has_jobs, launch, runs_of
+from tests.commands import ROOT, refusal
+from tests.slurm.cluster import (
+    HELD,
+    ON_SLURM,
+    TINY,
+    ask,
+    described,
+    launch,
+    report_of,
+    runs_of,
+    status_of,
+    until,
+)
 
 pytestmark = pytest.mark.slurm
 
+ONE_RUN = (*TINY, "attn=none")
 
-def test_a_job_array_runs_the_code_and_config_of_its_submission(tmp_path, capsys):
+
+def test_a_job_without_srun_runs_the_code_of_its_submission_and_reports_for_a_killed_command(
+    tmp_path, monkeypatch, capsys
+):
     project, out = tmp_path / "a project", tmp_path / "the runs"
     for folder in ("ablations", *LINKED):
         shutil.copytree(
@@ -30,40 +43,24 @@ def test_a_job_array_runs_the_code_and_config_of_its_submission(tmp_path, capsys
     shutil.copy(ROOT / "train.py", project)
     (project / "models/novelty.py").write_text("# Tells this copy from the installed project.\n")
     submitted = digest_files(project, python_files(project))
-    own = shutil.copy(ROOT / "tests/outside/mine.py", project)
-    study = (
-        "sweep=abc",
-        "seed=0",
-        "attn=less,mixer",
-        "attn.module=mine.Gated",
-        *SMALL,
-        f"out={out}",
-        ON_SLURM,
-        HELD,
-    )
-    command = [sys.executable, "train.py", "-m", *study]
-    submitter = subprocess.Popen(
-        command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    wait_for(lambda: has_jobs(out), submitter)
-
-    arms("status", out)
-    status = capsys.readouterr().out
-    assert "abc: 2 queued" in status
-    assert re.search(r"Gated +0 +queued +\d+_1 pending \(JobHeldUser\)", status)
+    mixer = shutil.copy(ROOT / "tests/outside/mine.py", project)
+    monkeypatch.setenv("SBATCH_PARTITION", "brief")  # what is typed wins
+    site = "+hydra.launcher.use_srun=false", "hydra.launcher.partition=main"
+    words = *TINY, "attn=mixer", "attn.module=mine.Gated", f"out={out}", ON_SLURM, HELD, *site
+    with subprocess.Popen([sys.executable, "train.py", "-m", *words], cwd=project) as command:
+        until(lambda: command.poll() or (list(out.glob("studies/*/slurm/jobs.json")) and runs_of(out)[0].job))
+        command.kill()
+    assert re.search(r"1 queued .* Gated 0 queued \d+ pending \(JobHeldUser\)", status_of(out, capsys))
 
     (project / "models/__init__.py").write_text("raise SystemExit('edited after the submission')\n")
-    Path(own).write_text("raise SystemExit('edited after the submission')\n")
-    (project / "conf/task/spectral.yaml").write_text("edited: [\n")
-    ask("scontrol", "release", ",".join(job.id for _, job in runs_of(out)))
-    output = submitter.communicate()[0]
-    assert submitter.returncode == 0, output
-    for state, job in runs_of(out):
-        assert (state.status, described(job)["JobState"]) == ("finished", "COMPLETED")
-        assert state.result.fingerprints.code == [submitted] != [code_fingerprint(Task)]
-    assert len({described(job)["ArrayJobId"] for _, job in runs_of(out)}) == 1
-    report = json.loads((find_study(out).folder / "report.json").read_text())
-    assert [(row["arm"], row["n"]) for row in report["comparisons"]] == [("Gated", 1)]
+    Path(mixer).write_text("raise SystemExit('edited after the submission')\n")
+    (project / "conf/task/synthetic.yaml").write_text("edited: [\n")
+    ask("scontrol", "release", runs_of(out)[0].job)
+    assert [run["status"] for run in report_of(out)["runs"]] == ["finished"]
+    (run,) = runs_of(out)
+    assert [described(run)[key] for key in ("JobState", "Partition")] == ["COMPLETED", "main"]
+    assert run.result.fingerprints.code == [submitted] != [code_fingerprint(Task)]
+    assert "#SBATCH --signal=B:USR2" in next(run.job_log.parent.glob("*.sh")).read_text()
 
 
 def python_files(project):
@@ -74,28 +71,27 @@ def test_after_ctrl_c_the_same_command_waits_and_submits_only_what_was_lost(tmp_
     def ctrl_c(seconds):
         raise KeyboardInterrupt  # a shell that starts the tests in the background has them ignore SIGINT
 
-    def interrupted(*overrides):
+    def interrupted():
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
             patch.setattr(
-                "ablations.launchers.waiting.time", SimpleNamespace(**vars(time) | {"sleep": ctrl_c})
+                "ablations.launchers.submitter.time", SimpleNamespace(**vars(time) | {"sleep": ctrl_c})
             )
-            launch(tmp_path, ON_SLURM, HELD, *overrides)
+            launch(tmp_path, *ONE_RUN, HELD)
         return capsys.readouterr().out
 
     monkeypatch.setenv("SQUEUE_PARTITION", "urgent")  # it must not hide the study's jobs
     assert "The jobs go on" in interrupted()
     assert "already in the queue (1)" in interrupted()
     monkeypatch.delenv("SQUEUE_PARTITION")
-    ((_, job),) = runs_of(tmp_path)
-    assert ask("squeue", "--noheader", "--format=%i").split() == [job.id]
+    (first,) = runs_of(tmp_path)
+    assert ask("squeue", "--noheader", "--format=%i").split() == [first.job]
 
-    message = refusal(launch, tmp_path, ON_SLURM, "fresh=true")
+    message = refusal(launch, tmp_path, *ONE_RUN, "fresh=true")
     ask(*message.partition("First: ")[2].split())
-    arms("status", tmp_path)
-    assert "its job ended before the run began" in capsys.readouterr().out
+    assert "its job ended before the run began" in status_of(tmp_path, capsys)
     interrupted()
-    ((_, second),) = runs_of(tmp_path)
-    assert ask("squeue", "--noheader", "--format=%i").split() == [second.id] != [job.id]
+    (second,) = runs_of(tmp_path)
+    assert ask("squeue", "--noheader", "--format=%i").split() == [second.job] != [first.job]
 
 
 @pytest.mark.parametrize(
@@ -111,16 +107,11 @@ def test_after_ctrl_c_the_same_command_waits_and_submits_only_what_was_lost(tmp_
     ],
 )
 def test_slurm_grants_what_the_overrides_ask_for(tmp_path, overrides, expected):
-    def look_and_cancel():
-        ((_, job),) = runs_of(tmp_path)
-        # Later releases of SLURM write gres/gpu.
-        granted = {key: value.replace("gres/", "gres:") for key, value in described(job).items()}
-        assert {key: granted.get(key) for key in expected} == expected
-        ask("scancel", job.id)
-
-    with pytest.raises(SystemExit, match="1 of 1 runs did not finish"):
-        settings = [f"hydra.launcher.{override}" for override in overrides.split()]
-        launch(tmp_path, ON_SLURM, HELD, *settings, meanwhile=look_and_cancel)
+    settings = [f"hydra.launcher.{override}" for override in overrides.split()]
+    launch(tmp_path, *ONE_RUN, HELD, "detach=true", *settings)
+    # Later releases of SLURM write gres/gpu.
+    granted = {key: value.replace("gres/", "gres:") for key, value in described(*runs_of(tmp_path)).items()}
+    assert {key: granted.get(key) for key in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -128,5 +119,5 @@ def test_slurm_grants_what_the_overrides_ask_for(tmp_path, overrides, expected):
     [("partition=nowhere", "invalid partition specified: nowhere"), ("gres=gpu:a100", "node config")],
 )
 def test_a_refused_submission_gives_slurms_reason(tmp_path, override, reason):
-    message = refusal(launch, tmp_path, "seed=0,1", ON_SLURM, f"hydra.launcher.{override}")
+    message = refusal(launch, tmp_path, *ONE_RUN, "seed=0,1", f"hydra.launcher.{override}")
     assert message.startswith("SLURM refused the jobs") and reason in message

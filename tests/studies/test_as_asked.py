@@ -74,7 +74,7 @@ def test_what_would_not_hold_is_refused(tmp_path, overrides, message):
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_a_users_file_wins_over_a_shipped_one_also_as_a_parent(tmp_path):
+def test_a_users_file_wins_over_a_built_in_one_also_as_a_parent(tmp_path):
     write(
         tmp_path,
         attn__linear="_target_: ablations.models.attention.full.FullAttention\n",

@@ -12,43 +12,38 @@ from ablations.tasks.spectral import task as spectral_task
 from ablations.tasks.spectral.task import SpectralTask
 from tests.commands import QUICK, arms, refusal, train
 
+SMALL = (*QUICK, "model.depth=1", "finetune.band_share=[0.1,0.1]")
+TINY = ("task=synthetic", *QUICK, "model.depth=1")
+
 
 def check(*overrides):
-    arms("check", *QUICK, "pretrain.steps=0", "model.depth=1", "finetune.band_share=[0.2,0.2]", *overrides)
+    arms("check", *SMALL, "pretrain.steps=0", *overrides)
 
 
-def outcomes(capsys):
-    found = re.findall(
-        r"^(\w+) +(passed|failed|warning|varies by plan|estimate|not applicable)",
-        capsys.readouterr().out,
-        re.M,
+def outcomes(output):
+    return dict(
+        re.findall(r"^(\w+) +(passed|failed|warning|varies by plan|estimate|not applicable)", output, re.M)
     )
-    return dict(found)
 
 
-def test_the_four_arms_pass_and_nothing_is_written(tmp_path, capsys):
-    arms("check", "sweep=abcd", "seed=0", *QUICK, f"out={tmp_path / 'out'}")
-    names = ("Settings", "Start", "Batches", "Scale", "Structure", "Leakage")
-    assert outcomes(capsys) == dict.fromkeys(names, "passed") | {"Cost": "estimate"}
+def test_the_four_arms_pass_and_show_their_costs_and_nothing_is_written(tmp_path, capsys):
+    arms("check", "sweep=abcd", "seed=0", *SMALL, f"out={tmp_path / 'out'}")
+    output, names = capsys.readouterr().out, ("Settings", "Start", "Batches", "Scale", "Structure", "Leakage")
+    assert outcomes(output) == dict.fromkeys(names, "passed") | {"Cost": "estimate"}
+    for arm in ("less", "full", "additive", "sparse"):
+        assert re.search(rf"{arm} +pretrain .*\n +finetune +[\d,]+ +[\d.]+ +[\d,]+ ms +[\d.]+ [kM]B", output)
     assert not list(tmp_path.iterdir())
 
 
-def test_cost_shows_every_arm(capsys):
-    check("attn=less,full")
-    output = capsys.readouterr().out
-    for arm in ("less", "full"):
-        assert re.search(rf"{arm} +finetune +[\d,]+ +[\d.]+ +[\d,]+ ms +[\d.]+ MB", output)
-
-
 def test_settings_fails_on_an_unplanned_difference():
-    assert "Failed: Settings" in refusal(check, "sweep=abc", "attn=less", "seed=0", "finetune.lr=1e-3,1e-2")
+    assert "Failed: Settings" in refusal(arms, "check", *TINY, "plan.varies=[attn]", "finetune.lr=1e-3,1e-2")
 
 
 def test_settings_fails_on_an_arm_with_an_option_of_its_own(tmp_path, capsys):
     (tmp_path / "attn").mkdir()
     (tmp_path / "attn/noisy.yaml").write_text("defaults: [full, _self_]\nproj_drop: 0.2\n")
     assert "Settings" in refusal(
-        arms, "check", "-cd", tmp_path, *QUICK, "sweep=abc", "attn=less,noisy", "seed=0"
+        arms, "check", "-cd", tmp_path, *TINY, "plan.varies=[attn]", "attn=less,noisy"
     )
     assert "attn.proj_drop" in capsys.readouterr().out
 
@@ -77,8 +72,8 @@ def test_batches_fails_when_an_arm_sees_other_samples(monkeypatch):
 
 
 def test_batches_may_vary_by_plan(capsys):
-    check("finetune.batch_size=2,4")
-    assert outcomes(capsys)["Batches"] == "varies by plan"
+    arms("check", *TINY, "finetune.batch_size=2,4")
+    assert outcomes(capsys.readouterr().out)["Batches"] == "varies by plan"
 
 
 def test_scale_fails_when_calibration_does_nothing(monkeypatch):
@@ -88,7 +83,7 @@ def test_scale_fails_when_calibration_does_nothing(monkeypatch):
 
 def test_a_scale_set_by_hand_only_warns(capsys):
     check("attn=less,additive", "fusion_init_scale=10")
-    assert outcomes(capsys)["Scale"] == "warning"
+    assert outcomes(capsys.readouterr().out)["Scale"] == "warning"
 
 
 def test_structure_fails_when_bands_leak_past_their_map(monkeypatch):
@@ -117,5 +112,5 @@ def test_leakage_in_pretraining_fails_and_stops_a_study(tmp_path, monkeypatch):
         )
 
     monkeypatch.setattr(Scene, "regions", regions)
-    assert "Failed: Leakage" in refusal(train, tmp_path, "-m", "seed=0,1")
+    assert "Failed: Leakage" in refusal(train, tmp_path, "-m", *SMALL)
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""What `arms check` says that a study will cost, and what its pilot finds."""
+"""What `arms check` says that a study will cost, and what its timing jobs find."""
 
 import errno
 import os
@@ -15,7 +15,7 @@ from ablations.launchers.worker import refuse_stalled
 from ablations.studies import checks
 from tests.commands import QUICK, arms, refusal, train
 
-TINY = ("task=synthetic", *QUICK, "attn=none,mean")
+TINY = ("task=synthetic", *QUICK, "model.depth=1", "attn=none,mean")
 ON_H100S = "hydra/launcher=slurm_h100"
 
 
@@ -62,64 +62,72 @@ def test_a_stage_that_trials_share_is_counted_once(check):
 def test_steps_are_timed_with_the_threads_that_a_run_will_have(check, monkeypatch, parallel, threads):
     seen, measure = set(), checks.measure_cost
 
-    def watched(*arguments, **options):
-        seen.add(torch.get_num_threads())
-        return measure(*arguments, **options)
+    def watched(run, module, timed):
+        seen.add((timed, torch.get_num_threads()))
+        torch.set_num_threads(1)  # more would only spin on a busy machine
+        return measure(run, module, timed)
 
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(slots.loky, "cpu_count", lambda: 4)
     monkeypatch.setattr(checks, "measure_cost", watched)
-    assert f"{parallel} at a time" in check(*TINY, "seed=0,1", f"parallel={parallel}")["Cost"].detail
-    assert seen == {threads} and torch.get_num_threads() == 1
+    assert (
+        f"{parallel} at a time"
+        in check(*TINY, "attn=none", "seed=range(4)", f"parallel={parallel}")["Cost"].detail
+    )
+    assert seen == {(True, threads)} and torch.get_num_threads() == 1
 
 
-def test_hours_follow_the_steps_and_idle_cards_count(check):
+def test_hours_follow_the_steps_and_idle_gpus_count(check):
     def cost(*overrides):
-        return check(*TINY[:1], "attn=full,mean", ON_H100S, "finetune.steps=100000", *overrides)["Cost"]
+        return check("task=synthetic", "attn=full", ON_H100S, "finetune.steps=100000", *overrides)["Cost"]
 
-    one, longer, four = cost(), cost("finetune.steps=1000000"), cost("hydra.launcher.gpus_per_node=4")
-    low, high = figures(one, "GPU-hours")
+    low, high = figures(one := cost(), "GPU-hours")
     assert 0 < low < high and all(text in one.detail for text in ("assumes", "--pilot", "B a second"))
+    longer = cost("finetune.steps=1000000", f"plan.max_gpu_hours={11 * high}")
+    assert longer.outcome == "estimate"
     assert figures(longer, "GPU-hours") == pytest.approx([10 * low, 10 * high])
     assert figures(longer, "FLOPs") == pytest.approx([10 * figures(one, "FLOPs")[0]])
-    assert figures(four, "GPU-hours") == pytest.approx([4 * low, 4 * high], rel=0.1)  # bound by the host
-    assert cost(f"plan.max_gpu_hours={1.1 * high}").outcome == "estimate"
-    assert "plan.max_gpu_hours" in refusal(cost, f"plan.max_gpu_hours={0.9 * high}")
+    four = "hydra.launcher.gpus_per_node=4", f"plan.max_gpu_hours={3.5 * high}"
+    assert "plan.max_gpu_hours" in refusal(cost, *four)
+    assert figures(check.shown["Cost"], "GPU-hours") == pytest.approx(
+        [4 * low, 4 * high], rel=0.1
+    )  # by the host
 
 
 def test_a_cap_stops_a_study_and_counts_only_what_is_left(tmp_path):
-    assert "nothing was trained" in refusal(train, tmp_path, "-m", *TINY, "plan.max_gpu_hours=1e-9")
+    words, cap = (*TINY, "attn=none", f"out={tmp_path}"), "plan.max_gpu_hours=1e-9"
+    assert "nothing was trained" in refusal(train, tmp_path, "-m", *words, cap)
     assert not list(tmp_path.iterdir())
-    first = ablations.study(*TINY, f"out={tmp_path}")
-    assert ablations.study(*TINY, f"out={tmp_path}", "plan.max_gpu_hours=1e-9").folder == first.folder
+    assert ablations.study(*words).folder == ablations.study(*words, cap).folder
 
 
-def test_a_pilot_measures_and_leaves_only_its_timings(check, tmp_path):
+def test_timing_jobs_measure_and_leave_only_their_timings(check, tmp_path):
     found = check("--pilot", *TINY, "attn=full,mean", "seed=0,1", "finetune.lr=[1e-3,1e9]")
     assert [found[name].outcome for name in ("Jobs", "Locks", "Attention")] == ["passed"] * 3
     assert found["Attention"].detail == "full ran flash."
     assert [path.parent.name for path in tmp_path.rglob("*.*")] == ["timings"] * 2
 
 
-def test_a_pilot_times_the_modes_and_names_the_fastest(check, tmp_path, monkeypatch):
+def test_timing_jobs_time_the_modes_and_name_the_fastest(check, tmp_path, monkeypatch):
     def slow(loss, options):
         return lambda batch: time.sleep(0.25) or loss(batch)  # far more than a busy machine adds
 
     monkeypatch.setattr(torch, "compile", slow)
-    modes = check("--pilot", *TINY, "trainer.compile=true")["Modes"]
+    modes = check("--pilot", *TINY, "attn=none", "trainer.compile=true")["Modes"]
     assert (
         "fastest with trainer.compile=false" in modes.detail
         and len(re.findall(r"take \d", modes.detail)) == 2
     )
-    assert len(list(tmp_path.glob("timings/*"))) == 4
+    assert len(list(tmp_path.glob("timings/*"))) == 2
 
 
-def test_a_pilot_names_what_fails(check, tmp_path, monkeypatch):
+def test_timing_jobs_name_what_fails(check, tmp_path, monkeypatch):
+    words = "--pilot", *TINY, "attn=none"
     with monkeypatch.context() as patch:
         patch.setattr(worker, "is_held", lambda folder: False)  # as where each node has locks of its own
-        assert "Failed: Locks" in refusal(check, "--pilot", *TINY)
+        assert "Failed: Locks" in refusal(check, *words)
     monkeypatch.setattr("ablations.training.loop.Loop.run", lambda *_: Path("/nowhere/cube.tif").stat())
-    assert "Failed: Jobs" in refusal(check, "--pilot", *TINY)
+    assert "Failed: Jobs" in refusal(check, *words)
     assert "/nowhere/cube.tif" in check.shown["Jobs"].detail and not list(tmp_path.iterdir())
 
 

@@ -33,7 +33,7 @@ def test_a_log_shows_the_progress_of_slow_work_only(monkeypatch, capsys):
     assert "Planning: 2 of 3" in capsys.readouterr().out
 
 
-def test_a_users_study_may_extend_a_shipped_one_or_take_its_name(tmp_path, capsys):
+def test_a_users_study_may_extend_a_built_in_one_or_take_its_name(tmp_path, capsys):
     (tmp_path / "sweep").mkdir()
     own = "# @package _global_\ndefaults: [/sweep/rank@_here_, _self_]\nplan: {margin: 0.125}\n"
     (tmp_path / "sweep/abc.yaml").write_text(own)

@@ -17,8 +17,8 @@ from ablations.reports.findings import analyse
 from ablations.store.study import Question, Trial, find_study
 from ablations.studies.looks import as_far_as_needed
 from ablations.studies.prespecification import with_late_pairs
-from ablations.studies.search import search
 from ablations.studies.statistics import critical_value, decide, estimate, last_look, significance
+from ablations.studies.tuning import search
 from tests.commands import QUICK, arms, grid_of, refusal, run_folders, train
 from tests.reports.made_up import METRIC, edit, make_study, run_of
 
@@ -65,7 +65,7 @@ def test_tuning_adds_no_false_verdicts_on_the_values_that_it_chose(curvature):
 
     def tuned():
         _, best, _ = search(1.0, "max", lambda lr: Trial(lr, [], "finished", quality(lr) + random.normal()))
-        return quality(best.value)
+        return quality(best)
 
     false = 0
     for gap in (tuned() - tuned() for _ in range(studies)):

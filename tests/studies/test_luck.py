@@ -7,8 +7,8 @@ import pytest
 
 from ablations.store.study import Plan, PlannedRun, Question, Search, Study, Trial
 from ablations.studies.gate import why_lucky
-from ablations.studies.search import search
 from ablations.studies.statistics import decide, estimate
+from ablations.studies.tuning import search
 
 QUESTION = Question("", "test/score", "max", 0.0)
 
@@ -26,9 +26,9 @@ def verdicts(random, curve, leads, seeds=5, trial_seeds=1):
             return curve(round(np.log(value) / np.log(3))) + lead + random.standard_normal(size)
 
         trials, best, _ = search(1, "max", lambda v: Trial(v, [], "finished", scores(v, trial_seeds).mean()))
-        searches.append(Search("", str(label), "val/score", "max", trials, best.value))
+        searches.append(Search("", str(label), "val/score", "max", trials, best))
         results[str(label)] = {
-            seed: run(*pair) for seed, pair in enumerate(scores(best.value, (seeds, 2)).tolist())
+            seed: run(*pair) for seed, pair in enumerate(scores(best, (seeds, 2)).tolist())
         }
     plan = Plan([], "0", [], [QUESTION], tune="lr", tune_seeds=list(range(trial_seeds)))
     runs = [PlannedRun(label, "", seed, "") for label in results for seed in range(seeds)]

@@ -7,11 +7,12 @@ import pytest
 import ablations
 from ablations import InputError
 from ablations.studies.budgets import match_budgets, parameters, training_flops
-from ablations.studies.planning import factors, make_plan
+from ablations.studies.planning import make_plan
+from ablations.studies.record import new_study
 from ablations.training.hardware import local_hardware
 from tests.commands import QUICK, grid_of
 
-SHORT = (*QUICK, "pretrain.steps=0", "model.depth=1", "finetune.band_share=[0.1,0.1]")
+SHORT = (*QUICK, "data=recall", "model.depth=1")
 STUDY = """# @package _global_
 plan:
   arms:
@@ -28,7 +29,14 @@ def matched(out, *overrides):
 def test_named_arms_take_the_place_of_the_grid_and_the_report_says_what_was_set(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/widths.yaml").write_text(STUDY)
-    overrides = ("sweep=abc", "+experiment=widths", "seed=0", "model.mlp_ratio=8", *SHORT, f"out={tmp_path}")
+    overrides = (
+        "sweep=synthetic",
+        "+experiment=widths",
+        "seed=0",
+        "model.mlp_ratio=8",
+        *SHORT,
+        f"out={tmp_path}",
+    )
     study = ablations.study(*overrides, config_dir=tmp_path)
     assert [(row["arm"], row["baseline"]) for row in study.comparisons] == [("wide additive", "less")]
     less, wide = study.results
@@ -52,8 +60,9 @@ def test_the_published_arms_land_within_one_percent(tmp_path, budget, size):
 def test_an_arms_recorded_overrides_give_its_run_again(tmp_path):
     mixer = ("attn=mixer", "attn.module=timm.layers.Attention")
     grid = grid_of(tmp_path, "task=synthetic", *mixer, "+attn.options.proj_drop=0.1,0.2")
-    _, (_, second) = make_plan(grid, local_hardware)
-    words = [f"{key}={value}" for key, value in factors(grid, [second])[second.planned.label].items()]
+    plan, (_, second) = make_plan(grid, local_hardware)
+    (factors,) = new_study(grid, plan, [second], checks=[]).factors.values()
+    words = [f"{key}={value}" for key, value in factors.items()]
     assert words == ["++attn.options.proj_drop=0.2"]
     _, (again,) = make_plan(grid_of(tmp_path, "task=synthetic", *mixer, *words), local_hardware)
     assert again.run.folder == second.run.folder
@@ -61,7 +70,7 @@ def test_an_arms_recorded_overrides_give_its_run_again(tmp_path):
 
 def test_a_label_keeps_what_else_is_swept(tmp_path):
     named = "plan.arms={a:['attn=less'],b:['attn=mixer','attn.module=timm.layers.Attention']}"
-    plan, runs, _ = matched(tmp_path, named, "model.depth=1,2", "plan.baseline=b")
+    plan, runs, _ = matched(tmp_path, "task=synthetic", named, "model.depth=1,2", "plan.baseline=b")
     assert [each.planned.label for each in runs] == ["a depth=1", "b depth=1", "a depth=2", "b depth=2"]
     assert plan.baseline == "b depth=1"
 
@@ -90,7 +99,7 @@ def test_a_label_keeps_what_else_is_swept(tmp_path):
 )
 def test_what_cannot_be_planned_is_refused(tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):
-        ablations.study(*overrides, f"out={tmp_path}")
+        ablations.study("task=synthetic", *overrides, f"out={tmp_path}")
 
 
 def test_a_single_run_refuses_a_plan_of_arms(tmp_path):

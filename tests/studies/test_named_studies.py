@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 
@@ -11,7 +12,14 @@ from ablations.store.study import find_study
 from tests.commands import arms, refusal, run_folders, train
 from tests.offline_wandb import read_run
 
-NAMED = ("-m", "task=synthetic", "model.depth=1", "plan.name=fusion")
+NAMED = (
+    "-m",
+    "task=synthetic",
+    "model.depth=1",
+    "finetune.steps=1",
+    "trainer.validations=1",
+    "plan.name=fusion",
+)
 LOGGED = ("wandb.mode=offline", "wandb.tags=[thesis]", "wandb.notes='first try'")
 
 
@@ -27,12 +35,9 @@ def test_seeds_and_arms_are_added_and_the_view_has_each_once_and_opens_with_the_
 ):
     monkeypatch.setenv("WANDB_PROJECT", "2027")
     swept = "fusion_init_scale=0.1,1"
-    for more in (
-        ("attn=additive", "seed=0"),
-        ("attn=additive", "seed=0,1"),
-        ("attn=additive,less", "seed=0,1"),
-    ):
-        train(tmp_path, *NAMED, *LOGGED, swept, *more)
+    with mock.patch("ablations.api.study.conclude"):  # only the last report is looked at
+        train(tmp_path, *NAMED, *LOGGED, swept, "attn=additive", "seed=0")
+    train(tmp_path, *NAMED, *LOGGED, swept, "attn=additive,less", "seed=0,1")
     study, logged = find_study(tmp_path / "fusion"), offline_runs(tmp_path)
     assert list(tmp_path.glob("studies/[!.]*")) == [study.folder] and len(logged) == 6
 

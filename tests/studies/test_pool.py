@@ -30,8 +30,7 @@ from pathlib import Path
 usual = loss
 
 def loss(model, batch):
-    if not Path("tripped").exists() and list(Path("runs").glob("*/result.json")):
-        Path("tripped").touch(exist_ok=False)
+    if len(list(Path("runs").glob("*/result.json"))) in (2, 3):  # the second run, and the third
         torch.spoilt = True
     if getattr(torch, "spoilt", False):
         raise torch.AcceleratorError("CUDA error: device-side assert triggered")
@@ -47,8 +46,7 @@ def workers():
     return [child for child in psutil.Process().children() if "LokyProcess" in " ".join(child.cmdline())]
 
 
-def test_a_stop_and_a_crash_cost_nothing_and_the_weights_equal_a_serial_studys(tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT / "tests/outside")
+def test_a_stop_costs_nothing_and_the_weights_equal_a_serial_studys(tmp_path):
     out, study = tmp_path / "pool", (*SMALL, "attn=less,mean,none")
 
     def interrupt():
@@ -62,12 +60,8 @@ def test_a_stop_and_a_crash_cost_nothing_and_the_weights_equal_a_serial_studys(t
     assert {read_state(folder).status for folder in run_folders(out)} == {"interrupted"}
     assert list(out.glob("stages/*/resume.ckpt")) and not list(out.glob("none-*"))
 
-    doomed = ("attn=less,mean,none,mixer", "attn.module=fatal.Fatal", "trainer.workers=1")
-    assert "1 of 4 runs did not finish" in refusal(train, out, "-m", *SMALL, *doomed, "parallel=2")
-    assert "Its process died" in read_state(next(out.glob("Fatal-*"))).cause and not workers()
-    pooled, serial = (
-        ablations.study(*study, f"out={folder}").results for folder in (out, tmp_path / "serial")
-    )
+    pooled = ablations.study(*study, f"out={out}", "parallel=2", "trainer.workers=1").results
+    serial = ablations.study(*study, f"out={tmp_path / 'serial'}").results
     assert list(map(weights, pooled)) == list(map(weights, serial))
 
 
@@ -81,7 +75,7 @@ def test_cores_are_shared_within_the_free_memory(monkeypatch, parallel, runs, fr
     monkeypatch.setattr(slots, "peak_memory_so_far", lambda: 1e9)
     monkeypatch.setattr(slots, "free_memory", lambda: free_gb * 1e9)
     assert [
-        slot.threads for slot in slots.make_slots(parallel, [run_of("task=synthetic")] * runs)
+        slot.threads for slot in slots.make_slots([run_of("task=synthetic")] * runs, parallel)
     ] == expected
 
 
@@ -90,7 +84,7 @@ def test_each_visible_gpu_gets_a_run(monkeypatch):
     monkeypatch.setattr(slots.torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(slots, "peak_memory_so_far", lambda: 1)
     runs = [run_of("task=synthetic", "trainer.accelerator=gpu")] * 9
-    assert [slot.gpu for slot in slots.make_slots("auto", runs)] == ["5", "7"]
+    assert [slot.gpu for slot in slots.make_slots(runs, "auto")] == ["5", "7"]
 
 
 @pytest.mark.parametrize(
@@ -104,8 +98,8 @@ def test_runs_share_a_gpu_as_its_memory_and_the_cores_allow(monkeypatch, cores, 
     monkeypatch.setattr(slots.loky, "cpu_count", lambda: cores)
     monkeypatch.setattr(slots.torch.cuda, "max_memory_reserved", lambda device: step_gb * 1e9)
     runs = [run_of("task=synthetic", "trainer.accelerator=gpu", "trainer.gpu_memory_gb=80")] * 20
-    assert [slot.runs_per_gpu for slot in slots.make_slots(8, runs)] == [count] * count
-    assert [slot.runs_per_gpu for slot in slots.make_slots("auto", runs)] == [1]
+    assert [slot.runs_per_gpu for slot in slots.make_slots(runs, 8)] == [count] * count
+    assert [slot.runs_per_gpu for slot in slots.make_slots(runs, "auto")] == [1]
 
 
 @pytest.mark.parametrize(
@@ -134,14 +128,15 @@ def test_a_gpu_that_admits_one_process_is_left_to_the_one_that_has_it(monkeypatc
     assert slots.visible_gpus() == ["1", "2"]
 
 
-@pytest.mark.parametrize("parallel", [1, 2])
-def test_an_error_that_spoils_a_process_fails_only_its_own_run(tmp_path, monkeypatch, parallel):
+def test_an_error_that_spoils_the_command_or_a_worker_fails_only_its_own_run(tmp_path, monkeypatch):
     """As after an assert on a GPU, every later call of that process fails too."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "spoilt", False, raising=False)
     write(SPOILING)
-    with pytest.raises(ablations.InputError, match="1 of 4 runs did not finish"):
-        ablations.study("task=own", "own.module=toy", *QUICK, "seed=0,1,2,3", f"parallel={parallel}")
+    with pytest.raises(ablations.InputError, match="2 of 4 runs did not finish"):
+        ablations.study("task=own", "own.module=toy", *QUICK, "seed=0,1,2,3", "parallel=1")
+    statuses = [read_state(folder).status for folder in run_folders("runs")]
+    assert statuses == ["finished", "failed", "failed", "finished"]
 
 
 def test_parallel_is_refused_where_it_would_do_nothing(tmp_path):
@@ -151,11 +146,12 @@ def test_parallel_is_refused_where_it_would_do_nothing(tmp_path):
 
 def test_no_worker_waits_for_a_shared_stage_and_a_lone_job_spares_the_parent(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(ROOT / "tests/outside")
-    study = ("-m", "attn=less,mixer", "attn.module=fatal.Fatal", "finetune.lr=1e-3,1e-2", "parallel=2")
-    small = ("model.depth=1", "finetune.band_share=[0.1,0.1]", "trainer.validations=1")
+    study = ("-m", "attn=mean,mixer", "attn.module=fatal.Fatal", "finetune.lr=1e-3,1e-2", "parallel=2")
+    small = ("model.depth=1", "finetune.band_share=[0.1,0.1]", "trainer.validations=1", "finetune.steps=1")
     for _ in range(2):  # the second time, only the fatal stage can start
         assert "2 of 4 runs did not finish" in refusal(train, tmp_path, *study, *small)
     printed = capsys.readouterr().out
     assert printed.count("pretrain: reusing") == 2 and "Waiting for the process" not in printed
     causes = [read_state(folder).cause for folder in tmp_path.glob("Fatal-*")]
     assert len(causes) == 2 and all("It needs pretrain of Fatal" in cause for cause in causes)
+    assert all("Its process died" in cause for cause in causes) and not workers()

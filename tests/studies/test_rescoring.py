@@ -2,13 +2,11 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 import ablations
-from tests.commands import QUICK, ROOT, evaluate, only_run, refusal, result_of, train
+from tests.commands import QUICK, evaluate, only_run, refusal, result_of, train
 from tests.own.folder import write
 
 TINY = ("task=synthetic", *QUICK, "model.depth=1", "evaluation.test_samples=16")
@@ -31,6 +29,16 @@ def report_of(out, *overrides):
 def test_with_no_change_a_study_gets_its_own_verdicts_marked_as_not_prespecified(study, tmp_path):
     again = report_of(tmp_path, f"run={study.folder}")["comparisons"]
     assert again == [one | {"prespecified": False} for one in study.comparisons]
+
+
+def test_a_run_on_other_data_than_its_arms_gets_no_verdict_by_being_scored_again(study, tmp_path):
+    shutil.copytree(study.folder.parents[1], out := tmp_path / "runs")
+    stray = out / study.results[-1].folder.name
+    result = result_of(stray)
+    result["fingerprints"]["data"] = "other"
+    (stray / "result.json").write_text(json.dumps(result))
+    (comparison,) = report_of(tmp_path / "eval", f"run={out}", "ltm.topk=1")["comparisons"]
+    assert (comparison["n"], comparison["verdict"]) == (2, "too few seeds")
 
 
 @pytest.mark.plots
@@ -61,10 +69,10 @@ def test_one_run_takes_another_tile_or_selector(tmp_path):
 
 
 def test_a_study_is_scored_as_another_sensor_sees_it(tmp_path):
-    small = "pretrain.steps=0", "model.depth=1", "attn=mean,none", "seed=0,1"
+    small = "pretrain.steps=0", "model.depth=1", "finetune.steps=1", "attn=mean,none"
     study = ablations.study(*QUICK, *small, f"out={tmp_path / 'runs'}")
     (comparison,) = report_of(tmp_path / "eval", f"run={study.folder}", "sensor=sentinel2")["comparisons"]
-    assert [comparison[key] for key in ("metric", "n", "prespecified")] == ["test/all/miou", 2, False]
+    assert [comparison[key] for key in ("metric", "n", "prespecified")] == ["test/all/miou", 1, False]
 
 
 @pytest.mark.parametrize(
@@ -82,13 +90,14 @@ def test_what_cannot_change_is_refused_with_its_true_reason(study, arm, override
     assert message in refusal(evaluate, f"run={run}", override)
 
 
-def test_a_handed_run_is_refused_with_a_command_that_scores_it(tmp_path, monkeypatch):
+def test_a_handed_run_is_refused_with_a_command_that_scores_it(tmp_path, monkeypatch, capsys):
     (tmp_path / "author/lab").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "author")
     write()
     shutil.move("toy.py", "lab")
     run = ablations.train("task=own", "own.module=lab.toy", *QUICK).folder
     monkeypatch.chdir(tmp_path)
-    variable = refusal(evaluate, f"run={run}").splitlines()[1].split()[0]
-    command = ["env", f"{variable}:{ROOT}", sys.executable, ROOT / "eval.py", f"run={run}"]
-    assert "These equal the run's own scores" in subprocess.check_output(command, text=True)
+    variable, *_, override = refusal(evaluate, f"run={run}").splitlines()[1].split()
+    monkeypatch.syspath_prepend(variable.removeprefix("PYTHONPATH="))
+    evaluate(override)
+    assert "These equal the run's own scores" in capsys.readouterr().out

@@ -7,11 +7,12 @@ from ablations.studies.sharing import shared_stages
 from ablations.training.hardware import local_hardware
 from tests.commands import QUICK, grid_of
 
+SMALL = ("model.depth=1", "trainer.validations=1", "finetune.band_share=[0.1,0.1]", "finetune.steps=1")
 TWO_RUNS = "finetune.weight_decay=0.1,0.2"
 
 
 def runs_of(out, *overrides):
-    grid = grid_of(out, *QUICK, "model.depth=1", "trainer.validations=1", *overrides)
+    grid = grid_of(out, *QUICK, *SMALL, *overrides)
     return make_plan(grid, local_hardware)[1]
 
 
@@ -26,7 +27,7 @@ def test_only_what_several_runs_need_is_shared(tmp_path):
     assert outline(runs[1:]) == [("pretrain of less, seed 1", 2, 0)]
 
 
-def test_lists_of_rates_share_the_rates_that_they_have_in_common(tmp_path):
+def test_lists_of_learning_rates_share_those_that_they_have_in_common(tmp_path):
     runs = runs_of(tmp_path, "pretrain.lr=[1e-3,2e-3],[2e-3,4e-3]")
     assert outline(runs) == [("pretrain lr=0.002 of less, seed 0", 2, 0)]
 

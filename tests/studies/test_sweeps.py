@@ -1,4 +1,4 @@
-"""Every study in sweeps/ composes in full, and runs to a report."""
+"""Every study in sweeps/ composes in full, and one for each feature runs to a report."""
 
 import csv
 import math
@@ -12,28 +12,21 @@ from tests.commands import QUICK, ROOT, grid_of
 
 # The SpectralEarth study runs among the data tests, on the files that they write.
 NAMES = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml") if path.stem != "abc_spectral_earth")
-DRAWN = ["abc", "memory_long"]
 SHORT = (*QUICK, "seed=0", "trainer.validations=1")
-NARROW = ["pretrain.steps=1", "finetune.band_share=[0.1,0.1]"]
 THIN = ["model.dim=48", "model.num_heads=3", "decoder.dim=32", "decoder.num_heads=2", "decoder.depth=1"]
-# Made thin, the middle rung would be the last one over again.
-ENDS = ["plan.ladder={mini:['model=mini'],base:['model=base']}", "plan.tune=null"]
-LESS_LONG = ["data.test_frames=24"]
-TWO_ARMS = "plan.arms={tile8:[],dense:['own.options.select=null']}"
-SHRUNK = {
-    **dict.fromkeys(("abc", "abcd", "fusion_scale", "rank"), NARROW),
-    "abc_scene": ["attn=less,mean", "pretrain.steps=0"],
-    "synthetic": ["attn=less,sparse", "data=recall,shift"],
-    "synthetic_scaling": ["attn=less,axial", "data.patches=1,4"],
-    "memory_long": ["memory=dense,ltm", *LESS_LONG],
-    "ltm_select": ["ltm.select=mean,oracle", *LESS_LONG],
-    "abc_h100": [*THIN, "attn=less,full", "pretrain.lr=1e-4", "finetune.lr=[1e-4,3e-4]", *NARROW],
-    "abc_ladder_h100": [*THIN[:2], *ENDS, "attn=less,full", "pretrain.steps=0", NARROW[1]],
-    "infill": ["attn=less,mean"],
-    "infill_ladder": ["attn=less,mean", "plan.tune=null"],
-    "choose_fusion_scale": ["fusion_init_scale=auto,0", "plan.tune=null"],
-    "associative_recall": ["plan.tune=null", "plan.ladder=null", TWO_ARMS],
-    "choose_ltm": ["ltm.topk=4,8", "ltm.tile=[1,2,2]"],
+NARROW = ["pretrain.steps=1", "pretrain.lr=1e-4", "finetune.band_share=[0.1,0.1]"]
+# The studies that are trained, with what shrinks them.
+TRAINED = {
+    "abc_h100": [*THIN, *NARROW, "attn=less,full", "finetune.lr=[1e-4,3e-4]"],  # two stages, lists of rates
+    "infill_ladder": ["attn=less,mean", "plan.tune=null"],  # a ladder, whose rungs are groups
+    "choose_ltm": ["ltm.topk=4", "ltm.tile=[1,2,2]"],  # a choice
+    "ltm_tile": ["ltm.tile=[1,1,2],[1,2,2]"],
+    "memory_long": ["memory=dense,ltm", "data.test_frames=24"],
+    "associative_recall": [
+        "plan.tune=null",
+        "plan.ladder=null",
+        "plan.arms={tile8:[],dense:['own.options.select=null']}",
+    ],
 }
 
 
@@ -46,20 +39,20 @@ def test_every_arm_of_a_study_has_five_seeds_or_those_of_its_last_look(name, tmp
 
 @pytest.fixture(scope="module")
 def studied(tmp_path_factory):
-    """Each study runs once, and all in one folder, since they share many of their runs."""
+    """Each study runs once, and all in one folder, since they share runs."""
     out = tmp_path_factory.mktemp("sweeps")
 
     @cache
     def run(name):
         steps = [] if "ladder" in name else ["finetune.steps=1"]  # a rung sets its own
         small = [] if name == "associative_recall" else ["model.depth=1", *steps]  # it has its own model
-        return ablations.study(f"sweep={name}", *SHORT, *small, *SHRUNK.get(name, []), f"out={out}")
+        return ablations.study(f"sweep={name}", *SHORT, *small, *TRAINED[name], f"out={out}")
 
     return run
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.plots] if name in DRAWN else []) for name in NAMES]
+    "name", [pytest.param(name, marks=[pytest.mark.plots] * (name == "memory_long")) for name in TRAINED]
 )
 def test_a_study_runs_to_its_report(name, studied):
     study = studied(name)

@@ -10,7 +10,7 @@ import ablations
 from ablations.launchers import local
 from ablations.runs.measuring import Sampling
 from ablations.store.study import Trial, find_study
-from ablations.studies.search import search
+from ablations.studies.tuning import search
 from ablations.tasks.synthetic.module import SkillModule
 from tests.commands import QUICK, arms, grid_of, refusal, result_of, run_folders, train
 
@@ -37,7 +37,7 @@ def searched(score, start=1.0, direction="max"):
         return Trial(value, [], found) if isinstance(found, str) else Trial(value, [], "finished", found)
 
     trials, best, at_edge = search(start, direction, attempt)
-    return [round(math.log(trial.value / start, 3)) for trial in trials], best and best.value, at_edge
+    return [round(math.log(trial.value / start, 3)) for trial in trials], best, at_edge
 
 
 def peak_at(top):
@@ -86,7 +86,7 @@ def choices(out):
     return {(one.group, one.label): one.chosen for one in find_study(out).searches}
 
 
-def test_a_tuned_ladder_survives_any_stop_and_no_pilot_is_tested(tmp_path, planted, monkeypatch, capsys):
+def test_a_tuned_ladder_survives_any_stop_and_no_trial_is_tested(tmp_path, planted, monkeypatch, capsys):
     study = ("-m", *TINY, "attn=mean", "finetune.lr=0.02", TUNE, LADDER, "plan.choose=best")
     titles, stops, work = [], {2, 4, 6}, local.work
 
@@ -103,20 +103,20 @@ def test_a_tuned_ladder_survives_any_stop_and_no_pilot_is_tested(tmp_path, plant
     capsys.readouterr()
     arms("status", tmp_path)
     status = capsys.readouterr().out
-    assert "2 awaits tuning; pilots: 4 missing, 2 finished" in status
+    assert "2 awaits tuning; tuning trials: 4 missing, 2 finished" in status
     assert re.search(r"short +mean +not yet +0.00667, 0.02, 0.06 \(pending\)", status)
     while stops:
         with pytest.raises(SystemExit):
             train(tmp_path, *study)
     train(tmp_path, *study)
 
-    def pilots(rung, *values):
-        return [f"{rung} pilot of mean at {value}, seed 1000" for value in values]
+    def trials(rung, *values):
+        return [f"{rung} trial of mean at {value}, seed 1000" for value in values]
 
     assert titles == [
-        *pilots("short", 0.02, 0.00667, 0.06, 0.18),
+        *trials("short", 0.02, 0.00667, 0.06, 0.18),
         "short mean, seed 0",
-        *pilots("long", 0.02, 0.00667, 0.06),
+        *trials("long", 0.02, 0.00667, 0.06),
         "long mean, seed 0",
     ]
     assert planted == [0, 0] and choices(tmp_path) == {("short", "mean"): 0.06, ("long", "mean"): 0.02}
@@ -125,8 +125,8 @@ def test_a_tuned_ladder_survives_any_stop_and_no_pilot_is_tested(tmp_path, plant
     report = json.loads((find_study(tmp_path).folder / "report.json").read_text())
     assert [one["chosen"] for one in report["tuning"]] == [0.06, 0.02]
     assert [one["overrides"] for one in report["choices"]] == ["finetune.lr=0.06", "finetune.lr=0.02"]
-    pilot = result_of(next(tmp_path.glob("pilots/mean-*")))
-    assert pilot["metrics"] == {} and set(pilot["baselines"]["chance"]) == {"val/accuracy", "val/loss"}
+    trial = result_of(next(tmp_path.glob("pilots/mean-*")))
+    assert trial["metrics"] == {} and set(trial["baselines"]["chance"]) == {"val/accuracy", "val/loss"}
 
     for folder in run_folders(tmp_path):  # nor can a test score sway a search that is replayed
         (folder / "result.json").write_text(json.dumps(result_of(folder) | {"metrics": {"test/accuracy": 9}}))
@@ -135,7 +135,7 @@ def test_a_tuned_ladder_survives_any_stop_and_no_pilot_is_tested(tmp_path, plant
     assert find_study(tmp_path).searches == before and len(titles) == 9
 
 
-def test_named_arms_search_any_number_and_fresh_repeats_the_pilots(tmp_path, planted):
+def test_named_arms_search_any_number_and_fresh_repeats_the_trials(tmp_path, planted):
     named = "plan.arms={plain:['attn=mean'],scaled:['attn=additive','fusion_init_scale=0.3']}"
     study = (*TINY, named, "plan.tune=fusion_init_scale", "finetune.steps=1", f"out={tmp_path}")
     for fresh in ("false", "true"):
@@ -143,13 +143,13 @@ def test_named_arms_search_any_number_and_fresh_repeats_the_pilots(tmp_path, pla
     assert choices(tmp_path) == {("", "scaled"): 0.3}  # `mean` has no such setting
     assert (plain.arm, scaled.config["attn"]["fusion_init_scale"]) == ("mean", 0.3)
     scales = [
-        result_of(pilot)["config"]["attn"]["fusion_init_scale"] for pilot in tmp_path.glob("pilots/*-seed7-*")
+        result_of(trial)["config"]["attn"]["fusion_init_scale"] for trial in tmp_path.glob("pilots/*-seed7-*")
     ]
     assert sorted(scales) == [0.1, 0.3, 0.9]
     assert len(list(tmp_path.glob("replaced/*/*-seed7-*/result.json"))) == 3 and len(planted) == 4
 
 
-def test_a_failed_pilot_holds_its_arm_and_is_tried_again(tmp_path, planted, monkeypatch, capsys):
+def test_a_failed_trial_holds_its_arm_and_is_tried_again(tmp_path, planted, monkeypatch, capsys):
     study = ("-m", *TINY, "attn=mean", "plan.tune=model.depth", "finetune.steps=1")
     with monkeypatch.context() as patch:
         patch.setattr(

@@ -12,6 +12,8 @@ from tests.commands import arms, result_of, train
 from tests.offline_wandb import read_runs
 from tests.reports.dashboard_keys import dashboard_metrics
 
+NARROW = ("finetune.band_share=[0.1,0.1]", "pretrain.steps=2")
+
 
 def train_offline(out, *overrides):
     with mock.patch("ablations.api.study.conclude"):  # drawing it would take longer than the runs
@@ -21,7 +23,7 @@ def train_offline(out, *overrides):
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     out = tmp_path_factory.mktemp("offline")
-    train_offline(out, "attn=less,full", "seed=0,1")
+    train_offline(out, *NARROW, "attn=less,full")
     return find_study(out)
 
 
@@ -53,7 +55,7 @@ def test_each_arm_and_seed_has_one_run_with_all_that_the_dashboard_names(study, 
     assert named <= dashboard_metrics(study)
     for run, (offline,) in offline_runs.items():
         assert_logged(offline, study, run)
-    assert len({offline.run["run_id"] for (offline,) in offline_runs.values()}) == 4
+    assert len({offline.run["run_id"] for (offline,) in offline_runs.values()}) == 2
 
 
 def test_a_new_study_logs_a_run_that_it_reuses_and_only_once(study, tmp_path):
@@ -64,7 +66,7 @@ def test_a_new_study_logs_a_run_that_it_reuses_and_only_once(study, tmp_path):
         ignore=shutil.ignore_patterns("studies", "debug*"),
     )
     for _ in range(2):
-        train_offline(tmp_path, "attn=less")
+        train_offline(tmp_path, *NARROW, "attn=less")
     later = find_study(tmp_path)
     (run,) = later.runs
     first, second = read_runs(later.folder_of(run))

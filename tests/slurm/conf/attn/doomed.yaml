@@ -1,2 +1,0 @@
-defaults: [full, _self_]
-_target_: tests.slurm.planted.Doomed
