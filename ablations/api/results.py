@@ -15,37 +15,30 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
+COLUMNS = ["arm", "seed", "status", "cause", "folder"]  # of every run
+
 
 def load_results(folder: str | Path = "runs") -> "DataFrame":
     """A row for each run under an `out`, of a study, or in one run's folder (docs/python.md)."""
     from pandas import DataFrame
 
-    folder = Path(folder).expanduser()
+    folder, rows, chosen = Path(folder).expanduser(), [], {}
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name an `out`, or the folder of a study or a run.")
     if (folder / "study.json").exists():
         study = load_study(folder)
         questions, chosen = {one.group: one for one in study.plan.questions}, searched_values(study)
-        rows = [
-            row_of(study.folder_of(run))
-            | chosen.get(run.folder_name, {})
-            | {
-                "seed": run.seed,
-                "label": run.label,
-                "group": questions[run.group].by,
-                "rung": questions[run.group].rung,
-            }
-            for run in as_far_as_needed(study).runs
-            if run.group in questions
-        ]
+        for run in as_far_as_needed(study).runs:
+            if question := questions.get(run.group):
+                planned = {"seed": run.seed, "label": run.label, "group": question.by, "rung": question.rung}
+                rows.append(row_of(study.folder_of(run)) | chosen.get(run.folder_name, {}) | planned)
     else:
-        chosen = {}
         for path in sorted(folder.glob("studies/*/study.json")):
             with suppress(InputError):  # the runs stand without it
                 chosen |= searched_values(load_study(path.parent))
-        paths = sorted([*folder.glob("result.json"), *folder.glob("*/result.json")])
-        rows = [row_of(path.parent) | chosen.get(path.parent.name, {}) for path in paths]
-    return DataFrame(rows) if rows else DataFrame(columns=["arm", "seed", "status", "cause", "folder"])
+        for path in sorted([*folder.glob("result.json"), *folder.glob("*/result.json")]):
+            rows.append(row_of(path.parent) | chosen.get(path.parent.name, {}))
+    return DataFrame(rows, columns=None if rows else COLUMNS)
 
 
 def searched_values(study: Study) -> dict[str, dict[str, float]]:
@@ -60,22 +53,14 @@ def searched_values(study: Study) -> dict[str, dict[str, float]]:
 
 def row_of(folder: Path) -> dict[str, Any]:
     state = read_state(folder)
-    row: dict[str, Any] = {
-        "arm": None,
-        "seed": None,
-        "status": state.status,
-        "cause": state.cause,
-        "folder": str(folder),
-    }
-    if (result := state.result) is None:
-        return row
-    row |= {"arm": result.arm, "seed": result.seed, **result.validation, **result.metrics, **result.costs}
-    row |= {f"chosen/{stage.name}.lr": stage.lr for stage in result.stages if len(stage.candidates) > 1}
-    for key, value in flatten(result.used_config()).items():
-        if value != {} and key != "plan.unused":
-            row.setdefault(
-                key, tuple(value) if isinstance(value, list) else value
-            )  # tuples can be grouped by
+    row: dict[str, Any] = dict.fromkeys(COLUMNS)
+    row.update(status=state.status, cause=state.cause, folder=str(folder))
+    if result := state.result:
+        row |= {"arm": result.arm, "seed": result.seed, **result.validation, **result.metrics, **result.costs}
+        row |= {f"chosen/{stage.name}.lr": stage.lr for stage in result.stages if len(stage.candidates) > 1}
+        for key, value in flatten(result.used_config()).items():
+            if value != {} and key != "plan.unused":  # tuples, unlike lists, can be grouped by
+                row.setdefault(key, tuple(value) if isinstance(value, list) else value)
     return row
 
 
@@ -87,6 +72,8 @@ def load_figures(
     rename: Mapping[str, str] | None = None,
 ) -> dict[str, "Figure"]:
     """A study's plots as Matplotlib figures, by their names in `figures/`, with `arms report`'s options."""
-    from ablations.reports.report import draw_figures
+    from ablations.reports.gallery import Gallery
+    from ablations.reports.report import analysis_of
 
-    return draw_figures(find_study(Path(folder).expanduser()), metric, baseline, rename)
+    gallery = Gallery(analysis_of(find_study(Path(folder).expanduser()), metric, baseline, rename))
+    return {name: drawing.figure() for drawing, name in gallery.names.items()}

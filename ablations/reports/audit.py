@@ -1,9 +1,8 @@
-"""Was the comparison fair? Evidence from what the runs recorded."""
+"""The audit: whether the comparison was fair, judged from what the runs recorded."""
 
-from collections.abc import Iterator
-
-from ablations.reports.findings import Arm, Comparison, Finding
+from ablations.reports.findings import Comparison, Finding
 from ablations.reports.wording import counted, listing, name_seeds
+from ablations.store.result import Result
 from ablations.store.study import Check, Study
 from ablations.studies.gate import FAILURES, audit, confounds
 
@@ -15,48 +14,38 @@ PASSES = {
 }
 
 
-def compared_in_full(comparison: Comparison) -> Iterator[bool]:
-    for ours, theirs in comparison.finished_pairs.values():
-        stages = (run.result.fingerprints.consumed.keys() for run in (ours, theirs))
-        yield len(set.intersection(*map(set, stages))) == max(
-            len(ours.result.stages), len(theirs.result.stages), 1
-        )
+def compared_in_part(ours: Result, theirs: Result) -> bool:
+    """Whether some stage of a pair has no digest of all its batches that the other run shares."""
+    shared = ours.fingerprints.consumed.keys() & theirs.fingerprints.consumed.keys()
+    return len(shared) != max(len(ours.stages), len(theirs.stages), 1)
 
 
-def arm_name(arm: Arm, group: str) -> str:
-    return f"{arm.label} on {group}" if group else arm.label
-
-
-def verify_pairs(study: Study, name: str, findings: list[Finding]) -> Check:
+def verify_pairs(study: Study, name: str, comparisons: list[Comparison]) -> Check:
     answers: list[bool | None] = []
-    culprits, confounded = [], False
-    comparisons = [(finding.heading, one) for finding in findings for one in finding.comparisons.values()]
-    for heading, comparison in comparisons:
-        arms = comparison.arm.results, comparison.baseline.results
-        answers += (by_seed := audit(name, *arms)).values()
+    culprits, confounded, partly = [], False, 0
+    for one in comparisons:
+        ours, theirs = one.arm.results, one.baseline.results
+        answers += (by_seed := audit(name, ours, theirs)).values()
+        partly += sum(compared_in_part(ours[seed], theirs[seed]) for seed in by_seed)
         if seeds := [seed for seed, answer in by_seed.items() if answer is False]:
-            culprits.append(f"{arm_name(comparison.arm, heading)} ({name_seeds(seeds)})")
-            confounded |= bool(confounds(study, name, *arms))
+            culprits.append(f"{one.arm.label}{one.finding.where} ({name_seeds(seeds)})")
+            confounded |= bool(confounds(study, name, ours, theirs))
     total = counted(len(answers), "pair")
     if not answers:
         return Check(name, "not applicable", "No pair has finished.")
     if culprits:
         detail = f"{answers.count(False):,} of {total} {FAILURES[name]}: {listing(culprits)}."
         return Check(name, "failed" if confounded else "varies by plan", detail)
-    if None in answers:
-        return Check(
-            name, "unverified", f"{answers.count(None):,} of {total} recorded nothing that compares."
-        )
+    if unknown := answers.count(None):
+        return Check(name, "unverified", f"{unknown:,} of {total} recorded nothing that compares.")
     detail = f"{len(answers):,} of {total} {PASSES[name]}."
-    if name == "Batches" and (
-        partly := [full for _, one in comparisons for full in compared_in_full(one)].count(False)
-    ):
+    if name == "Batches" and partly:
         detail += f" For {partly:,}, of unequal length or partly recorded, only two batches were compared."
     return Check(name, "passed", detail)
 
 
 def verify_hardware(study: Study, findings: list[Finding]) -> Check:
-    if not any("step_seconds" in run.costs for finding in findings for run in finding.finished):
+    if not any("step_seconds" in finding.costs for finding in findings):
         return Check("Hardware", "not applicable", "No run was timed.")
     if cause := next((finding.untimed for finding in findings if finding.untimed), ""):
         return Check("Hardware", "failed", f"No front, multiplier or choice goes by time, since {cause}.")
@@ -68,4 +57,5 @@ def verify_hardware(study: Study, findings: list[Finding]) -> Check:
 
 
 def verify(study: Study, findings: list[Finding]) -> list[Check]:
-    return [*(verify_pairs(study, name, findings) for name in PASSES), verify_hardware(study, findings)]
+    comparisons = [one for finding in findings for one in finding.comparisons.values()]
+    return [*(verify_pairs(study, name, comparisons) for name in PASSES), verify_hardware(study, findings)]

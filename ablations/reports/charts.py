@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from ablations.config.glossary import Direction
 from ablations.reports.figures import FAINT, INK, Entries, add_legend, finish, wrap
@@ -41,26 +41,26 @@ def draw_heat_map(
     columns: Sequence[str],
     values: Mapping[Cell, float],
     *,
+    title: str = "",
     row_title: str,
     column_title: str,
     value_title: str,
     direction: Direction = "max",
     show: Callable[[float], str] = "{:.3g}".format,
-    centre: float | None = None,
-    least_reach: float = 0.0,
+    min_reach: float | None = None,
     marked: Collection[Cell] = (),
     mark_title: str = "",
 ) -> None:
     """Draw a heat map with a number in each cell. Blue is good, and the marked cells are framed.
 
-    With a `centre`, that value is white and the colours reach at least `least_reach` to each side.
+    With `min_reach`, zero is white and the colours reach at least that far to each side.
     """
     grid = np.array([[values.get((row, column), np.nan) for column in columns] for row in rows])
     low, high = min(values.values(), default=0), max(values.values(), default=0)
-    if centre is not None:
-        reach = max(high - centre, centre - low, least_reach) or 1
-        low, high = centre - reach, centre + reach
-    name = ("Blues" if centre is None else "RdBu") + ("" if direction == "max" else "_r")
+    if min_reach is not None:
+        high = max(high, -low, min_reach) or 1
+        low = -high
+    name = ("Blues" if min_reach is None else "RdBu") + ("" if direction == "max" else "_r")
     colours, scale = colormaps[name].with_extremes(bad=FAINT), Normalize(low, high)
     edges = np.arange(len(columns) + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
     mesh = axes.pcolormesh(*edges, grid, cmap=colours, norm=scale, edgecolor="white", linewidth=1)
@@ -76,22 +76,12 @@ def draw_heat_map(
     slant: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axes.set_xticks(range(len(columns)), map(wrap, columns), **slant)
     axes.set_yticks(range(len(rows)), map(wrap, rows))
-    axes.set(xlabel=column_title, ylabel=row_title, ylim=(len(rows) - 0.5, -0.5))
+    axes.set(title=title, xlabel=column_title, ylabel=row_title, ylim=(len(rows) - 0.5, -0.5))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     bar = axes.figure.colorbar(mesh, axes.inset_axes((1.03, 0, 0.035, 1)), label=wrap(value_title, 32))
     bar.outline.set_visible(False)
     add_legend(axes, entries)
-
-
-def pareto_front(dots: Sequence[Dot], direction: Direction = "max") -> list[Dot]:
-    """The dots that score better than every cheaper one, cheapest first."""
-    sign = 1 if direction == "max" else -1
-    front: list[Dot] = []
-    for dot in sorted(dots, key=lambda dot: (dot.cost, -sign * dot.score)):
-        if not front or sign * dot.score > sign * front[-1].score:
-            front.append(dot)
-    return front
 
 
 def pareto_size(dots: int) -> tuple[float, float]:
@@ -109,13 +99,14 @@ def cost_axis(axes: Axes, costs: Sequence[float], show: Callable[[float], str], 
     else:  # from zero, so that a trifling difference in cost looks trifling
         axes.set_xlim(0, 1.2 * max(costs, default=0) or 1)
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 4, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: show(value) if value else "0"))
+    axes.xaxis.set_major_formatter(lambda value, _: show(value) if value else "0")
 
 
 def draw_pareto(
     axes: Axes,
     dots: Sequence[Dot],
     *,
+    title: str = "",
     cost_title: str,
     score_title: str,
     direction: Direction = "max",
@@ -123,10 +114,13 @@ def draw_pareto(
     spread_title: str = "",
 ) -> None:
     """Score against cost, with each dot named. Call it last: the names are fitted to the figure's layout."""
-    front, costs = pareto_front(dots, direction), [dot.cost for dot in dots]
-    (steps,) = axes.step(
-        [dot.cost for dot in front], [dot.score for dot in front], where="post", color=INK, lw=0.9, ls="--"
-    )
+    sign, costs = 1 if direction == "max" else -1, [dot.cost for dot in dots]
+    front: list[Dot] = []  # the dots that score better than every cheaper one
+    for dot in sorted(dots, key=lambda dot: (dot.cost, -sign * dot.score)):
+        if not front or sign * dot.score > sign * front[-1].score:
+            front.append(dot)
+    corners = np.transpose([(dot.cost, dot.score) for dot in front])
+    (steps,) = axes.step(*corners, where="post", color=INK, lw=0.9, ls="--")
     entries: Entries = [(steps, "Pareto front")]
     scores, spreads = np.array([dot.score for dot in dots]), np.array([dot.spread for dot in dots])
     colours = [dot.colour for dot in dots]
@@ -139,7 +133,7 @@ def draw_pareto(
         entries.append((axes.plot([], [], "o", mfc="white", mec=INK, ms=5)[0], "unverified cost"))
     cost_axis(axes, costs, show_cost, log=0 < 5 * min(costs) < max(costs))
     axes.margins(y=0.12)
-    finish(axes, entries, xlabel=cost_title, ylabel=wrap(score_title, 36))
+    finish(axes, entries, title=title, xlabel=cost_title, ylabel=wrap(score_title, 36))
     name_dots(axes, dots, front)
 
 

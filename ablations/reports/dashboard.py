@@ -1,8 +1,9 @@
 """`arms dashboard`: saved W&B views of a study, such that no panel pools two datasets or two rungs."""
 
+import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,38 +12,34 @@ from ablations.console import console, printable
 from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
 from ablations.reports.factors import number, varied_keys
-from ablations.reports.findings import Finding, distinct, overrides_of
-from ablations.reports.formats import markdown_text
-from ablations.reports.ladders import UNITS
-from ablations.reports.reading import ReportedRun, Tuning, load_runs, load_tunings
+from ablations.reports.findings import Finding
+from ablations.reports.formats import to_markdown
+from ablations.reports.ladders import UNITS, Ladder
+from ablations.reports.report import analysis_of
+from ablations.reports.verdicts import headline
 from ablations.reports.wandb_verdict import Verdict
-from ablations.reports.wording import COSTS, cost_of
+from ablations.reports.wording import COSTS, cost_of, headed
 from ablations.runs.wandb_run import wandb_id
 from ablations.store.curves import EFFECTIVE_RANK, GRADIENT_NORM
 from ablations.store.records import read_record, write_record
-from ablations.store.state import read_state
-from ablations.store.study import Question, Study
-from ablations.studies.looks import as_far_as_needed
+from ablations.store.study import Study
 
 
 @dataclass(frozen=True)
 class Panel:
     kind: str  # curve, bars, scatter, parallel, images or text
     title: str
-    y: str
+    y: str = ""
     x: str = ""
     settings: tuple[str, ...] = ()  # config keys, in the place of `x`
     log_x: bool = False
-
-
-Sections = dict[str, list[Panel]]
 
 
 @dataclass(frozen=True)
 class View:
     name: str  # within its study
     selection: dict[str, str | list[str]]  # the config values of its runs, or their `id`
-    sections: Sections
+    sections: dict[str, list[Panel]]
     grouping: tuple[str, ...] = ("label",)
     verdict: str = ""  # the id of the run that holds the report's figures
 
@@ -60,133 +57,107 @@ def held_by_all(collections: Iterable[Iterable[Any]]) -> list[Any]:
     return [name for name in first if name in shared]
 
 
-def scatter(title: str, y: str, key: str, runs: list[ReportedRun]) -> Panel:
-    """Against a setting, on a log axis if its numbers span a decade."""
-    numbers = (number(str(flatten(run.result.config).get(key))) for run in runs)
-    values = [value for value in numbers if value is not None]
-    return Panel("scatter", title, y, settings=(key,), log_x=0 < 10 * min(values, default=0) <= max(values))
+def curve_panels(names: Iterable[tuple[str, str]]) -> list[Panel]:
+    return [Panel("curve", f"{stage}: {key}", f"{stage}/{key}", f"{stage}/step") for stage, key in names]
 
 
-def factor_panels(study: Study, metric: str, runs: list[ReportedRun]) -> list[Panel]:
-    """W&B has no heat map of runs, so several keys get parallel coordinates."""
-    settings = {
-        label: {key.lstrip("+"): value for key, value in overrides_of(study, label).items()}
-        for label in distinct(run.label for run in study.runs)
-    }
-    held = {key for run in runs for key in flatten(run.result.config)}  # a config group's name is none
-    keys = [key for key in varied_keys(settings) if key in held]
-    panels = [
-        scatter(f"Quality against {key}", metric, key, runs)
-        for key in keys
-        if sum(number(value) is not None for value in {arm.get(key) for arm in settings.values()}) > 1
-    ]
+def cost_panels(finding: Finding, costs: Iterable[str], log_x: bool = False) -> list[Panel]:
+    metric, measure = finding.metric, finding.glossary.measure_title(finding.metric)
+    titles = {f"cost/{cost}": f"{cost_of(cost).title} and {measure}" for cost in costs}
+    return [Panel("scatter", title, metric, key, log_x=log_x) for key, title in titles.items()]
+
+
+def factor_panels(finding: Finding) -> list[Panel]:
+    """The score against each swept number. W&B has no heat map, so two keys get parallel coordinates."""
+    configs, panels = [flatten(run.result.config) for run in finding.finished], []
+    keys = [key for key in varied_keys(finding) if any(key in one for one in configs)]  # no config group
+    for key in keys:
+        if len({number(arm.settings.get(key, "")) for arm in finding.arms} - {math.inf}) > 1:
+            values = {number(str(config.get(key))) for config in configs} - {math.inf}
+            decade = 0 < 10 * min(values, default=0) <= max(values)
+            panels.append(Panel("scatter", f"Quality against {key}", finding.metric, "", (key,), decade))
     if len(keys) > 1:
-        panels.append(Panel("parallel", f"Quality by {' and '.join(keys)}", metric, settings=tuple(keys)))
+        panels.append(Panel("parallel", f"Quality by {' and '.join(keys)}", finding.metric, "", tuple(keys)))
     return panels
 
 
-def lay_out(study: Study, question: Question, runs: list[ReportedRun]) -> Sections:
-    """W&B draws an empty panel for a wrong name, so panels name only what all finished runs hold."""
-    finished, glossary = [run for run in runs if run.finished], study.glossary
-    metrics = held_by_all(run.metrics for run in finished) if finished else [question.metric]
-    primary = [question.metric] if question.metric in metrics else []
-    costs = [name for name in held_by_all(run.costs for run in finished) if name in [*COSTS, study.plan.cost]]
-    curves = held_by_all(run.curves for run in finished or runs if run.curves)
-    pictured = finished and all((run.folder / "prediction.png").exists() for run in finished)
-    scores = {one: one for one in [*primary, *glossary.breakdown(question.metric, metrics)[1].values()]}
-    # Every run has its validation curves, and W&B's summary of a curve is its last point.
-    last = [stage.name for run in finished[:1] for stage in run.result.stages[-1:]]
-    for stage, key in curves:
-        if stage in last and key.startswith("val/") and key.replace("val/", "test/", 1) in scores:
-            scores[key] = f"{stage}/{key}"
-    measure = glossary.measure_title(question.metric)
-    inside = [name for name in curves if name[1].startswith((GRADIENT_NORM, EFFECTIVE_RANK))]
-
-    def curve_panels(names: Iterable[tuple[str, str]]) -> list[Panel]:
-        return [Panel("curve", f"{stage}: {key}", f"{stage}/{key}", f"{stage}/step") for stage, key in names]
-
-    sections = {
-        "Scores": [Panel("bars", glossary.metric_title(metric), key) for metric, key in scores.items()],
-        "Which value": [panel for metric in primary for panel in factor_panels(study, metric, finished)],
-        "Learning curves": curve_panels(name for name in curves if name not in inside),
-        "A look inside": curve_panels(inside),
-        "Quality against cost": [
-            Panel("scatter", f"{cost_of(cost).title} and {measure}", metric, f"cost/{cost}")
-            for metric in primary
-            for cost in costs
-        ],
-        "Predictions": [Panel("images", "Predictions beside the truth", "prediction")] if pictured else [],
-    }
-    return {name: panels for name, panels in sections.items() if panels}
-
-
-def ladder_view(study: Study, rungs: list[Question], runs: list[ReportedRun], verdict: Verdict) -> View:
-    """Score against training cost, with a point for each arm on each rung."""
-    by, metric, measure = rungs[0].by, rungs[0].metric, study.glossary.measure_title(rungs[0].metric)
-    finished = [run.result for run in runs if run.finished]
-    panels = [
-        Panel("scatter", f"{cost_of(cost).title} and {measure}", metric, f"cost/{cost}", log_x=True)
-        for cost in UNITS
-        if all(cost in result.costs for result in finished)
-    ]
-    chosen = selection(study, [rung.group for rung in rungs], runs)
-    opening = [Panel("text", "\n\n".join(map(markdown_text, verdict.analysis.openings())), "")]
-    return View(
-        f"{by} all rungs".strip(), chosen, {"Verdict": opening, "Does it last": panels}, ("label", "rung")
-    )
-
-
-def pilots_view(study: Study, tunings: dict[tuple[str, str], Tuning], tuning: Tuning, group: str) -> View:
-    """The view of a search. A pilot is not tested, so its score is the last point of its validation curve."""
-    stage, metric = tuning.pilots[0].stages[-1].name, tuning.search.metric
-    title = f"{study.glossary.metric_title(metric)} against {tuning.key}"
-    panels = [
-        Panel("scatter", title, f"{stage}/{metric}", settings=(tuning.key,), log_x=True),
-        Panel("curve", f"{stage}: {metric}", f"{stage}/{metric}", f"{stage}/step"),
-    ]
-    name = f"{study.folder.name}-pilots"
-    pilots = [one for (within, _), other in tunings.items() if within == group for one in other.pilots]
-    ids = [wandb_id(pilot.folder, pilot, name) for pilot in pilots]
-    return View(f"{group} pilots".strip(), {"study": name, "id": ids}, {"Tuning": panels})
-
-
-def selection(study: Study, groups: list[str], runs: list[ReportedRun]) -> dict[str, str | list[str]]:
+def selection(findings: list[Finding]) -> dict[str, str | list[str]]:
     """The runs by their ids, since groups may share a run and W&B still has those that `fresh=true` replaced.
 
     A run gets its id as it starts. Until all have, the view takes whatever is logged for these groups.
     """
-    results, name = [read_state(run.folder).result for run in runs], study.folder.name
+    name, groups = findings[0].study.folder.name, [finding.planned.group for finding in findings]
+    results = [run.stored for finding in findings for arm in finding.arms for run in arm.runs.values()]
     if all(result and result.started for result in results):
         return {"study": name, "id": [wandb_id(one.folder, one, name) for one in results if one]}
     return {"study": name} | ({"question": groups} if any(groups) else {})
 
 
-def group_view(verdict: Verdict, planned: Question, finding: Finding, runs: list[ReportedRun]) -> View:
-    """It opens with the answer. Only the report's figures can draw an arm as a level line."""
-    study, opening = verdict.study, [Panel("text", verdict.markdown(finding), "")]
-    chosen = selection(study, [planned.group], runs)
-    if shown := verdict.id * ("id" in chosen and verdict.is_logged):
-        opening += [
-            Panel("images", name, f"figures/{name}") for name in verdict.figures[finding.question.group]
-        ]
-    return View(planned.group, chosen, {"Verdict": opening} | lay_out(study, planned, runs), verdict=shown)
+def group_view(finding: Finding, verdict: Verdict) -> View:
+    """W&B draws an empty panel for a wrong name, so panels name only what all finished runs hold."""
+    analysis, finished, glossary = verdict.analysis, finding.finished, finding.glossary
+    text = to_markdown([*analysis.openings, headline(finding)], [analysis.tables[finding]], analysis.warnings)
+    opening, chosen = [Panel("text", text)], selection([finding])
+    # Only the report's figures can draw an arm as a level line.
+    if logged := verdict.id if "id" in chosen and verdict.is_logged else "":
+        opening += [Panel("images", name, f"figures/{name}") for name in verdict.figures(finding)]
+    metrics = held_by_all(run.metrics for run in finished) if finished else [finding.metric]
+    is_scored, known = finding.metric in metrics, [*COSTS, finding.study.plan.cost]
+    costs = [name for name in held_by_all(run.result.costs for run in finished) if name in known]
+    runs = finished or [run for arm in finding.arms for run in arm.runs.values()]
+    curves = held_by_all(run.curves for run in runs if run.curves)
+    inside = [name for name in curves if name[1].startswith((GRADIENT_NORM, EFFECTIVE_RANK))]
+    pictured = finished and all((run.folder / "prediction.png").exists() for run in finished)
+    subsets = glossary.breakdown(finding.metric, metrics)[1].values()
+    scores = {metric: metric for metric in [finding.metric, *subsets] if metric in metrics}
+    # Every run has its validation curves, and W&B's summary of a curve is its last point.
+    last = [stage.name for run in finished[:1] for stage in run.result.stages[-1:]]
+    for stage, key in curves:
+        if stage in last and key.startswith("val/") and key.replace("val/", "test/", 1) in scores:
+            scores[key] = f"{stage}/{key}"
+    sections = {
+        "Verdict": opening,
+        "Scores": [Panel("bars", glossary.metric_title(metric), key) for metric, key in scores.items()],
+        "Which value": factor_panels(finding) if is_scored else [],
+        "Learning curves": curve_panels(name for name in curves if name not in inside),
+        "A look inside": curve_panels(inside),
+        "Quality against cost": cost_panels(finding, costs) if is_scored else [],
+        "Predictions": [Panel("images", "Predictions beside the truth", "prediction")] if pictured else [],
+    }
+    filled = {name: panels for name, panels in sections.items() if panels}
+    return View(finding.planned.group, chosen, filled, verdict=logged)
+
+
+def ladder_view(ladder: Ladder, openings: list[str]) -> View:
+    """Score against training cost, with a point for each arm on each rung."""
+    results = [run.result for rung in ladder.rungs for run in rung.finished]
+    costs = [cost for cost in UNITS if all(cost in result.costs for result in results)]
+    opening = Panel("text", to_markdown(openings, [], []).rstrip())
+    sections = {"Verdict": [opening], "Does it last": cost_panels(ladder.top, costs, log_x=True)}
+    name = f"{ladder.top.planned.by} all rungs".strip()
+    return View(name, selection(ladder.rungs), sections, ("label", "rung"))
+
+
+def trial_views(finding: Finding) -> list[View]:
+    """The view of any searches. A trial is not tested, so its score is the end of its validation curve."""
+    if not (tunings := [tuning for tuning in finding.tunings.values() if tuning.results]):
+        return []
+    key, metric, stage = tunings[0].key, tunings[0].search.metric, tunings[0].results[0].stages[-1].name
+    title = f"{finding.glossary.metric_title(metric)} against {key}"
+    panels = [Panel("scatter", title, f"{stage}/{metric}", settings=(key,), log_x=True)]
+    panels += curve_panels([(stage, metric)])
+    name = f"{finding.study.folder.name}-pilots"
+    ids = [wandb_id(result.folder, result, name) for tuning in tunings for result in tuning.results]
+    return [View(f"{finding.planned.group} pilots".strip(), {"study": name, "id": ids}, {"Tuning": panels})]
 
 
 def lay_out_study(study: Study) -> list[View]:
-    """A view across the rungs of each ladder, one for each group and rung, and one for its pilots."""
-    runs, questions, verdict = load_runs(as_far_as_needed(study)), study.plan.questions, Verdict(study)
-
-    def runs_of(*asked: Question) -> list[ReportedRun]:
-        return [run for planned, run in runs.items() if any(planned.group == one.group for one in asked)]
-
-    ladders = [[q for q in questions if q.by == by] for by in distinct(q.by for q in questions if q.rung)]
-    tunings = load_tunings(study)
-    searched = {group: tuning for (group, _), tuning in tunings.items() if tuning.pilots}
-    findings = zip(questions, verdict.analysis.findings, strict=True)
+    """A view across the rungs of each ladder, one for each group and rung, and one for its tuning trials."""
+    verdict = Verdict(analysis := analysis_of(study))
     return [
-        *(ladder_view(study, rungs, runs_of(*rungs), verdict) for rungs in ladders),
-        *(group_view(verdict, question, finding, runs_of(question)) for question, finding in findings),
-        *(pilots_view(study, tunings, tuning, group) for group, tuning in searched.items()),
+        *(ladder_view(ladder, analysis.openings) for ladder in analysis.ladders),
+        *(group_view(finding, verdict) for finding in analysis.findings),
+        *(view for finding in analysis.findings for view in trial_views(finding)),
     ]
 
 
@@ -209,22 +180,22 @@ def build_panel(panel: Panel) -> Any:
     return reports.MediaBrowser(title=panel.title, media_keys=[panel.y], num_columns=1)
 
 
-def quoted(text: str) -> str:
+def quoted(value: str | list[str]) -> str:
     """A literal for a filter, with all symbols escaped: W&B's parser doubles a "=" even between quotes."""
-    return "'" + re.sub(r"\W", lambda symbol: f"\\U{ord(symbol[0]):08x}", text) + "'"
+    if isinstance(value, list):
+        return f"[{', '.join(map(quoted, value))}]"
+    return "'" + re.sub(r"\W", lambda symbol: f"\\U{ord(symbol[0]):08x}", value) + "'"
 
 
 def build_view(study: Study, view: View, entity: str, project: str) -> Any:
     import wandb_workspaces.workspaces as workspaces
 
     filters = " and ".join(
-        f"Config('{key}') == {quoted(value)}"
-        if isinstance(value, str)
-        else f"Config('{key}') in [{', '.join(map(quoted, value))}]"
+        f"Config('{key}') {'in' if isinstance(value, list) else '=='} {quoted(value)}"
         for key, value in view.selection.items()
     )
     if ids := view.selection.get("id"):
-        filters = f"Metric('ID') in [{', '.join(map(quoted, filter(None, [*ids, view.verdict])))}]"
+        filters = f"Metric('ID') in {quoted([*ids, *filter(None, [view.verdict])])}"
     colours: Any = assign_colours(study)
     return workspaces.Workspace(
         entity=entity,
@@ -242,25 +213,18 @@ def build_view(study: Study, view: View, entity: str, project: str) -> Any:
     )
 
 
-def outline(built: Any, view: View) -> list[str]:
+def outline(built: Any, view: View) -> Iterator[str]:
     model = built._to_model()  # what saving would send, so a view that cannot be built fails here too
-    selected = " and ".join(
-        f"{len(value)} given ids" if key == "id" else f"{key} {value!r}"
-        for key, value in view.selection.items()
-    )
-    lines = [
-        f"View '{model.display_name}' in {model.entity}/{model.project}",
-        f"Runs with {selected}, grouped by {' and '.join(view.grouping)}",
-    ]
+    selected = (f"{len(v)} given ids" if key == "id" else f"{key} {v!r}" for key, v in view.selection.items())
+    yield f"View '{model.display_name}' in {model.entity}/{model.project}"
+    yield f"Runs with {' and '.join(selected)}, grouped by {' and '.join(view.grouping)}"
     for name, panels in view.sections.items():
-        lines += ["", name]
+        yield from ("", name)
         for panel in panels:
             against = panel.x or " and ".join(panel.settings)
-            if panel.kind == "text":
-                lines += [f"  {line}" for line in panel.title.splitlines()]
-                continue
-            lines.append(f"  {panel.kind:<8} {panel.y}{against and f' against {against}'}")
-    return [*lines, ""]
+            plotted = f"{panel.kind:<8} {headed(panel.y, against, ' against ')}"
+            yield from (f"  {line}" for line in (plotted if panel.y else panel.title).splitlines())
+    yield ""
 
 
 def save_view(view: Any, url: str | None) -> str:
@@ -280,12 +244,9 @@ def save_view(view: Any, url: str | None) -> str:
 
 def save_views(study: Study, views: list[View], entity: str | None, project: str) -> None:
     import wandb
-    from wandb_workspaces.workspaces.errors import (
-        SpecVersionError,
-        UnsupportedViewError,
-        ViewSpecConflictError,
-    )
+    from wandb_workspaces.workspaces import errors
 
+    refusals = errors.SpecVersionError, errors.UnsupportedViewError, errors.ViewSpecConflictError
     path = study.folder / "dashboard.json"
     urls = read_record(path, SavedViews, "Delete it to save new views.").views if path.exists() else {}
     try:
@@ -299,14 +260,7 @@ def save_views(study: Study, views: list[View], entity: str | None, project: str
             console.print(printable(f"Dashboard: {urls[key]}"))
     except InputError:
         raise
-    except (
-        wandb.Error,
-        OSError,
-        ValueError,
-        SpecVersionError,
-        UnsupportedViewError,
-        ViewSpecConflictError,
-    ) as error:
+    except (wandb.Error, OSError, ValueError, *refusals) as error:
         raise InputError(
             f"The dashboard was not saved: {printable(str(error))}\n"
             "Run `wandb login` and sync the study's runs first, or see the dashboard with --dry-run."
@@ -319,11 +273,8 @@ def publish(study: Study, *, dry_run: bool, entity: str | None, project: str | N
     entity = entity or study.wandb.get("entity") or os.environ.get("WANDB_ENTITY")
     project = project or study.wandb.get("project")
     if not (project or dry_run):
-        raise InputError(
-            f"The study {printable(study.name)} records no W&B project. Name one with --project."
-        )
-    project = project or "<project>"
-    views = lay_out_study(study)
+        raise InputError(f"{printable(study.name)} records no W&B project. Name one with --project.")
+    project, views = project or "<project>", lay_out_study(study)
     if not dry_run:
         save_views(study, views, entity, project)
         return

@@ -1,13 +1,11 @@
-"""What all plots share: their style and formats, legends, bands over seeds and reference lines.
-
-Each plot stands alone, so a narrow page can stack them and a paper can take one.
-"""
+"""What all plots share: style, formats, legends and bands. Each stands alone, so a paper can take one."""
 
 import io
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import matplotlib.style
@@ -20,7 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 
-from ablations.reports.findings import grouped
+from ablations.reports.grouping import grouped
 
 INK, FAINT, MARGIN = "#30363f", "#e6e9ed", "#edf1f6"
 STYLE: Any = {
@@ -49,9 +47,12 @@ SAVING: dict[str, Any] = {  # without dates, so that the same runs give the same
     "pdf": {"metadata": {"CreationDate": None}},
     "png": {"dpi": 200, "pil_kwargs": {"compress_level": 3}},
 }
-WIDTH, HEIGHT = 4.6, 2.6  # inches, before the legend
+SIZE = 4.6, 2.6  # inches, before the legend
 MAX_IN_LEGEND, MAX_BANDS = 16, 8
+MARKER: dict[str, Any] = {"marker": "o", "ms": 4}  # on a line
+BAND_ENTRY = Patch(color=INK, alpha=0.15, lw=0), "± 1 s.d."  # of a legend
 
+Size = tuple[float, float]
 Entries = list[tuple[Any, str]]  # of a legend
 
 
@@ -68,12 +69,7 @@ def our_style() -> Iterator[None]:
         yield
 
 
-def build(
-    draw: Callable[..., None],
-    *arguments: object,
-    size: tuple[float, float] = (WIDTH, HEIGHT),
-    panels: int = 1,
-) -> Figure:
+def build(draw: Callable[..., None], *arguments: object, size: Size = SIZE, panels: int = 1) -> Figure:
     """Make a figure in our style. `draw` gets the axes, or an array of them if there are several panels."""
     with our_style():
         figure = Figure(size, dpi=72)
@@ -91,11 +87,26 @@ def render(draw: Callable[..., None], *arguments: object, **layout: Any) -> Plot
     return Plot(*(image.getvalue() for image in images.values()))
 
 
-def wrap(label: str, width: int = 24) -> str:
-    """Wrap a label to at most three lines.
+class Drawing:
+    """A plot with a title, which is drawn when it is first needed. The other arguments are `build`'s."""
 
-    Any part may tell it from the next, so cutting is the last resort.
-    """
+    def __init__(self, title: str, draw: Callable[..., None], *arguments: object, **layout: Any) -> None:
+        self.title, self.draw, self.arguments, self.layout = title, draw, arguments, layout
+        self.is_wide, self.caption = layout.get("size", SIZE)[0] > 7, ""
+
+    @cached_property
+    def plot(self) -> Plot:
+        return render(self.draw, *self.arguments, **self.layout)
+
+    def figure(self) -> Figure:
+        """A Matplotlib figure for the user to restyle. It lays itself out anew whenever it is drawn."""
+        figure = build(self.draw, *self.arguments, **self.layout)
+        figure.set_layout_engine("constrained")
+        return figure
+
+
+def wrap(label: str, width: int = 24) -> str:
+    """Wrap a label to at most three lines. Any part may tell it from the next, so it is seldom cut."""
     return textwrap.fill(label, width, max_lines=3, placeholder="…")
 
 
@@ -158,15 +169,9 @@ def mean_and_std(points: ArrayLike) -> np.ndarray:
     return np.stack([x, mean, np.sqrt(variance)])
 
 
-def draw_band(
-    axes: Axes, curve: np.ndarray, colour: str, banded: bool = True, marker: str = "o", ms: float = 4
-) -> Line2D:
+def draw_band(axes: Axes, curve: np.ndarray, colour: str, banded: bool = True, **style: Any) -> Line2D:
     """A curve from `mean_and_std`, with one standard deviation on each side."""
     x, mean, std = curve
     if banded:
         axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.15, lw=0)
-    return axes.plot(x, mean, color=colour, lw=1.5, marker=marker, ms=ms)[0]
-
-
-def band_entry(meaning: str = "± 1 s.d.") -> tuple[Patch, str]:
-    return Patch(color=INK, alpha=0.15, lw=0), meaning
+    return axes.plot(x, mean, color=colour, lw=1.5, **MARKER | style)[0]

@@ -1,32 +1,27 @@
 """Runs gathered into arms, and arms paired by seed with the baseline."""
 
-import re
-from collections import Counter
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from statistics import fmean, median
-from typing import TypeVar
 
 from ablations.config.glossary import Glossary
 from ablations.console import printable
 from ablations.errors import InputError
 from ablations.reports.colours import assign_colours
-from ablations.reports.reading import ReportedRun, Tuning, finite, load_runs, load_tunings
-from ablations.reports.times import why_untimed, with_step_times
-from ablations.store.result import Result
-from ablations.store.study import Question, Study
-from ablations.studies.gate import Withheld, withheld
+from ablations.reports.grouping import distinct, grouped
+from ablations.reports.reading import ReportedRun, Tuning, load_runs, reference_scores
+from ablations.reports.times import why_apart
+from ablations.reports.wording import Digits, headed, percent, told_apart
+from ablations.store.study import PlannedRun, Question, Study
+from ablations.studies.gate import withheld
 from ablations.studies.looks import as_far_as_needed
 from ablations.studies.pairing import is_pair
 from ablations.studies.prespecification import prespecified_pairs
-from ablations.studies.statistics import DECIDED, Estimate, Looks, confidence, decide, estimate, no_worse
-
-K = TypeVar("K")
-V = TypeVar("V")
+from ablations.studies.statistics import DECIDED, Looks, confidence, decide, estimate, no_worse
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Arm:
     label: str  # as the report shows it
     name: str  # as the study planned it, made printable
@@ -37,47 +32,24 @@ class Arm:
     tuning: Tuning | None
     prespecified: bool | None  # whether its comparison was planned before the scores; None if not recorded
 
-    @cached_property
-    def finished(self) -> dict[int, ReportedRun]:
-        return {seed: run for seed, run in self.runs.items() if run.finished}
-
-    @cached_property
-    def results(self) -> dict[int, Result]:
-        return {seed: run.result for seed, run in self.finished.items()}
-
-    @cached_property
-    def settings(self) -> dict[str, str]:
-        return {key.lstrip("+"): value for key, value in self.overrides.items()}
+    def __post_init__(self) -> None:
+        self.finished = {seed: run for seed, run in self.runs.items() if run.finished}
+        self.results = {seed: run.result for seed, run in self.finished.items()}
+        self.stages = [stage for result in self.results.values() for stage in result.stages]
+        self.settings = {key.lstrip("+"): value for key, value in self.overrides.items()}
+        self.unverified_costs = distinct(name for r in self.results.values() for name in r.unverified_costs)
+        # For each key, the values that a list of learning rates chose at some seed, or the one of a search.
+        listed = {stage.name for stage in self.stages if len(stage.candidates) > 1}
+        lrs = grouped((stage.name, stage.lr) for stage in self.stages if stage.name in listed)
+        self.chosen = {printable(f"{name}.lr"): sorted(set(values)) for name, values in lrs.items()}
+        if self.tuning and self.tuning.search.chosen is not None:
+            self.chosen[self.tuning.key] = [self.tuning.search.chosen]
 
     def scores(self, metric: str) -> list[float]:
         return [run.metrics[metric] for run in self.finished.values() if metric in run.metrics]
 
-    @cached_property
-    def unverified_costs(self) -> list[str]:
-        return distinct(name for run in self.finished.values() for name in run.result.unverified_costs)
-
-    def is_unverified(self, cost: str) -> bool:
-        return counted_as(cost) in self.unverified_costs
-
-    def cost_mark(self, name: str) -> str:
-        """How far an unverified cost can be trusted."""
-        stated = all(counted_as(name) in run.result.stated_costs for run in self.finished.values())
-        return "stated" if stated else "unverified"
-
     def is_complete(self, metric: str) -> bool:
         return 0 < len(self.scores(metric)) == len(self.runs)
-
-    @cached_property
-    def chosen(self) -> dict[str, list[float]]:
-        """For each key, the value that a search chose, or those that a list did at some seed."""
-        stages = [stage for run in self.finished.values() for stage in run.result.stages]
-        chosen = {
-            printable(f"{name}.lr"): sorted({stage.lr for stage in stages if stage.name == name})
-            for name in distinct(stage.name for stage in stages if len(stage.candidates) > 1)
-        }
-        if self.tuning and self.tuning.search.chosen is not None:
-            chosen[self.tuning.key] = [self.tuning.search.chosen]
-        return chosen
 
     def cost(self, name: str) -> float | None:
         values = [run.costs[name] for run in self.finished.values() if name in run.costs]
@@ -85,44 +57,34 @@ class Arm:
             return self.cost("flops")  # only the sparse kernels pad
         return median(values) if values else None
 
+    def doubt(self, cost: str) -> str:
+        """`unverified`, or `stated` if the user's code states this cost. Empty if it was measured."""
+        cost = "flops" if cost in ("train_flops", "padded_flops") else cost  # they rest on that count
+        if cost not in self.unverified_costs:
+            return ""
+        return "stated" if all(cost in one.stated_costs for one in self.results.values()) else "unverified"
 
-@dataclass(frozen=True)
+
 class Comparison:
-    arm: Arm
-    baseline: Arm
-    question: Question
-    family: int  # how many comparisons the whole study makes
-    looks: Looks
-    study: Study
-    as_planned: Question  # with the study's own names and margin
+    """An arm against another, by their paired differences."""
 
-    @property
-    def prespecified(self) -> bool | None:
-        return self.arm.prespecified
+    def __init__(self, finding: "Finding", arm: Arm, baseline: Arm) -> None:
+        self.finding, self.arm, self.baseline = finding, arm, baseline
+        question, looks, both = finding.question, finding.looks, (arm, baseline)
+        ours, theirs = arm.runs.keys(), baseline.runs.keys()
+        self.planned = len(ours & theirs if looks else ours | theirs)  # one of the two may have stopped first
+        self.finished_seeds = [seed for seed in arm.finished if seed in baseline.finished]
+        seeds = (seed for seed in self.finished_seeds if is_pair(arm.results[seed], baseline.results[seed]))
+        self.pairs = {seed: (arm.runs[seed], baseline.runs[seed]) for seed in seeds}  # those that count
+        self.differences = self.by_seed(question.metric)
+        self.difference = estimate(self.differences.values(), finding.family, looks)
 
-    @property
-    def planned(self) -> int:
-        ours, theirs = self.arm.runs.keys(), self.baseline.runs.keys()
-        return len(ours & theirs if self.looks else ours | theirs)  # one of the two may have stopped first
-
-    @property
-    def confidence(self) -> float:
-        return confidence(self.family, self.looks)
-
-    @property
-    def stopped_early(self) -> bool:
-        return self.verdict in DECIDED and self.planned < max(self.looks, default=0)
-
-    @cached_property
-    def finished_pairs(self) -> dict[int, tuple[ReportedRun, ReportedRun]]:
-        theirs = self.baseline.finished
-        return {seed: (run, theirs[seed]) for seed, run in self.arm.finished.items() if seed in theirs}
-
-    @cached_property
-    def pairs(self) -> dict[int, tuple[ReportedRun, ReportedRun]]:
-        """The pairs that count."""
-        pairs = self.finished_pairs.items()
-        return {seed: (ours, theirs) for seed, (ours, theirs) in pairs if is_pair(ours.result, theirs.result)}
+        has_strays = any(run.status == "excluded" for one in both for run in one.runs.values())
+        gate = withheld(finding.study, finding.planned, {one.key: one.results for one in both}, has_strays)
+        self.cause = gate.cause if gate else ""  # of a withheld verdict
+        self.verdict = gate.verdict if gate else decide(self.difference, self.planned, question)
+        self.no_worse = not gate and no_worse(self.difference, self.planned, question)
+        self.stopped_early = self.verdict in DECIDED and self.planned < max(looks, default=0)
 
     def by_seed(self, metric: str) -> dict[int, float]:
         return {
@@ -131,130 +93,84 @@ class Comparison:
             if metric in ours.metrics and metric in theirs.metrics
         }
 
-    def differences(self, metric: str) -> list[float]:
-        return list(self.by_seed(metric).values())
 
-    @cached_property
-    def difference(self) -> Estimate:
-        return estimate(self.differences(self.question.metric), self.family, self.looks)
+class Row:
+    """The result of an arm or, without one, of a simple reference method. Tables and plots show rows."""
 
-    @cached_property
-    def withheld(self) -> Withheld | None:
-        arms = self.arm, self.baseline
-        has_strays = any(run.status == "excluded" for arm in arms for run in arm.runs.values())
-        return withheld(self.study, self.as_planned, {arm.key: arm.results for arm in arms}, has_strays)
-
-    @property
-    def verdict(self) -> str:
-        gate = self.withheld
-        return gate.verdict if gate else decide(self.difference, self.planned, self.question)
-
-    @property
-    def no_worse(self) -> bool:
-        return not self.withheld and no_worse(self.difference, self.planned, self.question)
-
-    def explore(self, metric: str) -> Estimate:
-        """A plain 95% interval, for a metric that the plan did not name."""
-        return estimate(self.differences(metric))
+    def __init__(self, finding: "Finding", name: str, scores: list[float], arm: Arm | None = None) -> None:
+        self.name, self.scores, self.score, self.arm = name, scores, estimate(scores), arm
+        self.key = arm is None, name  # an arm may have a reference's name
+        self.comparison = finding.comparisons.get(name) if arm else None
+        self.difference = self.comparison.difference if self.comparison else estimate([])
+        role = "reference" if arm is None else "baseline" if name == finding.baseline else ""
+        self.verdict = self.comparison.verdict if self.comparison else role
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Finding:
     """The answer to one of the plan's questions."""
 
-    question: Question
-    heading: str  # of its group, such as `data=recall`
-    ladder_heading: str  # the same without its rung
+    study: Study
+    planned: Question  # with the study's names and margin
+    question: Question  # as it is asked and shown
+    ladder_heading: str  # of its group, such as `data=recall`, without its rung
     baseline: str
     arms: list[Arm]  # the baseline first
-    glossary: Glossary
     family: int  # how many comparisons the whole study makes
     looks: Looks
-    study: Study
-    as_planned: Question  # with the study's own names and margin
     untimed: str  # why the arms' times do not compare, if they do not
 
-    def compare(self, arm: Arm, other: Arm) -> Comparison:
-        return Comparison(arm, other, self.question, self.family, self.looks, self.study, self.as_planned)
+    def __post_init__(self) -> None:
+        self.glossary, self.metric, self.sign = self.study.glossary, self.question.metric, self.question.sign
+        self.metric_title = self.glossary.metric_title(self.metric)
+        self.axis_title = self.glossary.axis_title(self.metric)
+        rung = self.question.rung
+        self.heading = headed(self.ladder_heading, f"rung={rung}" if rung else "", " ")
+        self.where = self.heading and f" on {self.heading}"  # follows an arm's name or a verb
 
-    @property
-    def where(self) -> str:
-        """The words that name its group after an arm or a verb."""
-        return self.heading and f" on {self.heading}"
+        self.finished = [run for arm in self.arms for run in arm.finished.values()]
+        self.metrics = distinct(metric for run in self.finished for metric in run.metrics)
+        self.costs = distinct(cost for run in self.finished for cost in run.costs)
+        same_split = (one for one in self.metrics if one.startswith("val/") == self.metric.startswith("val/"))
+        self.other_metrics = [metric for metric in same_split if metric != self.metric]
+
+        others = self.arms[1:] if self.arms and self.arms[0].label == self.baseline else []
+        self.comparisons = {arm.label: Comparison(self, arm, self.arms[0]) for arm in others}
+        self.withheld = distinct(one.verdict for one in self.comparisons.values() if one.cause)
+        self.prespecified = all_known(arm.prespecified for arm in others)
+        self.if_late = " (not prespecified)" if self.prespecified is False else ""
+        self.level = percent(confidence(self.family, self.looks) if others else confidence(1))
+        self.scored = [arm for arm in self.arms if arm.scores(self.metric)]
+        self.tunings = {arm.label: arm.tuning for arm in self.arms if arm.tuning}
+
+        # All arms hold the same references, so they are read from the arm with the most runs.
+        self.fullest = max((list(arm.results.values()) for arm in self.arms), key=len, default=[])
+        self.rows = [Row(self, arm.label, arm.scores(self.metric), arm) for arm in self.arms]
+        self.rows += [Row(self, *method) for method in reference_scores(self.fullest, self.metric).items()]
+
+    def references(self, metric: str = "") -> dict[str, float]:
+        """Each simple method's mean score."""
+        scores = reference_scores(self.fullest, metric or self.metric)
+        return {name: fmean(seeds) for name, seeds in scores.items()}
 
     def why_withheld(self, cost: str) -> str:
         """Why this cost may enter no front, multiplier or choice."""
         return self.untimed if cost.endswith("_seconds") else ""
 
-    @cached_property
-    def comparisons(self) -> dict[str, Comparison]:
-        """Each arm's comparison with the baseline, by label."""
-        others = self.arms[1:] if self.arms and self.arms[0].label == self.baseline else []
-        return {arm.label: self.compare(arm, self.arms[0]) for arm in others}
-
-    @property
-    def withheld(self) -> list[str]:
-        return distinct(one.verdict for one in self.comparisons.values() if one.withheld)
-
-    @cached_property
     def leaders(self) -> list[Arm]:
         """The arm of the best mean, and then those that it is not `better` than. All their runs finished."""
-        metric, sign = self.question.metric, self.question.sign
-        complete = [arm for arm in self.arms if arm.is_complete(metric)]
-        ranked = sorted(complete, key=lambda arm: -sign * fmean(arm.scores(metric)))
-        return ranked[:1] + [arm for arm in ranked[1:] if self.compare(ranked[0], arm).verdict != "better"]
+        complete = [arm for arm in self.arms if arm.is_complete(self.metric)]
+        top = sorted(complete, key=lambda arm: -self.sign * fmean(arm.scores(self.metric)))
+        return top[:1] + [arm for arm in top[1:] if Comparison(self, top[0], arm).verdict != "better"]
 
-    @cached_property
-    def finished(self) -> list[ReportedRun]:
-        return [run for arm in self.arms for run in arm.finished.values()]
-
-    @cached_property
-    def metrics(self) -> list[str]:
-        return distinct(metric for run in self.finished for metric in run.metrics)
-
-    @property
-    def other_metrics(self) -> list[str]:
-        """The other metrics of the same split as the plan's."""
-        primary, validated = self.question.metric, self.question.metric.startswith("val/")
-        return [one for one in self.metrics if one != primary and one.startswith("val/") == validated]
-
-    @property
-    def validation_metric(self) -> str | None:
-        """The same score on validation, or else the same measure on the subset that validation takes."""
-        metric = self.question.metric
-        chosen_by = [stage.chosen_by for run in self.finished[:1] for stage in run.result.stages[-1:]]
-        nearest = [f"{one.rpartition('/')[0]}/{metric.rpartition('/')[2]}" for one in chosen_by]
-        candidates = [re.sub("^test/", "val/", metric), *nearest]
-        return next((one for one in candidates if one.startswith("val/") and one in self.metrics), None)
-
-    @property
-    def axis_title(self) -> str:
-        return self.glossary.axis_title(self.question.metric)
-
-    @property
-    def measure_title(self) -> str:
-        return self.glossary.measure_title(self.question.metric)
-
-    @property
-    def metric_title(self) -> str:
-        return self.glossary.metric_title(self.question.metric)
-
-    @property
-    def prespecified(self) -> bool | None:
-        return all_known(comparison.prespecified for comparison in self.comparisons.values())
-
-    def references(self, metric: str) -> dict[str, list[float]]:
-        """Each simple method's score at each seed. All arms hold the same, so they are read from one."""
-        runs = max((arm.finished.values() for arm in self.arms), key=len, default=())
-        methods = (method for run in runs for method in run.result.baselines.items())
-        return grouped(
-            (printable(name), scores[metric]) for name, scores in methods if metric in finite(scores)
-        )
-
-    def reference_means(self, metric: str = "") -> dict[str, float]:
-        return {
-            name: fmean(scores) for name, scores in self.references(metric or self.question.metric).items()
-        }
+    def digits(self, metric: str = "") -> Digits:
+        """At least three digits of the largest score and, for the primary metric, two of the margin."""
+        scores = [abs(score) for arm in self.arms for score in arm.scores(metric or self.metric)]
+        largest = max(scores, default=0) or 1
+        places = max(2 if largest >= 10 else 3, 2 - math.floor(math.log10(largest)))
+        if not metric and self.question.margin > 0:
+            places = max(places, 1 - math.floor(math.log10(self.question.margin)))
+        return Digits(min(places, 9))
 
     @property
     def plan_error(self) -> str:
@@ -263,32 +179,15 @@ class Finding:
         if len(self.arms) > 1 and not self.comparisons:
             labels = ", ".join(arm.label for arm in self.arms)
             return f"The plan's baseline '{baseline}' is not among the arms{where}. Name one of: {labels}."
-        if self.finished and self.question.metric not in self.metrics:
+        if self.finished and self.metric not in self.metrics:
             choices = ", ".join(metric for metric in self.metrics if self.glossary.measure(metric))
             advice = f"Name one of: {choices}." if choices else "They hold no metric at all."
-            return f"No finished run{where} holds the plan's metric '{self.question.metric}'. {advice}"
+            return f"No finished run{where} holds the plan's metric '{self.metric}'. {advice}"
         return ""
 
 
-def counted_as(cost: str) -> str:
-    """The cost whose verification this one shares: training FLOPs and padded ones rest on `flops`."""
-    return "flops" if cost in ("train_flops", "padded_flops") else cost
-
-
-def distinct(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(names))
-
-
-def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
-    groups: dict[K, list[V]] = {}
-    for key, value in pairs:
-        groups.setdefault(key, []).append(value)
-    return groups
-
-
 def all_known(answers: Iterable[bool | None]) -> bool | None:
-    found = set(answers)
-    return False if False in found else None if None in found else True
+    return min(answers, key=[False, None, True].index, default=True)
 
 
 def asked_instead(planned: Question, metric: str | None, glossary: Glossary) -> Question:
@@ -300,17 +199,6 @@ def asked_instead(planned: Question, metric: str | None, glossary: Glossary) -> 
             f"Name a metric that ends in one of {', '.join(glossary.measures)}."
         )
     return replace(planned, metric=metric, direction=measure.direction, margin=measure.margin)
-
-
-def overrides_of(study: Study, label: str) -> dict[str, str]:
-    return {printable(key): printable(value) for key, value in study.factors.get(label, {}).items()}
-
-
-def told_apart(names: Iterable[str]) -> dict[str, str]:
-    """Each name as it is printed. Those that would look alike are quoted, with odd characters escaped."""
-    looks = {name: " ".join(printable(name).split()) for name in names}
-    counts = Counter(looks.values())
-    return {name: ascii(name) if counts[look] > 1 else printable(name) for name, look in looks.items()}
 
 
 def renamed(labels: dict[str, str], names: Mapping[str, str]) -> dict[str, str]:
@@ -334,44 +222,38 @@ def analyse(
     baseline: str | None = None,
     names: Mapping[str, str] | None = None,
 ) -> list[Finding]:
-    """Answer each of the plan's questions.
-
-    `metric` and `baseline` replace the plan's, and `names` renames labels.
-    """
-    colours, glossary, questions = assign_colours(study), study.glossary, study.plan.questions
-    family, looks = study.count_comparisons(), tuple(study.plan.looks or ())
-    labels = told_apart(run.label for run in study.runs)
-    shown, baseline = renamed(labels, names or {}), baseline or study.plan.baseline
+    """Answer each of the plan's questions. `metric` and `baseline` replace its own; `names` renames arms."""
+    questions, baseline = study.plan.questions, baseline or study.plan.baseline
+    labels, colours = told_apart(run.label for run in study.runs), assign_colours(study)
+    shown = renamed(labels, names or {})
     bys, rungs = told_apart(one.by for one in questions), told_apart(one.rung or "" for one in questions)
-    stated = {one.by: heading_without_rung(study, one) for one in questions}
-    headings = told_apart(stated.values())
-    runs, tunings = with_step_times(study, load_runs(study)), load_tunings(study)
-    groups = as_far_as_needed(study).arms()
-    untimed = why_untimed(study, groups, runs)
+    headings = told_apart(heading_without_rung(study, one) for one in questions)
+    runs, groups = load_runs(study), as_far_as_needed(study).arms()
+    tunings = {(search.group, search.label): Tuning(study, search) for search in study.searches}
     in_time = {pair.run: known for pair, known in prespecified_pairs(study).items()}
 
-    findings = []
-    for planned in questions:
-        asked = asked_instead(planned, metric, glossary)
-        as_planned = asked == planned and baseline == study.plan.baseline
-        arms = [
-            Arm(
-                shown[label],
-                labels[label],
-                label,
-                colours[label],
-                {run.seed: runs[run] for run in sorted(seeds, key=lambda run: run.seed)},
-                overrides_of(study, label),
-                tunings.get((planned.group, label)),
-                as_planned and all_known(in_time.get(run, True) for run in seeds),
-            )
-            for label, seeds in sorted(groups[planned.group].items(), key=lambda arm: arm[0] != baseline)
-        ]
-        rung, by_heading = rungs[planned.rung or ""], headings[stated[planned.by]]
-        group = " ".join(filter(None, [bys[planned.by], rung]))
-        question = replace(asked, group=group, metric=printable(asked.metric), rung=rung or None)
-        heading = " ".join(filter(None, [by_heading, rung and f"rung={rung}"]))
-        base = shown.get(baseline, printable(baseline))
-        rest = glossary, family, looks, study, planned, untimed[planned.by]
-        findings.append(Finding(question, heading, by_heading, base, arms, *rest))
+    def arm_of(question: Question, label: str, planned: list[PlannedRun]) -> Arm:
+        unchanged = question.metric == (metric or question.metric) and baseline == study.plan.baseline
+        return Arm(
+            label=shown[label],
+            name=labels[label],
+            key=label,
+            colour=colours[label],
+            runs={run.seed: runs[run] for run in sorted(planned, key=lambda run: run.seed)},
+            overrides={printable(key): printable(text) for key, text in study.factors.get(label, {}).items()},
+            tuning=tunings.get((question.group, label)),
+            prespecified=unchanged and all_known(in_time.get(run, True) for run in planned),
+        )
+
+    arms = {one: [arm_of(one, *arm) for arm in groups[one.group].items()] for one in questions}
+    timed = grouped((q.by, [list(arm.results.values()) for arm in arms[q] if arm.results]) for q in questions)
+    untimed = {by: "" if study.step_times else why_apart(results) for by, results in timed.items()}
+    base, family = shown.get(baseline, printable(baseline)), study.count_comparisons()
+    looks, findings = tuple(study.plan.looks or ()), []
+    for one in questions:
+        asked, rung = asked_instead(one, metric, study.glossary), rungs[one.rung or ""]
+        group, heading = headed(bys[one.by], rung, " "), headings[heading_without_rung(study, one)]
+        asked = replace(asked, group=group, metric=printable(asked.metric), rung=rung or None)
+        ordered = sorted(arms[one], key=lambda arm: arm.key != baseline)
+        findings.append(Finding(study, one, asked, heading, base, ordered, family, looks, untimed[one.by]))
     return findings

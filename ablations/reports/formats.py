@@ -3,11 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, zip_longest
 
-from ablations.reports.wording import MINUS
+from ablations.reports.grouping import distinct
+from ablations.reports.wording import MINUS, WARNING, headed, plain
 
 LATEX = str.maketrans(
     {
@@ -50,21 +51,17 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|$~&#@]|^[-+](?![\d.])", r"\\\g<0>", text)
 
 
-def markdown_table(table: Table) -> str:
-    titles = [": ".join(filter(None, parts)) for parts in zip_longest(table.groups, table.header)]
-    rows = [map(markdown_text, titles), *table.cells(markdown_text, "**%s**")]
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    lines.insert(1, "|" + "".join(":--|" if name in TEXT_COLUMNS else "--:|" for name in titles))
-    return "\n".join(lines)
-
-
-def to_markdown(openings: list[str], tables: list[Table], cautions: list[str]) -> str:
-    blocks = list(map(markdown_text, openings))
+def to_markdown(openings: list[str], tables: list[Table], warnings: list[str]) -> str:
+    blocks = [markdown_text(plain(sentence)) for sentence in openings]
     for table in tables:
-        blocks.append(markdown_table(table))
+        titles = [headed(*parts) for parts in zip_longest(table.groups, table.header, fillvalue="")]
+        rows = [map(markdown_text, titles), *table.cells(markdown_text, "**%s**")]
+        lines = [f"| {' | '.join(row)} |" for row in rows]
+        lines.insert(1, "|" + "".join(":--|" if name in TEXT_COLUMNS else "--:|" for name in titles))
+        blocks.append("\n".join(lines))
         blocks.append(f"**Table.** {markdown_text(' '.join([table.caption, *table.notes]))}")
         blocks.append("\n".join(f"- Not counted: {markdown_text(absence)}" for absence in table.absences))
-    blocks += [f"**Caution.** {markdown_text(caution)}" for caution in cautions]
+    blocks += [f"**{WARNING}.** {markdown_text(warning)}" for warning in warnings]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -82,40 +79,38 @@ def latex_groups(groups: Sequence[str]) -> list[str]:
     return [" & ".join(names) + r" \\", rules] if any(groups) else []
 
 
-def latex_table(table: Table) -> list[str]:
-    rows = [map(latex_text, table.header), *table.cells(latex_text, r"\textbf{%s}")]
-    header, *body = (" & ".join(row) + r" \\" for row in rows)
-    if table.rule_above:
-        body.insert(table.rule_above, r"\midrule")
-    lines = [r"\toprule", *latex_groups(table.groups), header, r"\midrule", *body, r"\bottomrule"]
-    alignment = "".join("l" if name in TEXT_COLUMNS else "r" for name in table.header)
-    caption = " ".join([table.caption, *table.notes, *(f"Not counted: {one}." for one in table.absences)])
-    return [
-        r"\begin{table}",
-        r"  \centering",
-        rf"  \caption{{{latex_text(caption)}}}",
-        *([rf"  \label{{{table.label}}}"] if table.label else []),
-        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"  \begin{{tabular}}{{{alignment}}}",
-        *(f"    {line}" for line in lines),
-        r"  \end{tabular}}",
-        r"\end{table}",
-    ]
+def to_latex(tables: list[Table], warnings: list[str]) -> str:
+    lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% {WARNING}: {one}" for one in warnings)]
+    for table in tables:
+        rows = [map(latex_text, table.header), *table.cells(latex_text, r"\textbf{%s}")]
+        header, *body = (" & ".join(row) + r" \\" for row in rows)
+        if table.rule_above:
+            body.insert(table.rule_above, r"\midrule")
+        tabular = [r"\toprule", *latex_groups(table.groups), header, r"\midrule", *body, r"\bottomrule"]
+        alignment = "".join("l" if name in TEXT_COLUMNS else "r" for name in table.header)
+        caption = " ".join([table.caption, *table.notes, *(f"Not counted: {one}." for one in table.absences)])
+        lines += [
+            r"\begin{table}",
+            r"  \centering",
+            rf"  \caption{{{latex_text(caption)}}}",
+            *([rf"  \label{{{table.label}}}"] if table.label else []),
+            r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"  \begin{{tabular}}{{{alignment}}}",
+            *(f"    {line}" for line in tabular),
+            r"  \end{tabular}}",
+            r"\end{table}",
+        ]
+    return "\n".join(lines) + "\n"
 
 
-def to_latex(tables: list[Table], cautions: list[str]) -> str:
-    comments = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% Caution: {one}" for one in cautions)]
-    return "\n".join([*comments, *(line for table in tables for line in latex_table(table))]) + "\n"
-
-
-def to_sheet(rows: Sequence[Sequence[object]]) -> str:
-    """CSV in which no text is a formula. Short rows are padded to the header."""
+def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """CSV in which no text is a formula, with a column for each key of any row."""
 
     def inert(value: object) -> object:
         formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if formula else value
 
-    sheet = io.StringIO()
-    padded = ([*map(inert, row), *[None] * (len(rows[0]) - len(row))] for row in rows)
-    csv.writer(sheet, lineterminator="\n").writerows(padded)
+    sheet, header = io.StringIO(), distinct(key for row in rows for key in row)
+    lines = [header, *(map(row.get, header) for row in rows)]
+    csv.writer(sheet, lineterminator="\n").writerows(map(inert, line) for line in lines)
     return sheet.getvalue()

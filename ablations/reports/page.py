@@ -1,57 +1,74 @@
 """`report.html`: one page that needs no other file, no script and no network."""
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup, escape
+import base64
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 
-from ablations.reports import wording
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ablations.console import printable
+from ablations.reports import verdicts, wording
 from ablations.reports.analysis import Analysis
-from ablations.reports.findings import distinct, grouped
+from ablations.reports.findings import Finding
 from ablations.reports.formats import TEXT_COLUMNS
-from ablations.reports.gallery import MAX_DETAILED, Illustrations
-from ablations.reports.ladders import ladder_tables
-from ablations.reports.tables import tabulate
-from ablations.reports.tuning import tuning_tables
+from ablations.reports.gallery import MAX_DETAILED, Gallery, embed
+from ablations.reports.grouping import distinct, grouped
+from ablations.store.result import Result
 from ablations.studies.statistics import estimate
 
-# Names hold no control characters, so two of them can mark where one starts and ends.
-MARK = "\x02{}\x03".format
+MAX_PREDICTIONS = 12  # arms
+TEMPLATES = Environment(
+    loader=PackageLoader("ablations.reports"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
-def emphasised(sentence: str) -> Markup:
-    return escape(sentence).replace("\x02", Markup("<em>")).replace("\x03", Markup("</em>"))
+def environment_of(result: Result) -> list[tuple[str, str]]:
+    provenance, operator = result.provenance, result.fingerprints.operator
+    edits = " with uncommitted changes" if provenance.git.diff else ""
+    hardware = (f"{v}" if key == "device" else f"{key}: {v}" for key, v in provenance.hardware.items())
+    backends = {name for stage in result.stages for name in stage.attention_backends}
+    described = {
+        "Hardware": ", ".join(hardware),
+        "Kernel back end": result.backend,
+        "Attention back end": ", ".join(sorted(backends)),
+        "Custom operator": operator and f"{result.arm} {operator}",
+        "Commit": provenance.git.commit and provenance.git.commit[:12] + edits,
+        "Versions": ", ".join(map(" ".join, provenance.versions.items())),
+    }
+    return [(name, printable(text)) for name, text in described.items() if text]
 
 
-def render_page(analysis: Analysis, pictures: Illustrations) -> str:
+def predictions(finding: Finding) -> Iterator[tuple[str, str]]:
+    """Each arm's title and PNG, at the lowest seed that most arms have, so nobody picks the prettiest."""
+    arms = finding.arms[:MAX_PREDICTIONS]
+    paths = {(a.label, seed): run.folder / "prediction.png" for a in arms for seed, run in a.finished.items()}
+    pictured = [key for key, path in paths.items() if path.is_file()]
+    counts = Counter(seed for _, seed in pictured)
+    for label, seeds in grouped(pictured).items():
+        seed = max(seeds, key=counts.__getitem__)
+        with suppress(OSError):
+            yield f"{label}, seed {seed}", base64.b64encode(paths[label, seed].read_bytes()).decode()
+
+
+def render_page(analysis: Analysis, gallery: Gallery) -> str:
     findings = analysis.findings
-    headlines = [] if analysis.ladders else [wording.headline(finding, MARK) for finding in findings]
-    openings = analysis.openings(MARK)
-    environments = grouped(
-        fact for one in findings for run in one.finished for fact in run.environment.items()
-    )
-    runs = {run.folder: run for finding in findings for arm in finding.arms for run in arm.runs.values()}
-    templates = Environment(
-        loader=PackageLoader("ablations.reports"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return templates.get_template("page.html.jinja").render(
-        study=analysis.study,
-        ladders=analysis.ladders,
-        openings=list(map(emphasised, openings or headlines)),
-        headlines=list(map(emphasised, analysis.remarks(MARK) + headlines if openings else [])),
-        findings=findings,
-        pictures=pictures,
+    facts = distinct(fact for one in findings for run in one.finished for fact in environment_of(run.result))
+    return TEMPLATES.get_template("page.html.jinja").render(
+        vars(analysis),
+        gallery=gallery,
+        runs={run.folder: run for one in findings for arm in one.arms for run in arm.runs.values()}.values(),
+        searches=[plot for finding in findings for plot in gallery.sections[finding.heading, "search"]],
+        environments=grouped(facts),
         max_detailed=MAX_DETAILED,
-        runs=list(runs.values()),
-        verification=analysis.verification,
-        cautions=analysis.cautions,
-        environments={name: distinct(texts) for name, texts in environments.items()},
-        wording=wording,
-        ladder_tables=ladder_tables,
-        tuning_tables=tuning_tables(findings),
-        tabulate=tabulate,
-        estimate=estimate,
         text_columns=TEXT_COLUMNS,
+        verdicts=verdicts,
+        wording=wording,
+        embed=embed,
+        estimate=estimate,
+        predictions=predictions,
     )

@@ -1,127 +1,72 @@
-"""A study's runs, read from their folders. A bad file costs only its own run."""
+"""A study's runs and tuning trials, read from their folders. A bad file costs only its own run."""
 
 import math
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
 from ablations.console import printable
 from ablations.errors import InputError
+from ablations.reports.grouping import grouped
 from ablations.store.curves import rows_of
-from ablations.store.result import Result, Scores, StageResult, read_progress
+from ablations.store.result import Result, Scores, read_progress
 from ablations.store.state import RunState, read_state
-from ablations.store.study import PlannedRun, Search, Study, Trial
+from ablations.store.study import PlannedRun, Search, Study
 from ablations.studies.pairing import read_runs
 
 CurveName = tuple[str, str]  # stage, metric
 
 
-@dataclass(frozen=True)
 class ReportedRun:
     """A run as the report reads it: its names are printable, and its numbers finite."""
 
-    folder: Path
-    status: str
-    cause: str = ""
-    log: str = ""
-    result: Result = field(default_factory=lambda: Result(status="failed", metrics={}))  # if unfinished
-    curves: dict[CurveName, np.ndarray] = field(default_factory=dict)  # [points, 2]: step, value
-    curves_problem: str = ""
-
-    @property
-    def finished(self) -> bool:
-        return self.status == "finished"
-
-    @cached_property
-    def metrics(self) -> Scores:
-        """The scores on test, and those of the last validation."""
+    def __init__(self, state: RunState) -> None:
+        self.folder, self.status, self.finished = state.folder, state.status, state.status == "finished"
+        self.stored = stored = state.result
+        self.result = stored if stored and self.finished else Result(status="failed", metrics={})
+        self.cause, self.log = printable(state.cause), printable(stored.log if stored else "")
         validation = {key: value for key, value in self.result.validation.items() if key.startswith("val/")}
-        return finite(self.result.metrics | validation)
-
-    @cached_property
-    def costs(self) -> Scores:
-        return finite(self.result.costs)
-
-    @cached_property
-    def environment(self) -> dict[str, str]:
-        result, provenance = self.result, self.result.provenance
-        git, operator = provenance.git, result.fingerprints.operator
-        edits = " with uncommitted changes" if git.diff else ""
-        hardware = (f"{v}" if key == "device" else f"{key}: {v}" for key, v in provenance.hardware.items())
-        backends = {name for stage in result.stages for name in stage.attention_backends}
-        described = {
-            "Hardware": ", ".join(hardware),
-            "Kernel back end": result.backend,
-            "Attention back end": ", ".join(sorted(backends)),
-            "Custom operator": operator and f"{result.arm} {operator}",
-            "Commit": git.commit and git.commit[:12] + edits,
-            "Versions": ", ".join(map(" ".join, provenance.versions.items())),
-        }
-        return {name: printable(text) for name, text in described.items() if text}
+        self.metrics, self.costs = finite(self.result.metrics | validation), finite(self.result.costs)
+        self.curves, self.curves_problem = load_curves(self.folder)
+        with suppress(InputError):  # until it has finished, its stages hold its curves
+            if not self.finished and (progress := read_progress(self.folder)):
+                for name in progress.folders:
+                    self.curves |= load_curves(self.folder.parent / name)[0]
 
 
-@dataclass(frozen=True)
 class Tuning:
-    """One arm's search, with the pilots that have finished."""
+    """One arm's search, with the runs of its trials that have finished."""
 
-    key: str
-    search: Search
-    pilots: list[Result]
-
-    @property
-    def trials(self) -> list[Trial]:
-        """The trials that were trained."""
-        return [trial for trial in self.search.trials if trial.status in ("finished", "diverged")]
-
-    @property
-    def scores(self) -> dict[float, float]:
-        """Each trial's score by its value, in rising order of the values."""
-        return dict(sorted((one.value, one.score) for one in self.trials if one.score is not None))
-
-    @property
-    def references(self) -> Scores:
-        """The simple methods' scores on validation."""
-        scores, metric = defaultdict(list), self.search.metric
-        for name, metrics in (one for pilot in self.pilots for one in pilot.baselines.items()):
-            if metric in finite(metrics):
-                scores[printable(name)].append(metrics[metric])
-        return {name: float(np.mean(values)) for name, values in scores.items()}
-
-    @property
-    def stages(self) -> list[StageResult]:
-        """What the pilots trained. A stage that they share counts once."""
-        stages = (stage for pilot in self.pilots for stage in pilot.stages)
-        return list({stage.folder or index: stage for index, stage in enumerate(stages)}.values())
-
-    @property
-    def steps(self) -> int:
-        return sum(stage.steps for stage in self.stages)
-
-    @property
-    def seconds(self) -> float:
-        return sum(stage.seconds for stage in self.stages)
-
-
-def load_tunings(study: Study) -> dict[tuple[str, str], Tuning]:
-    """Each arm's search with its pilots, by group and label."""
-    tunings = {}
-    for search in study.searches:
+    def __init__(self, study: Study, search: Search) -> None:
+        self.key, self.search = printable(study.plan.tune or ""), search
+        self.sign = 1 if search.direction == "max" else -1
+        self.is_open = any(trial.status == "pending" for trial in search.trials)
+        self.trials = [trial for trial in search.trials if trial.status in ("finished", "diverged")]
+        self.scores = dict(sorted((one.value, one.score) for one in self.trials if one.score is not None))
         states = (read_state(study.out / name) for trial in search.trials for name in trial.pilots)
-        pilots = [state.result for state in states if state.result and state.status == "finished"]
-        tunings[search.group, search.label] = Tuning(printable(study.plan.tune or ""), search, pilots)
-    return tunings
+        self.results = [state.result for state in states if state.result and state.status == "finished"]
+        references = reference_scores(self.results, search.metric)
+        self.references = {name: fmean(scores) for name, scores in references.items()}
+        stages = enumerate(stage for result in self.results for stage in result.stages)
+        trained = {stage.folder or index: stage for index, stage in stages}.values()  # a shared one once
+        self.steps, self.seconds = sum(one.steps for one in trained), sum(one.seconds for one in trained)
 
 
 def finite(numbers: Scores) -> Scores:
     return {printable(key): float(value) for key, value in numbers.items() if math.isfinite(value)}
 
 
+def reference_scores(results: list[Result], metric: str) -> dict[str, list[float]]:
+    """Each simple reference method's score in each of these runs."""
+    methods = (method for result in results for method in result.baselines.items())
+    return grouped((printable(name), scores[metric]) for name, scores in methods if metric in finite(scores))
+
+
 def load_curves(folder: Path) -> tuple[dict[CurveName, np.ndarray], str]:
-    """The run's curves, and what is wrong with their file."""
+    """A run's curves, each [points, 2] of step and value, and what is wrong with their file."""
     if not (folder / "curves.csv").exists():
         return {}, ""
     # Steps and values in turn, since a large study has millions of points.
@@ -136,24 +81,21 @@ def load_curves(folder: Path) -> tuple[dict[CurveName, np.ndarray], str]:
     return {name: np.array(values, float).reshape(-1, 2) for name, values in numbers.items()}, ""
 
 
-def load_run(state: RunState) -> ReportedRun:
-    folder, result = state.folder, state.result
-    curves, problem = load_curves(folder)
-    if result and state.status == "finished":
-        return ReportedRun(folder, state.status, result=result, curves=curves, curves_problem=problem)
-    log = result.log if result else ""
-    with suppress(InputError):  # until it has finished, its stages hold its curves
-        for name in progress.folders if (progress := read_progress(folder)) else ():
-            curves |= load_curves(folder.parent / name)[0]
-    return ReportedRun(folder, state.status, printable(state.cause), printable(log), curves=curves)
-
-
 def load_runs(study: Study) -> dict[PlannedRun, ReportedRun]:
+    """Each planned run. Where the study timed its arms together, those times replace the run's."""
     seen: dict[tuple[str, str, int], PlannedRun] = {}
-    for run in study.runs:
-        if seen.setdefault((run.group, run.label, run.seed), run) != run:
+    for planned in study.runs:
+        if seen.setdefault((planned.group, planned.label, planned.seed), planned) != planned:
             raise InputError(
-                f"{study.folder / 'study.json'} lists two runs for {run.title}.\n"
+                f"{study.folder / 'study.json'} lists two runs for {planned.title}.\n"
                 "A seed counts once: launch the study again without repeated seeds."
             )
-    return {run: load_run(state) for run, state in read_runs(study).items()}
+    runs, groups = {planned: ReportedRun(state) for planned, state in read_runs(study).items()}, study.arms()
+    for timed in study.step_times:
+        for index, run in enumerate(runs[planned] for planned in groups[timed.group][timed.label]):
+            # Each seed gets one round of the timing, and so its noise.
+            seconds = {name: rounds[index % len(rounds)] for name, rounds in timed.stages.items()}
+            if stages := run.result.stages:
+                run.costs["step_seconds"] = float(seconds[stages[-1].name])
+                run.costs["train_seconds"] = float(sum(stage.steps * seconds[stage.name] for stage in stages))
+    return runs

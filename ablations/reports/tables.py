@@ -1,75 +1,56 @@
-"""The table of results: a row for each arm and each simple reference."""
+"""The tables of results and of tuning. The terminal, the page and the files all show these."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from ablations.reports.findings import Arm, Comparison, Finding, grouped
-from ablations.reports.formats import Table, to_sheet
-from ablations.reports.wording import (
-    COSTS,
-    TRAINING_COSTS,
-    Digits,
-    cost_of,
-    digits_for,
-    interval_level,
-    method,
-    name_seeds,
-)
-from ablations.studies.statistics import Estimate, estimate
+from ablations.reports.findings import Arm, Finding, Row
+from ablations.reports.formats import Table
+from ablations.reports.grouping import distinct, grouped
+from ablations.reports.verdicts import method
+from ablations.reports.wording import COSTS, TRAINING_COSTS, cost_of, headed, listing, name_seeds, time_text
 
-COLUMNS = ["group", "arm", "metric", "seeds", "mean", "sd", "pairs", "difference", "low", "high", "verdict"]
+RESULTS = ("seeds", "score", "difference", "verdict")  # the columns between an arm's name and its costs
 
 
-@dataclass(frozen=True)
-class Row:
-    """The results of an arm, or of a simple reference method."""
+def column(finding: Finding, name: str) -> list[str]:
+    """A column's title, and then its text for each row. A name that is not one of `RESULTS` is a cost."""
+    rows, digits = finding.rows, finding.digits()
 
-    name: str
-    scores: list[float]
-    role: str = "reference"  # or else "baseline", or a verdict
-    arm: Arm | None = None
-    comparison: Comparison | None = None
+    def score(row: Row) -> str:
+        if row.arm is None and len(set(row.scores)) == 1:
+            return digits.plain(row.scores[0])
+        return headed(digits.plain(row.score.mean), digits.plain(row.score.deviation), " ± ")
 
-    @property
-    def key(self) -> tuple[bool, str]:
-        """Its identity across groups, since an arm may have a reference's name."""
-        return self.arm is None, self.name
-
-    @property
-    def difference(self) -> Estimate:
-        return self.comparison.difference if self.comparison else Estimate(0)
-
-    def score_text(self, digits: Digits) -> str:
-        is_constant = self.arm is None and len(set(self.scores)) == 1
-        return digits.plain(self.scores[0]) if is_constant else digits.spread(estimate(self.scores))
-
-    def cells(self, digits: Digits) -> list[str]:
-        """The texts under `result_titles`."""
-        seeds = f"{len(self.scores)}/{len(self.arm.runs)}" if self.arm else ""
-        return [seeds, self.score_text(digits), digits.difference(self.difference), self.role]
+    match name:
+        case "seeds":
+            return ["Seeds", *(f"{row.score.n}/{len(row.arm.runs)}" if row.arm else "" for row in rows)]
+        case "score":
+            return [finding.glossary.measure_title(finding.metric), *map(score, rows)]
+        case "difference":
+            return [f"Difference [{finding.level} CI]", *(digits.difference(row.difference) for row in rows)]
+        case "verdict":
+            return ["Verdict", *(row.verdict for row in rows)]
+    return [cost_of(name).title, *(cost_text(row.arm, name) for row in rows)]
 
 
-def rows_of(finding: Finding) -> list[Row]:
-    """The arms' rows, and then the references'."""
-    metric, rows = finding.question.metric, []
-    for arm in finding.arms:
-        comparison = finding.comparisons.get(arm.label)
-        role = comparison.verdict if comparison else "baseline" if arm.label == finding.baseline else ""
-        rows.append(Row(arm.label, arm.scores(metric), role, arm, comparison))
-    return rows + [Row(name, scores) for name, scores in finding.references(metric).items()]
+def lines_of(finding: Finding, costs: list[str]) -> list[list[str]]:
+    """The header, and then each row: its name, its results and these costs."""
+    names = ["Arm", *(row.name for row in finding.rows)]
+    return list(map(list, zip(names, *(column(finding, one) for one in [*RESULTS, *costs]), strict=True)))
 
 
-def result_titles(finding: Finding) -> list[str]:
-    return ["Seeds", finding.measure_title, f"Difference [{interval_level(finding)} CI]", "Verdict"]
+def cost_text(arm: Arm | None, name: str) -> str:
+    if arm is None or (cost := arm.cost(name)) is None:
+        return ""
+    return cost_of(name).show(cost) + (f" ({doubt})" if (doubt := arm.doubt(name)) else "")
 
 
 def absences(arm: Arm, finding: Finding) -> list[str]:
-    metric, causes = finding.question.metric, []
+    causes = []
     for seed, run in arm.runs.items():
         if not run.finished:
             causes.append((f"{run.status} ({run.cause})" if run.cause else run.status, seed))
-        elif metric not in run.metrics and metric in finding.metrics:
-            causes.append((f"finished without a finite {metric}", seed))
+        elif finding.metric not in run.metrics and finding.metric in finding.metrics:
+            causes.append((f"finished without a finite {finding.metric}", seed))
     return [f"{name_seeds(seeds)}: {cause}" for cause, seeds in grouped(causes).items()]
 
 
@@ -77,38 +58,60 @@ def not_counted(finding: Finding) -> list[str]:
     return [f"{arm.label}, {absence}" for arm in finding.arms for absence in absences(arm, finding)]
 
 
-def cost_text(arm: Arm | None, name: str) -> str:
-    if arm is None or (cost := arm.cost(name)) is None:
-        return ""
-    return cost_of(name).show(cost) + (f" ({arm.cost_mark(name)})" if arm.is_unverified(name) else "")
-
-
 def tabulate(finding: Finding) -> Table:
-    digits = digits_for(finding)
-    costs = [name for name in COSTS if any(name in run.costs for run in finding.finished)]
-    header = ["Arm", *result_titles(finding), *(COSTS[name].title for name in costs)]
-    rows = [
-        [row.name, *row.cells(digits), *(cost_text(row.arm, name) for name in costs)]
-        for row in rows_of(finding)
-    ]
-    caption = f"{finding.heading}. {method(finding)}" if finding.heading else method(finding)
+    costs = [name for name in COSTS if name in finding.costs]
+    header, *rows = lines_of(finding, costs)
+    caption = headed(finding.heading, method(finding), ". ")
     if costs:
         caption += " Costs are medians over seeds; FLOPs count one sample's forward pass."
     return Table(header, rows, caption, not_counted(finding))
 
 
-def to_csv(findings: list[Finding]) -> str:
-    """All findings in one sheet, with numbers unrounded."""
-    costs = [*COSTS, *TRAINING_COSTS]
-    sheet: list[list[Any]] = [[*COLUMNS, *costs, "not_counted", "prespecified"]]
+def numbers_of(finding: Finding, row: Row) -> dict[str, Any]:
+    """A row of `table.csv`, which is not rounded."""
+    arm = row.arm
+    doubts = [f"{name}: {arm.doubt(name)}" for name in arm.unverified_costs] if arm else []
+    return {
+        "group": finding.question.group,
+        "arm": row.name,
+        "metric": finding.metric,
+        "seeds": row.score.n,
+        "mean": row.score.mean,
+        "sd": row.score.deviation,
+        "pairs": row.comparison and row.difference.n,
+        "difference": row.difference.mean,
+        "low": row.difference.low,
+        "high": row.difference.high,
+        "verdict": row.verdict,
+        **{cost: arm and arm.cost(cost) for cost in COSTS | TRAINING_COSTS},
+        "not_counted": arm and "; ".join(absences(arm, finding) + doubts),
+        "prespecified": row.comparison and row.comparison.arm.prespecified,
+    }
+
+
+def tabulate_tuning(findings: list[Finding]) -> Table | None:
+    """A row for each search. A column that would be empty is left out."""
+    rows, metrics = [], []
     for finding in findings:
-        for row in rows_of(finding):
-            question, score, change = finding.question, estimate(row.scores), row.difference
-            line = [question.group, row.name, question.metric, score.n, score.mean, score.deviation]
-            line += [change.n if row.comparison else None, change.mean, change.low, change.high, row.role]
-            if arm := row.arm:
-                marks = (f"{name}: {arm.cost_mark(name)}" for name in arm.unverified_costs)
-                lacking = "; ".join([*absences(arm, finding), *marks])
-                line += [*map(arm.cost, costs), lacking, arm.prespecified if row.comparison else None]
-            sheet.append(line)
-    return to_sheet(sheet)
+        for index, (label, tuning) in enumerate(finding.tunings.items()):
+            search, values = tuning.search, [trial.value for trial in tuning.trials]
+            chosen = "not yet" if tuning.is_open else "none"
+            if search.chosen is not None:
+                chosen = f"{search.chosen:.3g}{' (edge)' * search.at_edge}"
+            metrics.append(finding.glossary.metric_title(search.metric))
+            row = {
+                "Group": "" if index else finding.question.by,
+                "Rung": "" if index else finding.question.rung or "",
+                "Arm": label,
+                tuning.key: chosen,
+                "Trials": str(len(values) or ""),
+                "Range": f"{min(values):.3g} to {max(values):.3g}" if values else "",
+                "Diverged": str(len(values) - len(tuning.scores) or ""),
+                "Steps": f"{tuning.steps:,}" if tuning.steps else "",
+                "Time": time_text(tuning.seconds) if tuning.steps else "",
+            }
+            rows.append(row)
+    header = [title for title in rows[0] if any(row[title] for row in rows)] if rows else []
+    caption = f"Each arm's search, by {listing(distinct(metrics))}, on seeds that the verdict does not use."
+    caption += " Steps and time are those of the runs that finished."
+    return Table(header, [[row[title] for title in header] for row in rows], caption) if rows else None

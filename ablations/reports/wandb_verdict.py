@@ -1,57 +1,47 @@
 """A study's answer in W&B: one run with the verdicts, the paired differences and the references."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.launchers.queue import read_submissions
 from ablations.reports.analysis import Analysis
-from ablations.reports.findings import Finding, analyse
-from ablations.reports.formats import to_markdown
-from ablations.reports.gallery import illustrate_study
-from ablations.reports.tables import rows_of, tabulate
-from ablations.reports.wording import headline
+from ablations.reports.findings import Finding
+from ablations.reports.gallery import Gallery
+from ablations.reports.report import analysis_of
+from ablations.reports.tables import numbers_of
+from ablations.reports.wording import headed, plain
 from ablations.runs.wandb_run import WandbRun, by_step, final_values, study_tags
 from ablations.store.curves import read_curves
 from ablations.store.state import read_state
 from ablations.store.study import Study
-from ablations.studies.statistics import estimate
 from ablations.training.signals import StopFlag
 
-COLUMNS = ["group", "arm", "seeds", "score", "difference", "low", "high", "verdict"]
+COLUMNS: list[Any] = ["group", "arm", "seeds", "score", "difference", "low", "high", "verdict"]
 
 
 class Verdict:
-    def __init__(self, study: Study) -> None:
-        self.study, self.analysis = study, Analysis(study, analyse(study))
-        self.rows = [row for finding in self.analysis.findings for row in logged_rows(finding)]
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis, self.study, self.gallery = analysis, analysis.study, Gallery(analysis)
+        records = [  # under the arms' planned names, so that renaming one makes no new run
+            numbers_of(finding, row) | {"arm": row.arm.name if row.arm else row.name, "score": row.score.mean}
+            for finding in analysis.findings
+            for row in finding.rows
+        ]
+        self.rows = [[record[key] for key in COLUMNS] for record in records]
         # An offline run cannot be changed, so a new answer is a new run.
-        self.id = fingerprint([study.folder.name, self.rows])
+        self.id = fingerprint([self.study.folder.name, self.rows])
+        self.is_logged = any(self.study.folder.glob(f"wandb/{self.id}.*-complete"))
 
-    @property
-    def is_logged(self) -> bool:
-        return any(self.study.folder.glob(f"wandb/{self.id}.*-complete"))
-
-    @cached_property
-    def figures(self) -> dict[str, list[str]]:
-        """Each group's paired differences and scores against its settings, by their names in `figures/`."""
-        pictures = illustrate_study(self.analysis)
-        names = {picture: name for name, picture in pictures.by_file_name().items()}
-        return {
-            group: [names[picture] for picture in [gallery.differences, *gallery.factors] if picture]
-            for group, gallery in pictures.galleries.items()
-        }
-
-    def markdown(self, finding: Finding) -> str:
-        openings = [*self.analysis.openings(), headline(finding)]
-        return to_markdown(openings, [tabulate(finding)], self.analysis.cautions)
+    def figures(self, finding: Finding) -> list[str]:
+        """Its paired differences and scores against its settings, by their names in `figures/`."""
+        sections = (self.gallery.sections[finding.heading, name] for name in ("differences", "factors"))
+        return [self.gallery.names[drawing] for drawings in sections for drawing in drawings]
 
     def log(self) -> None:
-        study, headlines = self.study, " ".join(map(headline, self.analysis.findings))
-        settings = study.wandb | {"notes": " ".join(filter(None, [headlines, study.wandb.get("notes")]))}
+        study, headlines = self.study, plain(" ".join(self.analysis.headlines))
+        settings = study.wandb | {"notes": headed(headlines, study.wandb.get("notes") or "", " ")}
         config = {"study": f"{study.folder.name}-verdict", "label": "verdict", "command": study.command}
         run = WandbRun(study.folder, settings, self.id, f"{study.name}: verdict", config, StopFlag())
         run.open()
@@ -59,20 +49,14 @@ class Verdict:
             import wandb
 
             with run.tolerantly():
-                values: dict[str, Any] = {"verdicts": wandb.Table(list[Any](COLUMNS), self.rows)}
-                for name in (name for names in self.figures.values() for name in names):
+                values: dict[str, Any] = {"verdicts": wandb.Table(COLUMNS, self.rows), "verdict": headlines}
+                for name in (name for finding in self.analysis.findings for name in self.figures(finding)):
                     values[f"figures/{name}"] = wandb.Image(str(study.folder / f"figures/{name}.png"))
-                run.remote.log(values | {"verdict": headlines})
+                run.remote.log(values)
         run.close(finished=True)
 
 
-def logged_rows(finding: Finding) -> Iterator[list[Any]]:
-    for row in rows_of(finding):
-        group, score, change = finding.question.group, estimate(row.scores), row.difference
-        yield [group, row.name, score.n, score.mean, change.mean, change.low, change.high, row.role]
-
-
-def log_study(study: Study) -> None:
+def log_study(study: Study, analysis: Analysis | None = None) -> None:
     """Send W&B what no job of the study has: the verdict, and the runs that another study's jobs trained."""
     if study.wandb.get("mode", "disabled") == "disabled":
         return
@@ -86,6 +70,6 @@ def log_study(study: Study) -> None:
                     run.log(*point)
             run.summarise(final_values(result))
             run.close(finished=True)
-    verdict = Verdict(study)
+    verdict = Verdict(analysis or analysis_of(study))
     if any(finding.finished for finding in verdict.analysis.findings):
         verdict.log()

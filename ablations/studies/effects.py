@@ -1,4 +1,4 @@
-"""Does each setting that tells two arms apart change their model?"""
+"""The Effect check: each setting that tells two arms apart must change their loss or gradients."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -18,24 +18,25 @@ NOT_OF_THE_MODEL = ("data", "trainer", "evaluation")  # nor are the stages' own 
 GRADIENT_TOLERANCE = 1e-4  # a GPU adds up gradients in any order
 
 
-def effect_checks(arms: list[GridRun], starts: list[dict[str, str]], trains_here: bool) -> Iterator[Check]:
-    """Check that a setting changes the loss, for each two arms of a group with one operator and one start.
+def effect_checks(arms: list[GridRun], digests: list[dict[str, str]], trains_here: bool) -> Iterator[Check]:
+    """Compare each two arms of a group that share their operator and their initial weights.
 
-    `starts` are the digests of their initial weights. A login node is spared the shipped operators.
+    `digests` are of those weights. A login node is spared the built-in operators.
     """
     behaviour = cache(lambda index: losses_and_gradients(arms[index], trains_here))
     idle: set[str] = set()
     for (i, first), (j, second) in combinations(enumerate(arms), 2):
         alike = first.planned.group == second.planned.group and first.run.config.arm == second.run.config.arm
-        if not (
-            alike and starts[i] == starts[j] and (trains_here or first.run.code.arm or first.run.code.by_key)
-        ):
+        is_custom = first.run.code.arm or first.run.code.by_key
+        if not (alike and digests[i] == digests[j] and (trains_here or is_custom)):
             continue
         others = [*NOT_OF_THE_MODEL, *first.run.config.task.stages, *first.run.task.schema.recipe_keys]
         keys = [key for key in differing_keys([first, second]) if not is_under(key, others)]
         if not set(keys) - idle:
             continue
-        if not agree(behaviour(i), behaviour(j)):
+        (losses, norms), (other_losses, other_norms) = behaviour(i), behaviour(j)
+        same_loss = losses == other_losses and norms.shape == other_norms.shape
+        if not (same_loss and (norms - other_norms).norm() <= GRADIENT_TOLERANCE * norms.norm()):
             yield Check("Effect", "passed", "Arms that differ in a setting differ in loss or gradients.")
             continue
         idle.update(keys)
@@ -52,27 +53,16 @@ def losses_and_gradients(arm: GridRun, trains_here: bool) -> tuple[list[float], 
     """Each stage's loss on a few samples, and the norm of each parameter's gradient."""
     task, on_gpu = arm.run.task, trains_here and arm.run.hardware.accelerator == "gpu"
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    in_bf16 = on_gpu and arm.run.hardware.precision == "bf16"
     losses, norms = [], []
     for stage in task.stages:
         module = task.module(stage)
         module.batches.most_in_first = max(SAMPLES, module.batches.batch_size // task.most_pieces(stage))
         task.initialise(module, None, device)
         scramble(module.network)
-        with (
-            seeded(0, device),
-            torch.autocast(
-                device.type, torch.bfloat16, enabled=on_gpu and arm.run.hardware.precision == "bf16"
-            ),
-        ):
+        with seeded(0, device), torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
             loss = module.train().loss(module.on_device(module.batches.first()))
         loss.backward()
         losses.append(loss.item())
         norms += [p.grad.to_dense().norm().item() for p in module.parameters() if p.grad is not None]
     return losses, torch.tensor(norms)
-
-
-def agree(first: tuple[list[float], Tensor], second: tuple[list[float], Tensor]) -> bool:
-    (losses, norms), (other_losses, other_norms) = first, second
-    if losses != other_losses or norms.shape != other_norms.shape:
-        return False
-    return bool((norms - other_norms).norm() <= GRADIENT_TOLERANCE * norms.norm())

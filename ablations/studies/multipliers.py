@@ -33,7 +33,7 @@ def log_multiplier(points: np.ndarray) -> float:
     (*costs, cost), (*scores, score) = points
     if scores[0] < score < scores[-1]:
         curve = PchipInterpolator(costs, scores)
-        return brentq(lambda place: curve(place) - score, costs[0] - 1e-9, costs[-1] + 1e-9) - cost
+        return brentq(lambda log_cost: curve(log_cost) - score, costs[0] - 1e-9, costs[-1] + 1e-9) - cost
     end, inner = (0, 1) if score <= scores[0] else (-1, -2)
     slope = (costs[end] - costs[inner]) / (scores[end] - scores[inner])
     return costs[end] + (score - scores[end]) * slope - cost

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -21,11 +21,12 @@ DECIDED = ("better", "worse", "equivalent")
 NO_VERDICT = ("confounded", "untuned", "too few seeds", "incomplete")
 
 Looks = tuple[int, ...]  # the numbers of seeds after which a study is judged
+BySeed = dict[int, float]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean with its interval. The mean needs one value, and the deviation and the interval need two."""
+    """A mean with its interval. The mean needs one value; the standard deviation and interval need two."""
 
     n: int
     mean: float | None = None
@@ -60,10 +61,10 @@ def crossing_chance(level: float, looks: Looks) -> float:
 @cache
 def significance(comparisons: int, looks: Looks = ()) -> float:
     """The level of each interval: Bonferroni's over the comparisons, and Pocock's, for t, over the looks."""
-    level = share = ALPHA / comparisons
+    level = allowed = ALPHA / comparisons
     looks = tuple(look for look in looks if look >= MIN_SEEDS)  # no other can give a verdict
     for _ in range(4 if len(looks) > 1 else 0):  # the chance is nearly proportional to the level
-        level *= share / crossing_chance(level, looks)
+        level *= allowed / crossing_chance(level, looks)
     return level
 
 
@@ -77,7 +78,7 @@ def critical_value(n: int, comparisons: int, looks: Looks = ()) -> float:
     return float(stats.t.isf(significance(comparisons, looks) / 2, n - 1))
 
 
-def estimate(values: Sequence[float], comparisons: int = 1, looks: Looks = ()) -> Estimate:
+def estimate(values: Collection[float], comparisons: int = 1, looks: Looks = ()) -> Estimate:
     n = len(values)
     if n < 2:
         return Estimate(n, *values)
@@ -118,14 +119,28 @@ def last_look(differences: Sequence[float], comparisons: int, looks: Looks, ques
     return looks[-1]
 
 
+def judge_trend(verdicts: list[str], first: BySeed, last: BySeed, trends: int) -> tuple[str, Estimate]:
+    """An arm's trend up a ladder, and how its advantage changes from the first rung to the last."""
+    seeds = [seed for seed in first if seed in last]
+    change = estimate([last[seed] - first[seed] for seed in seeds], trends)
+    if {"better", "worse"} <= set(verdicts):
+        return "flips", change
+    complete = verdicts[0] not in NO_VERDICT and verdicts[-1] not in NO_VERDICT
+    if complete and change.low is not None and change.high is not None and change.low * change.high > 0:
+        before, after = (abs(np.mean([rung[seed] for seed in seeds])) for rung in (first, last))
+        if not math.isclose(before, after, abs_tol=1e-12):  # rounding alone can exclude zero
+            return "grows" if after > before else "shrinks", change
+    return "holds" if len(set(verdicts)) == 1 and verdicts[0] in DECIDED else "unclear", change
+
+
 def power(effect: float, n: int, comparisons: int, looks: Looks = ()) -> float:
-    """The chance that n seeds detect a true difference of `effect` deviations, with the right sign."""
+    """The chance that n seeds detect a true difference of `effect` standard deviations."""
     return float(stats.nct.sf(critical_value(n, comparisons, looks), n - 1, effect * math.sqrt(n)))
 
 
 @cache
 def detectable_effect(n: int, comparisons: int, looks: Looks = ()) -> float:
-    """The smallest true difference, in deviations, that n seeds detect with 80% power."""
+    """The smallest true difference, in standard deviations, that n seeds detect with 80% power."""
     ample = 2 * (critical_value(n, comparisons, looks) + 1) / math.sqrt(n)
     return optimize.brentq(lambda effect: power(effect, n, comparisons, looks) - POWER, 0, ample)
 

@@ -21,8 +21,8 @@ SCORES = {
 
 def full_result(arm, seed, score, size):
     metrics = {}
-    for name, share in BAND_SETS.items():
-        value = score * share
+    for name, fraction in BAND_SETS.items():
+        value = score * fraction
         metrics |= {
             f"test/{name}/miou": value,
             f"test/{name}/oa": value + 0.2,
@@ -71,10 +71,10 @@ def full_curves(score, seed, steps):
 def make_study(out, scores=SCORES, *, groups=("",), steps=0, checks=(), baseline=None, **question):
     """One finished run for each score. With `steps`, runs hold all that a run can; without, the least."""
     runs = []
-    for place, group in enumerate(groups):
+    for position, group in enumerate(groups):
         for size, (label, values) in enumerate(scores.items()):
             for seed, score in enumerate(values):
-                runs.append(PlannedRun(label, group, seed, f"runs/group{place}-arm{size}-seed{seed}"))
+                runs.append(PlannedRun(label, group, seed, f"runs/group{position}-arm{size}-seed{seed}"))
                 folder = out / runs[-1].folder_name
                 folder.mkdir(parents=True)
                 result = {"status": "finished", "arm": label, "seed": seed, "metrics": {METRIC: score}}

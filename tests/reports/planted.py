@@ -35,17 +35,17 @@ def write_run(folder, label, seed, measure, test, val, costs, **more):
 def plant(out, groups, measure="accuracy", ladder=False, **plan):
     """`groups` are {name: {label: arm}}. With `ladder`, each name ends in that of its rung."""
     runs, questions, factors = [], [], {}
-    for place, (group, arms) in enumerate(groups.items()):
+    for position, (group, arms) in enumerate(groups.items()):
         rung = group.rpartition(" ")[2] if ladder else None
         questions.append(Question(group, f"test/{measure}", GLOSSARY.measures[measure].direction, 0.01, rung))
-        for index, (label, own) in enumerate(arms.items()):
-            factors[label] = own["overrides"]
-            config = {key: value for key, value in own["overrides"].items() if key != "attn"}
-            for seed, (test, val) in enumerate(zip(own["test"], own["val"], strict=True)):
-                runs.append(PlannedRun(label, group, seed, f"run-{place}-{index}-{seed}"))
+        for index, (label, spec) in enumerate(arms.items()):
+            factors[label] = spec["overrides"]
+            config = {key: value for key, value in spec["overrides"].items() if key != "attn"}
+            for seed, (test, val) in enumerate(zip(spec["test"], spec["val"], strict=True)):
+                runs.append(PlannedRun(label, group, seed, f"run-{position}-{index}-{seed}"))
                 failed = {"status": "failed", "cause": "Out of memory."} if test is None else {}
                 folder = out / runs[-1].folder_name
-                write_run(folder, label, seed, measure, test, val, own["costs"], config=config, **failed)
+                write_run(folder, label, seed, measure, test, val, spec["costs"], config=config, **failed)
     rungs = {one.rung: [] for one in questions} if ladder else None
     seeds = sorted({run.seed for run in runs})
     study = Study(
@@ -67,17 +67,20 @@ def plant(out, groups, measure="accuracy", ladder=False, **plan):
 
 
 def with_searches(study, scores, at_edge=(), reference=0.1):
-    """`scores` are {label: {rate: its score on validation, or None if it diverged}}, in every group."""
+    """`scores` are {label: {learning rate: validation score, or None if it diverged}}, in each group."""
     searches = []
-    for place, question in enumerate(study.plan.questions):
-        for label, own in scores.items():
+    for position, question in enumerate(study.plan.questions):
+        for label, tried in scores.items():
             trials = []
-            for value, score in own.items():
-                name, status = f"pilots/{place}-{label}-{value}", "diverged" if score is None else "finished"
+            for value, score in tried.items():
+                name, status = (
+                    f"pilots/{position}-{label}-{value}",
+                    "diverged" if score is None else "finished",
+                )
                 more = {"status": status, "baselines": {"chance": {"val/accuracy": reference}}}
                 write_run(study.out / name, label, 1000, "accuracy", None, score or 0, {}, **more)
                 trials.append(Trial(value, [name], status, score))
-            best = max((value for value in own if own[value] is not None), key=own.get, default=None)
+            best = max((value for value in tried if tried[value] is not None), key=tried.get, default=None)
             searches.append(
                 Search(question.group, label, "val/accuracy", "max", trials, best, label in at_edge)
             )

@@ -48,8 +48,8 @@ def test_the_choice_follows_validation_whatever_test_says(tmp_path, rule, k, sig
     assert text.startswith(f"Choose ltm topk={k} (memory=ltm ltm.topk={k}):")
     random = np.random.default_rng(0)
     for trial in range(3):
-        scrambled = {one: random.random(5).tolist() for one in VALIDATION}
-        again, _ = chosen(topk_study(tmp_path / str(trial), rule, test=scrambled, sign=sign))
+        shuffled = {one: random.random(5).tolist() for one in VALIDATION}
+        again, _ = chosen(topk_study(tmp_path / str(trial), rule, test=shuffled, sign=sign))
         assert (again["arm"], again["close"]) == (choice["arm"], choice["close"])
 
 
@@ -109,7 +109,7 @@ def test_an_arm_with_a_failed_run_is_not_chosen(tmp_path, rule, failed, instead)
     assert not chosen(study)[0]["confirmed"]
 
 
-def test_the_override_to_paste_has_its_quotes_and_its_rate(tmp_path):
+def test_the_override_to_paste_has_its_quotes_and_its_learning_rate(tmp_path):
     overrides = {"ltm.tile": "[1,2,2]", "++attn.options.name": "'a b'"}
     study = plant(tmp_path, {"": {"dense": arm(0.5), "mine": arm(0.6, None, overrides)}}, choose="best")
     choice, _ = chosen(with_searches(study, {"mine": {0.03: 0.6, 0.01: 0.5}}))

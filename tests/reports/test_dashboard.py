@@ -105,10 +105,10 @@ def panels_of(spec):
     }
 
 
-def test_a_tuned_ladder_gets_a_view_across_its_rungs_and_views_of_its_pilots(tmp_path, server):
+def test_a_tuned_ladder_gets_a_view_across_its_rungs_and_views_of_its_trials(tmp_path, server):
     rungs = {name: {"less": arm([0.5], train_flops=1, train_seconds=1)} for name in ("a=1", "long")}
     save(with_searches(plant(tmp_path, rungs, ladder=True), {"less": {0.1: 0.5}}))
-    across, _, _, pilots, _ = server.specs()
+    across, _, _, trials, _ = server.specs()
     assert [one["value"] for one in across["runSets"][0]["filters"]["filters"]] == [
         "planted-1a2b3c",
         list(rungs),
@@ -118,9 +118,9 @@ def test_a_tuned_ladder_gets_a_view_across_its_rungs_and_views_of_its_pilots(tmp
     ] == [
         (f"summary:cost/{cost}", "summary:test/accuracy", True) for cost in ("train_flops", "train_seconds")
     ]
-    (chosen,) = pilots["runSets"][0]["filters"]["filters"]
-    assert (chosen["key"], len(chosen["value"])) == ({"section": "run", "name": "name"}, 1)  # its one pilot
-    search = panels_of(pilots)["Tuning"][0]
+    (chosen,) = trials["runSets"][0]["filters"]["filters"]
+    assert (chosen["key"], len(chosen["value"])) == ({"section": "run", "name": "name"}, 1)  # its one trial
+    search = panels_of(trials)["Tuning"][0]
     assert (search["xAxis"], search["yAxis"]) == ("config:finetune.value.lr", "summary:finetune/val/accuracy")
 
 

@@ -42,19 +42,14 @@ def multipliers(report, cost="flops"):
 @pytest.mark.parametrize(
     ("gaps", "spread", "trend", "words"),
     [
-        ([0.05, 0.05, 0.05], 2, "holds", "is better than less on every rung, so the verdict holds"),
-        ([0, 0, 0], 2, "holds", "is equivalent to less on every rung"),
-        ([0.08, 0.05, 0.03], 2, "shrinks", "is better than less on every rung, and the gap shrinks"),
-        ([-0.08, -0.05, -0.03], 2, "shrinks", "is worse than less on every rung, and the gap shrinks"),
-        ([-0.03, -0.05, -0.08], 2, "grows", "the gap grows"),
-        (
-            [0, 0.03, 0.08],
-            2,
-            "grows",
-            "is equivalent to less on short but is better than it on medium and long",
-        ),
-        ([0.05, -0.05, 0.05], 2, "flips", "but is worse than it on medium, so the verdict flips"),
-        ([0.02, 0.02, 0.02], 40, "unclear", "cannot be told from it on long, with no clear trend"),
+        ([0.05, 0.05, 0.05], 2, "holds", "better on short, medium and long. The verdict holds."),
+        ([0, 0, 0], 2, "holds", "equivalent on short, medium and long."),
+        ([0.08, 0.05, 0.03], 2, "shrinks", "better on short, medium and long. The gap shrinks."),
+        ([-0.08, -0.05, -0.03], 2, "shrinks", "worse on short, medium and long. The gap shrinks."),
+        ([-0.03, -0.05, -0.08], 2, "grows", "worse on short, medium and long. The gap grows."),
+        ([0, 0.03, 0.08], 2, "grows", "equivalent on short; better on medium and long."),
+        ([0.05, -0.05, 0.05], 2, "flips", "better on short and long; worse on medium. The verdict flips."),
+        ([0.02, 0.02, 0.02], 40, "unclear", "better on short and medium; inconclusive on long. There is no"),
     ],
 )
 def test_each_trend_in_either_direction(tmp_path, sign, gaps, spread, trend, words):
@@ -66,7 +61,7 @@ def test_each_trend_in_either_direction(tmp_path, sign, gaps, spread, trend, wor
     (found,), (sentence,) = report["trends"], report["openings"]
     assert (found["arm"], found["baseline"], found["trend"]) == ("full", "less", trend)
     assert found["low"] < found["mean"] == pytest.approx(gaps[-1] - gaps[0], abs=1e-9)
-    assert sentence.startswith("full ") and words in sentence
+    assert sentence.startswith(f"full against less: {words}")
 
 
 def test_two_rungs_without_a_verdict_say_so_and_doubt_their_straight_line(tmp_path):
@@ -77,7 +72,7 @@ def test_two_rungs_without_a_verdict_say_so_and_doubt_their_straight_line(tmp_pa
     study = plant(tmp_path, rungs, ladder=True)
     write_report(study)
     text = (study.folder / "table.md").read_text()
-    assert text.startswith("full cannot be told from less on any rung") and "a straight line" in text
+    assert text.startswith("full against less: inconclusive on short and long") and "a straight line" in text
 
 
 def test_each_group_has_its_ladder_and_counts_in_the_correction(tmp_path):
@@ -101,7 +96,7 @@ def test_the_multiplier_and_both_of_its_bounds(tmp_path, sign):
     assert within["bound"] is None and within["low"] < within["value"] == pytest.approx(0.5)
     assert within["value"] < within["high"] < 0.55
     assert multipliers(report, "train_seconds")[1]["value"] == pytest.approx(4)
-    assert "to match full on medium, less needs 0.50 [" in report["openings"][0]
+    assert "To match full on medium, less needs 0.50 [" in report["openings"][0]
 
 
 @pytest.mark.parametrize(
@@ -178,8 +173,8 @@ def test_a_ladder_opens_every_form_of_the_report(tmp_path, capsys):
     write_report(study)
     (sentence,) = json.loads((study.folder / "report.json").read_text())["openings"]
     assert " ".join(capsys.readouterr().out.split()).startswith(sentence)
-    assert (study.folder / "table.md").read_text().startswith("full is better than less on every rung")
-    assert "<em>full</em> is better than <em>less</em> on every" in (study.folder / "report.html").read_text()
+    assert (study.folder / "table.md").read_text().startswith("full against less: better on short")
+    assert "<em>full</em> against <em>less</em>: better" in (study.folder / "report.html").read_text()
     assert (study.folder / "figures/quality-against-training-flops.pdf").exists()
     rows = list(csv.DictReader((study.folder / "table.csv").read_text().splitlines()))
     assert {row["group"]: float(row["train_flops"]) for row in rows[::2]} == RUNGS
@@ -196,7 +191,7 @@ def test_a_search_is_reported_and_its_choice_is_a_column(tmp_path):
         **{"group": "", "rung": "short", "arm": "less", "key": "finetune.lr", "tried": [0.03, 0.01, 0.09]},
         **{"scores": [0.6, 0.5, None], "chosen": 0.03, "at_edge": False, "steps": 20, "seconds": 4},
     }
-    assert ["luck of the search" in caution for caution in report["cautions"]] == [True]
+    assert ["luck of the search" in warning for warning in report["cautions"]] == [True]
     for folder in (study.folder, tmp_path):
         table = ablations.load_results(folder)
         assert len(table) == 30 and table["val/accuracy"].notna().all()
@@ -223,7 +218,7 @@ def test_a_wild_trial_does_not_flatten_a_searchs_plot(tmp_path, full, lowest, ma
 
 
 @pytest.mark.parametrize(
-    ("full", "options", "caution"),
+    ("full", "options", "warning"),
     [
         (SEARCH | {0.01: 0.7}, {"at_edge": ["full"]}, "full still improved where its search ended"),
         (
@@ -236,20 +231,20 @@ def test_a_wild_trial_does_not_flatten_a_searchs_plot(tmp_path, full, lowest, ma
         (None, {}, "tuned unequally: finetune.lr does not apply to full."),
     ],
 )
-def test_a_doubtful_search_is_a_caution(tmp_path, full, options, caution):
+def test_a_doubtful_search_is_a_warning(tmp_path, full, options, warning):
     study = plant(tmp_path, {"": {"less": arm(0.5), "full": arm(0.6)}})
     study = with_searches(study, {"less": SEARCH} | ({"full": full} if full else {}), **options)
     doubt, _ = record_of(study)["cautions"]
-    assert caution in doubt
+    assert warning in doubt
 
 
 @pytest.mark.parametrize(("rates", "fair"), [([0.1, 0.01], True), ([0.1], False), ([0.3, 0.01], False)])
-def test_unequal_lists_of_rates_are_a_caution(tmp_path, rates, fair):
+def test_unequal_lists_of_learning_rates_are_a_warning(tmp_path, rates, fair):
     study = plant(tmp_path, {"": {"less": arm(0.5), "full": arm(0.6)}})
     for run in study.runs:
         candidates = [
             {"lr": lr, "status": "finished"} for lr in (rates if run.label == "less" else [0.1, 0.01])
         ]
         edit(study, run.label, run.seed, stages=[{"name": "finetune", "lr": 0.1, "candidates": candidates}])
-    assert any("full tried 2 learning rates" in caution for caution in record_of(study)["cautions"]) != fair
+    assert any("full tried 2 learning rates" in warning for warning in record_of(study)["cautions"]) != fair
     assert list(ablations.load_results(study.folder)["chosen/finetune.lr"][5:]) == [0.1] * 5

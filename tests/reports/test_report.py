@@ -3,21 +3,21 @@
 import base64
 import csv
 import html
+import io
 import json
 import re
 import shutil
 from dataclasses import replace
+from functools import cache, partial
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
 
 from ablations.errors import InputError
-from ablations.reports import write_report
+from ablations.reports import figures, write_report
 from ablations.store.curves import Point, write_curves
 from tests.reports.made_up import METRIC, SCORES, edit, make_study, run_of
-
-pytestmark = pytest.mark.plots
 
 FILES = {"figures", "study.json", "report.html", "report.json", "table.csv", "table.md", "table.tex"}
 FILES |= {"paper.csv", "paper.md", "paper.tex"}
@@ -36,10 +36,27 @@ def plots(study):
     return {title: base64.b64decode(source).decode() for title, source in found}
 
 
+@pytest.fixture
+def svg_only(monkeypatch):
+    """Draw the plots whose title has these words, and only as the page needs them."""
+
+    def plot(drawing, words):
+        image = io.BytesIO()
+        if words in drawing.title:
+            with figures.our_style():
+                figures.build(drawing.draw, *drawing.arguments, **drawing.layout).savefig(image, format="svg")
+        return figures.Plot(image.getvalue(), b"", b"")
+
+    def only(words):
+        monkeypatch.setattr(figures.Drawing, "plot", property(cache(partial(plot, words=words))))
+
+    return only
+
+
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
+def reported(tmp_path_factory):
     study = make_study(
-        tmp_path_factory.mktemp("whole"), steps=200, checks=[("Leakage", "passed", "No overlap.")]
+        tmp_path_factory.mktemp("reported"), steps=200, checks=[("Leakage", "passed", "No overlap.")]
     )
     for seed in range(5):
         edit(study, "additive", seed, costs={"flops": 2.5e9, "tile_density": 0.25})
@@ -48,9 +65,9 @@ def whole(tmp_path_factory):
     return study
 
 
-def test_the_json_holds_each_comparison(whole):
-    assert {path.name for path in whole.folder.iterdir()} == FILES
-    report = json.loads(read(whole, "report.json"))
+def test_the_json_holds_each_comparison(reported):
+    assert {path.name for path in reported.folder.iterdir()} == FILES
+    report = json.loads(read(reported, "report.json"))
     full, additive = report["comparisons"]
     expected = {"group": "", "arm": "full", "baseline": "less", "metric": METRIC, "n": 5, "verdict": "better"}
     assert expected.items() <= full.items()
@@ -61,8 +78,8 @@ def test_the_json_holds_each_comparison(whole):
     assert not any("verdict" in each for each in report["exploratory"])
 
 
-def test_the_page_opens_with_the_verdict_and_stands_alone(whole):
-    page = read(whole, "report.html")
+def test_the_page_opens_with_the_verdict_and_stands_alone(reported):
+    page = read(reported, "report.html")
     parts = [
         "<em>full</em> is better than <em>less</em>",
         "Differences from",
@@ -80,26 +97,37 @@ def test_the_page_opens_with_the_verdict_and_stands_alone(whole):
     assert re.findall(r'alt="(\w+, seed \d)"', page) == ["less, seed 1", "full, seed 1", "additive, seed 1"]
 
 
-def test_an_arm_keeps_its_colour(whole):
-    swatches = set(re.findall(r'background: (#\w+)"></span>(\w+)', read(whole, "report.html")))
+def test_an_arm_keeps_its_colour(reported):
+    swatches = set(re.findall(r'background: (#\w+)"></span>(\w+)', read(reported, "report.html")))
     assert len(swatches) == len(dict(swatches)) == 3
     (colour,) = (colour for colour, label in swatches if label == "full")
-    assert len(plots(whole)) == 10
-    assert all(colour in plot for plot in plots(whole).values())
+    assert len(plots(reported)) == 10
+    assert all(colour in plot for plot in plots(reported).values())
 
 
-def test_the_tables_agree(whole):
-    rows = {row["arm"]: row for row in csv.DictReader(read(whole, "table.csv").splitlines())}
+def test_the_tables_agree(reported):
+    rows = {row["arm"]: row for row in csv.DictReader(read(reported, "table.csv").splitlines())}
     assert list(rows) == [*SCORES, "logistic regression", "nearest label"]
     assert (
-        float(rows["additive"]["low"]) == json.loads(read(whole, "report.json"))["comparisons"][1]["low"] < 0
+        float(rows["additive"]["low"])
+        == json.loads(read(reported, "report.json"))["comparisons"][1]["low"]
+        < 0
     )
     assert (rows["additive"]["flops"], rows["additive"]["tile_density"]) == ("2500000000.0", "0.25")
-    assert "| inconclusive |  | 2.50 G | 25% |" in read(whole, "table.md")
-    assert r"additive & 5/5 & 0.432 $\pm$ 0.010 & +0.009 {[}$-$0.015, +0.033{]}" in read(whole, "table.tex")
+    assert "| inconclusive |  | 2.50 G | 25% |" in read(reported, "table.md")
+    assert r"additive & 5/5 & 0.432 $\pm$ 0.010 & +0.009 {[}$-$0.015, +0.033{]}" in read(
+        reported, "table.tex"
+    )
 
 
-def test_names_stay_text_everywhere(tmp_path, capsys):
+@pytest.mark.plots
+def test_awkward_names_are_drawn_in_every_format():
+    plot = figures.render(lambda axes: figures.add_legend(axes, [(axes.plot(0)[0], one) for one in AWKWARD]))
+    assert (plot.pdf[:4], plot.png[:4]) == (b"%PDF", b"\x89PNG")
+
+
+def test_names_stay_text_everywhere(tmp_path, capsys, svg_only):
+    svg_only("")
     study = make_study(tmp_path, dict.fromkeys(AWKWARD, SCORES["less"]), groups=("@<i>",), steps=1)
     edit(study, AWKWARD[1], 0, status="failed", cause="<img src=x>\x1b[2J\n\\end{table}")
     write_report(study)
@@ -153,7 +181,8 @@ def test_a_plan_that_the_runs_cannot_answer_is_an_error_after_the_files_are_writ
     assert message in html.unescape(read(study, "report.html"))
 
 
-def test_a_video_study_shows_its_own_curves_and_scores(tmp_path):
+def test_a_video_study_shows_its_own_curves_and_scores(tmp_path, svg_only):
+    svg_only("validation")
     study = make_study(tmp_path, {"window": [0] * 3, "ltm": [0] * 3}, metric="test/revisit/psnr", margin=0.1)
     for run in study.runs:
         psnr = 20 + run.seed + (3 + run.seed / 10) * (run.label == "ltm")
@@ -166,19 +195,20 @@ def test_a_video_study_shows_its_own_curves_and_scores(tmp_path):
     assert list(plots(study)) == ["Paired differences", *curves, "Scores by kind of frame"]
 
 
-def test_each_plot_is_also_a_pdf_and_a_png(whole):
-    files = sorted((whole.folder / "figures").iterdir())
-    assert len(files) == 2 * len(plots(whole)) and "quality-against-parameters.pdf" in [
+def test_each_plot_is_also_a_pdf_and_a_png(reported):
+    files = sorted((reported.folder / "figures").iterdir())
+    assert len(files) == 2 * len(plots(reported)) and "quality-against-parameters.pdf" in [
         file.name for file in files
     ]
-    assert [file.read_bytes()[:4] for file in files] == [b"%PDF", b"\x89PNG"] * len(plots(whole))
+    assert [file.read_bytes()[:4] for file in files] == [b"%PDF", b"\x89PNG"] * len(plots(reported))
 
 
 @pytest.mark.parametrize(("values", "title"), [("ab", "Overview"), ("124", "Quality against data.size")])
-def test_a_study_of_several_groups_opens_with_one_picture_and_names_its_key(tmp_path, values, title):
+def test_a_study_of_several_groups_opens_with_one_plot_and_names_its_key(tmp_path, svg_only, values, title):
+    svg_only(title)
     study = make_study(tmp_path, groups=list(values))
     write_report(replace(study, groups={value: {"data.size": value} for value in values}))
     first, picture = next(iter(plots(study).items()))
     assert first == title and all(f">{label}<" in picture for label in SCORES)
-    assert (">range of seeds<" in picture) == ("against" in title)
+    assert (">± 1 s.d.<" in picture) == ("against" in title)
     assert f'<h2 class="group">data.size={values[0]}</h2>' in read(study, "report.html")

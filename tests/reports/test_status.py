@@ -3,8 +3,6 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from ablations import load_figures
 from ablations.reports import write_report
 from ablations.store.curves import Point, write_curves
@@ -86,7 +84,6 @@ def test_a_watch_shows_the_study_until_it_has_ended(tmp_path, capsys, monkeypatc
     assert re.findall(r"abc: 1 (\w+)", capsys.readouterr().out) == ["running", "finished", "finished"]
 
 
-@pytest.mark.plots
 def test_an_unfinished_run_has_its_curves_drawn_and_no_verdict(tmp_path):
     study = make_study(tmp_path, {"less": [0.4] * 4, "full": [0.9] * 4})
     (stage := tmp_path / "runs/stages/one").mkdir(parents=True)

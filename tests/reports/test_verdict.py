@@ -1,4 +1,4 @@
-"""From run folders to verdicts and cautions."""
+"""From run folders to verdicts and warnings."""
 
 import json
 import shutil
@@ -9,13 +9,14 @@ import pytest
 from scipy import stats
 
 from ablations.errors import InputError
-from ablations.reports import audit, write_report
-from ablations.reports.cautions import all_cautions
-from ablations.reports.factors import costed_arms
+from ablations.reports import write_report
+from ablations.reports.factors import fronts
 from ablations.reports.findings import analyse
+from ablations.reports.report import analysis_of
 from ablations.reports.tables import tabulate
+from ablations.reports.verdicts import explain, headline
 from ablations.reports.wandb_verdict import Verdict
-from ablations.reports.wording import Digits, digits_for, explain, headline
+from ablations.reports.wording import Digits, plain
 from ablations.store.manifest import TEST
 from ablations.store.study import StepTimes, find_study
 from ablations.studies.looks import as_far_as_needed
@@ -23,9 +24,13 @@ from tests.reports.made_up import METRIC, SCORES, edit, make_study, run_of
 
 
 def audited(study):
-    findings = analyse(study)
-    checks = audit.verify(study, findings)
-    return {check.name: check.outcome for check in checks}, all_cautions(study, findings, checks)
+    analysis = analysis_of(study)
+    return {check.name: check.outcome for check in analysis.verification}, analysis.warnings
+
+
+def front_of(finding, cost):
+    """The cost of each dot on the Pareto front's plot."""
+    return [dot.cost for drawing in fronts(finding, [cost]) for dot in drawing.arguments[0]]
 
 
 def manifests(loss, source="c"):
@@ -57,8 +62,10 @@ def test_runs_pair_by_seed_and_every_group_counts_in_the_correction(tmp_path):
 
 def test_an_inconclusive_verdict_says_what_it_would_take(tmp_path):
     (finding,) = analyse(make_study(tmp_path))
-    assert headline(finding).endswith("full is better than less; the study cannot tell additive from less.")
-    reason = explain(finding.comparisons["additive"], digits_for(finding))
+    assert plain(headline(finding)).endswith(
+        "full is better than less; the study cannot tell additive from less."
+    )
+    reason = explain(finding.comparisons["additive"], finding.digits())
     assert "could have detected a difference of 0.032" in reason
     assert "about 26 seeds to detect one of 0.01" in reason
 
@@ -112,8 +119,8 @@ def test_a_plan_that_cannot_be_judged_is_refused(tmp_path, question):
 
 
 def test_a_fair_study_raises_no_alarm_and_an_unrecorded_one_does_not_pass(tmp_path):
-    outcomes, cautions = audited(make_study(tmp_path / "fair", steps=1))
-    assert (set(outcomes.values()), cautions) == ({"passed"}, [])
+    outcomes, warnings = audited(make_study(tmp_path / "fair", steps=1))
+    assert (set(outcomes.values()), warnings) == ({"passed"}, [])
     outcomes, _ = audited(make_study(tmp_path / "bare"))
     assert set(outcomes.values()) == {"unverified", "not applicable"}
 
@@ -137,7 +144,7 @@ def test_a_pair_that_fails_the_audit_withholds_its_verdict_everywhere(tmp_path, 
     assert found == [("confounded", False), ("inconclusive", False)]
     for file in ("report.html", "table.md", "table.tex", "table.csv", "paper.md"):
         assert "confounded" in (study.folder / file).read_text(), file
-    assert [row[-1] for row in Verdict(study).rows] == ["baseline", "confounded", "inconclusive"]
+    assert [row[-1] for row in Verdict(analysis_of(study)).rows] == ["baseline", "confounded", "inconclusive"]
     sequential = replace(study, plan=replace(study.plan, looks=[3, 5]))
     assert [len(runs) for runs in as_far_as_needed(sequential).arms()[""].values()] == [5, 3, 5]
 
@@ -145,8 +152,8 @@ def test_a_pair_that_fails_the_audit_withholds_its_verdict_everywhere(tmp_path, 
 def test_other_source_or_other_last_bits_withhold_nothing(tmp_path):
     study = fingerprinted(tmp_path, code=["other"], manifests=manifests(1 + 1e-6, "other"), batches="other")
     edit(study, "full", 2, provenance={"versions": {"torch": "2.11.0"}})
-    outcomes, cautions = audited(study)
-    assert (outcomes["Code"], outcomes["Batches"], cautions) == ("passed", "unverified", [])
+    outcomes, warnings = audited(study)
+    assert (outcomes["Code"], outcomes["Batches"], warnings) == ("passed", "unverified", [])
     assert analyse(study)[0].comparisons["full"].verdict == "better"
 
 
@@ -171,10 +178,10 @@ def test_a_list_of_learning_rates_that_ends_while_improving_leaves_its_arm_untun
 
 
 def test_a_difference_that_the_plan_causes_is_no_alarm(tmp_path):
-    outcomes, cautions = audited(
+    outcomes, warnings = audited(
         fingerprinted(tmp_path, [("Batches", "varies by plan", "")], batches="other")
     )
-    assert (outcomes["Batches"], cautions) == ("varies by plan", [])
+    assert (outcomes["Batches"], warnings) == ("varies by plan", [])
 
 
 def test_runs_on_different_data_are_neither_pooled_nor_compared(tmp_path):
@@ -188,7 +195,7 @@ def test_runs_on_different_data_are_neither_pooled_nor_compared(tmp_path):
     assert "saw different data: additive" in audited(study)[1][0]
     assert {each.verdict for each in finding.comparisons.values()} == {"confounded"}
     (planned,) = analyse(replace(study, plan=replace(study.plan, varies=["data"])))
-    assert "5 are on different data" in explain(planned.comparisons["additive"], digits_for(finding))
+    assert "5 are on different data" in explain(planned.comparisons["additive"], finding.digits())
 
 
 @pytest.mark.parametrize(
@@ -197,32 +204,32 @@ def test_runs_on_different_data_are_neither_pooled_nor_compared(tmp_path):
 def test_step_times_under_a_changing_load_are_withheld(tmp_path, step, total, flagged):
     study = make_study(tmp_path, steps=1)
     edit(study, "full", 2, costs={"step_seconds": step, "train_seconds": total})
-    assert ["among an arm's seeds" in caution for caution in audited(study)[1]] == [True] * flagged
+    assert ["among an arm's seeds" in warning for warning in audited(study)[1]] == [True] * flagged
 
 
 @pytest.mark.parametrize(("wait", "flagged"), [(0.09, False), (0.11, True)])
-def test_a_long_wait_for_data_in_any_stage_is_a_caution(tmp_path, wait, flagged):
+def test_a_long_wait_for_data_in_any_stage_is_a_warning(tmp_path, wait, flagged):
     study = make_study(tmp_path, steps=1)
     stage = {"name": "pretrain", "lr": 0.01, "step_seconds": 1 - wait, "data_wait_seconds": wait}
     edit(study, "full", 2, stages=[stage, {"name": "finetune", "lr": 0.01}])
-    assert ["in full (11%)" in caution for caution in audited(study)[1]] == [True] * flagged
+    assert ["in full (11%)" in warning for warning in audited(study)[1]] == [True] * flagged
 
 
 @pytest.mark.parametrize(("busy", "flagged"), [(0.81, False), (0.79, True)])
-def test_a_card_that_waits_for_the_host_is_a_caution(tmp_path, busy, flagged):
+def test_a_gpu_that_waits_for_the_host_is_a_warning(tmp_path, busy, flagged):
     study = make_study(tmp_path, steps=1)
     edit(study, "full", 2, stages=[{"name": "finetune", "lr": 0.01, "step_seconds": 1, "busy_seconds": busy}])
-    assert ["In full, the GPU waited" in caution for caution in audited(study)[1]] == [True] * flagged
+    assert ["In full, the GPU waited" in warning for warning in audited(study)[1]] == [True] * flagged
 
 
 def test_a_smoke_study_says_that_its_verdicts_mean_nothing(tmp_path):
     study = make_study(tmp_path, steps=1)
     assert not audited(study)[1]
-    (caution,) = audited(replace(study, command=f"{study.command} debug=smoke"))[1]
-    assert "verdicts mean nothing" in caution
+    (warning,) = audited(replace(study, command=f"{study.command} debug=smoke"))[1]
+    assert "verdicts mean nothing" in warning
 
 
-def test_whatever_qualifies_the_verdict_is_a_caution(tmp_path):
+def test_whatever_qualifies_the_verdict_is_a_warning(tmp_path):
     study = make_study(tmp_path, steps=1, checks=[("Scale", "warning", "set by hand")])
     edit(study, "full", 0, provenance={"hardware": {"device": "Another CPU"}})
     edit(study, "full", 3, stages=[{"name": "finetune", "lr": 0.01, "lr_at_edge": True}])
@@ -239,8 +246,8 @@ def test_whatever_qualifies_the_verdict_is_a_caution(tmp_path):
         "The runs of twin are those of less",
         "curves.csv is missing or damaged",
     ]
-    for words, caution in zip(expected, audited(study)[1], strict=True):
-        assert words in caution
+    for words, warning in zip(expected, audited(study)[1], strict=True):
+        assert words in warning
 
 
 @pytest.mark.parametrize(
@@ -250,16 +257,16 @@ def test_whatever_qualifies_the_verdict_is_a_caution(tmp_path):
 def test_stored_times_that_do_not_compare_are_withheld_until_the_arms_are_timed(tmp_path, changes, cause):
     study = make_study(tmp_path, steps=1)
     for run in study.runs:
-        own = {"backend": "torch", "started": "2030-01-01"} | (changes if run.label == "full" else {})
-        edit(study, run.label, run.seed, **own)
+        recorded = {"backend": "torch", "started": "2030-01-01"} | (changes if run.label == "full" else {})
+        edit(study, run.label, run.seed, **recorded)
     (finding,) = analyse(study)
-    assert cause in audited(study)[1][0] and not costed_arms(finding, "step_seconds")
-    assert len(costed_arms(finding, "flops")) == 3
+    assert cause in audited(study)[1][0] and not front_of(finding, "step_seconds")
+    assert len(front_of(finding, "flops")) == 3
     times = [
         StepTimes("", label, {"pretrain": [9], "finetune": [n, n + 1]}) for n, label in enumerate(SCORES)
     ]
     (finding,) = analyse(replace(study, step_times=times))
-    assert [arm.cost("step_seconds") for arm in costed_arms(finding, "step_seconds")] == [0, 1, 2]
+    assert front_of(finding, "step_seconds") == [0, 1, 2]
 
 
 def test_seeds_with_splits_of_their_own_are_pooled(tmp_path):
@@ -284,11 +291,11 @@ def test_seeds_with_splits_of_their_own_are_pooled(tmp_path):
 @pytest.mark.parametrize(
     ("direction", "level", "flagged"), [("max", 0.5, True), ("max", 0.45, False), ("min", 0.4, True)]
 )
-def test_a_reference_that_beats_every_arm_is_a_caution(tmp_path, direction, level, flagged):
+def test_a_reference_that_beats_every_arm_is_a_warning(tmp_path, direction, level, flagged):
     study = make_study(tmp_path, direction=direction)
     for run in study.runs:
         edit(study, run.label, run.seed, baselines={"a rule": {METRIC: level}})
-    assert ["a simple reference: a rule" in caution for caution in audited(study)[1]] == [True] * flagged
+    assert ["a simple reference: a rule" in warning for warning in audited(study)[1]] == [True] * flagged
 
 
 def test_a_report_removes_the_plots_of_the_last_and_no_other_file(tmp_path):
@@ -316,3 +323,19 @@ def test_no_name_or_number_is_cut_at_80_columns(tmp_path, capsys):
     write_report(make_study(tmp_path, scores, steps=1, margin=1e-4))
     table = capsys.readouterr().out.partition("On test")[0]
     assert all(table.count(label) == 2 for label in labels) and max(map(len, table.splitlines())) <= 80
+
+
+def test_a_warning_names_its_arms_of_all_groups_at_once(tmp_path):
+    study = make_study(tmp_path, groups=("a", "b"))
+    for run in study.runs[5:10] + study.runs[20:25]:
+        path = study.folder_of(run) / "result.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"unverified_costs": ["flops"]}))
+    (warning,) = audited(study)[1]
+    assert "FLOPs of full on a and full on b are unverified" in warning
+
+
+def test_renaming_an_arm_makes_no_new_verdict_in_wandb(tmp_path):
+    study, analyses = make_study(tmp_path), []
+    first = Verdict(analysis_of(study)).id
+    write_report(study, rename={"full": "Ours"}, then=analyses.append)
+    assert "Ours" in analyses[0].headlines[0] and Verdict(*analyses).id == first
