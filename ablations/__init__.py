@@ -27,31 +27,20 @@ from typing import TYPE_CHECKING, Any
 from ablations.errors import InputError
 
 if TYPE_CHECKING:
-    from ablations.api.check_arm import check_arm
     from ablations.api.probe import probe
     from ablations.api.results import load_figures, load_results
     from ablations.api.study import StudyResult, study
-    from ablations.api.train import train
+    from ablations.api.train import check_arm, train
     from ablations.store.result import Result
-
-__all__ = [
-    "InputError",
-    "Result",
-    "StudyResult",
-    "check_arm",
-    "load_figures",
-    "load_results",
-    "probe",
-    "study",
-    "train",
-]
 
 _HOMES = {
     "Result": "store.result",
+    "probe": "api.probe",
     **dict.fromkeys(["StudyResult", "study"], "api.study"),
     **dict.fromkeys(["load_figures", "load_results"], "api.results"),
-    **{name: f"api.{name}" for name in ("check_arm", "probe", "train")},
+    **dict.fromkeys(["check_arm", "train"], "api.train"),
 }
+__all__ = ["InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,7 @@
 """The terminal. Users' names and paths are printed as they are, never read as markup."""
 
 import time
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from itertools import pairwise, zip_longest
 from textwrap import wrap
 from typing import TypeVar
@@ -97,3 +97,14 @@ def print_columns(
             row = [""] * (name + 1) + row[name + 1 :]
         add(row)
     console.print("\n", table, sep="", end="")
+
+
+def listing(items: Iterable[object], most: int = 5) -> str:
+    names = [str(item) for item in items]
+    if len(names) > most:
+        names[most - 1 :] = [f"{len(names) - most + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -20,12 +20,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ablations.config import rules
 from ablations.config.constructors import construct
 from ablations.config.glossary import Glossary, Measure, Subset
-from ablations.config.keys import flatten, plain
-from ablations.config.schema import Schema, Values, imported
+from ablations.config.keys import Values, flatten, plain
+from ablations.config.schema import Schema, imported
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
-from ablations.identity.pinning import load_own_code
 from ablations.identity.sketch import watching
+from ablations.identity.snapshot import load_user_code
 from ablations.import_paths import in_harness
 from ablations.models.initialisation import digests, initialise
 from ablations.models.weights import read_weights
@@ -195,10 +195,10 @@ class Task(ABC):
         return []
 
     def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        return {}
+        return self.references("test", evaluator)
 
-    def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        """The same simple methods on the validation split, for the trials of `plan.tune`."""
+    def references(self, split: str, evaluator: Evaluator) -> dict[str, Scores]:
+        """The scores of simple methods. Those on `val` stand beside the trials of `plan.tune`."""
         return {}
 
     def series(self, module: StageModule, evaluator: Evaluator, metrics: Scores) -> list[Series]:
@@ -228,7 +228,7 @@ class Task(ABC):
 
 
 def task_class(config: DictConfig) -> type[Task]:
-    load_own_code(config.task._target_)
+    load_user_code(config.task._target_)
     return imported("task._target_", config.task._target_)
 
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ablations.models import build_attention
 from ablations.models.attention import GridAttention
 from ablations.models.spectral.encoder import SpectralEncoder
-from ablations.models.spectral.positions import Places, rotary_tables
+from ablations.models.spectral.positions import Positions, rotary_tables
 from ablations.models.spectral.transformer import Architecture
 from benchmarks.timing import Row, check_agreement, interleaved_medians, milliseconds, mixed_precision
 from tests.models.literal import literal_forward
@@ -33,7 +33,7 @@ def passes(
     arm: GridAttention, batch: int, bands: int, patch_grid: tuple[int, int], device: torch.device
 ) -> Callable[[Callable[..., Tensor]], tuple[Tensor, ...]]:
     """For one input, a function that runs a form of the arm forward and backward."""
-    places = Places.whole(torch.linspace(420, 2450, bands, device=device), patch_grid, 30.0)
+    places = Positions.unmasked(torch.linspace(420, 2450, bands, device=device), patch_grid, 30.0)
     rope = rotary_tables(places, arm.rotary_widths, 100.0, (400.0, 2500.0))
     x = torch.randn(batch, bands + 1, places.patches.shape[1] + 1, arm.dim, device=device, requires_grad=True)
     gradient = torch.randn_like(x)

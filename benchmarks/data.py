@@ -125,7 +125,7 @@ def plain_read(path: Path, bands: np.ndarray) -> np.ndarray:
 def check_values(batches: SpectralBatches, bands: np.ndarray) -> None:
     indices = list(range(8))
     paths = [Path(batches.tiles[index][0].image.name, "00000.tif") for index in indices]
-    stored = np.stack([plain_read(path, batches.imagery.bands[bands]) for path in paths])
+    stored = np.stack([plain_read(path, batches.dataset.bands[bands]) for path in paths])
     mean, std = (values[bands, None, None] for values in batches.statistics)
     expected = (np.where(stored == NO_DATA, 0, (stored - mean) / std) / 4 + 0.5).clip(0, 1)
     if not np.array_equal(batches.evaluation(batches.tiles, bands, indices)["image"], expected):

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from ablations.runs.fitting import estimate_of
+from ablations.runs.accumulation import estimate_of
 from ablations.runs.run import Run
 from ablations.training.memory import lasting_bytes, peak_memory
 from benchmarks.timing import Row, mixed_precision

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from ablations.identity.pinning import pinning
+from ablations.identity.snapshot import code_snapshot
 from ablations.runs.display import StageProgress
 from ablations.runs.run import Run
 from ablations.runs.runner import execute
@@ -89,7 +89,7 @@ def check_seconds(options: dict[str, int]) -> tuple[dict[str, float], str]:
 
 def measure(device: torch.device) -> list[Row]:
     rows = []
-    with TemporaryDirectory() as folder, chdir(folder), pinning():
+    with TemporaryDirectory() as folder, chdir(folder), code_snapshot():
         Path("gpt.py").write_text(SCRIPT + SIZED)
         for name, (options, steps, targeted) in MODELS.items():
             medians = step_seconds(own_run(options | {"samples": SAMPLES[0]}, f"fit.steps={steps}"))

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 import ablations
-from ablations.identity.pinning import pinning
+from ablations.identity.snapshot import code_snapshot
 from ablations.runs.revisions import announce_stale, revisions
 from ablations.studies import checks, waves
 from ablations.studies.planning import make_plan
@@ -33,7 +33,7 @@ def loss(model, batch):
 
 
 def verifying_seconds(*overrides: str) -> float:
-    with pinning():
+    with code_snapshot():
         forget_files()
         _, runs = make_plan(grid_of("runs", *overrides), lambda trainer: Hardware("cpu", "fp32", 1, 1))
         began = process_time()

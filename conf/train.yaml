@@ -52,7 +52,7 @@ plan:
   match: null # parameters or flops
   looks: null # judge after these numbers of seeds, such as [5,10,15], and stop the arms that are decided
   tune: null # a key to search for each arm before it is judged, such as finetune.lr
-  tune_seeds: null # how many pilot seeds, or a list of them; by default one
+  tune_seeds: null # how many seeds each tuning trial has, or a list of them; by default one
   ladder: null # name: [overrides] for each rung, cheapest first
   choose: null # best or cheapest
   cost: null # what cheapest minimises; by default flops

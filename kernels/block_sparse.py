@@ -35,7 +35,6 @@ def resolve_backend(
     dtype: torch.dtype,
     head_dim: int,
     tile_slots: int,
-    batch: int = 1,
     same_length: bool = True,
 ) -> str:
     """The back end that runs for `name`. One asked for by name that cannot run raises a ValueError.

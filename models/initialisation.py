@@ -48,7 +48,9 @@ def initialise(model: nn.Module, seed: int) -> dict[str, str]:
     before = set(model.parameters())
     with torch.random.fork_rng(devices=[]):
         for name, module in list(model.named_modules()):
-            if rebuild := getattr(module, "own_start", None):  # a user's operator; it returns what must stay
+            if rebuild := getattr(
+                module, "rebuild_operator", None
+            ):  # a user's operator; it returns what must stay
                 torch.default_generator.manual_seed(derive_seed(seed, "own start", name))
                 kept |= {f"{name}.{key}".removeprefix("."): value for key, value in rebuild().items()}
         as_built = {shaped(name, x): digest(x) for name, x in model.named_parameters() if x not in before}
@@ -73,7 +75,7 @@ def initialise(model: nn.Module, seed: int) -> dict[str, str]:
 
 
 @torch.no_grad()
-def scramble(model: nn.Module, dim: int = 64) -> None:
+def perturb(model: nn.Module, dim: int = 64) -> None:
     """Add fixed noise to the weights, so that a gate which starts shut hides nothing from a check.
 
     A matrix's noise follows its number of inputs, and a vector's follows `dim`.

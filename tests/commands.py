@@ -1,6 +1,9 @@
 """Run the real commands: in this process, which saves importing torch again, or in one of their own."""
 
 import json
+import multiprocessing
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -83,3 +86,25 @@ def only_run(out):
 
 def result_of(folder):
     return json.loads((folder / "result.json").read_text())
+
+
+def train_on_two_ranks(out, *overrides):
+    """As torchrun would, but the ranks are forked: importing torch takes longer than a smoke run."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+
+    def rank(number):
+        variables = shared | {"RANK": number, "LOCAL_RANK": number, "GROUP_RANK": 0}
+        os.environ.update({name: str(value) for name, value in variables.items()})
+        train(out, *overrides, "trainer.devices=2", "trainer.accelerator=cpu")
+
+    ranks = [multiprocessing.get_context("fork").Process(target=rank, args=[number]) for number in range(2)]
+    for process in ranks:
+        process.start()
+    try:
+        wait_for(lambda: any(one.exitcode for one in ranks) or not any(one.is_alive() for one in ranks))
+        assert [process.exitcode for process in ranks] == [0, 0]
+    finally:
+        for process in ranks:
+            process.kill()

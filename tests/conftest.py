@@ -16,10 +16,10 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def own_code_read_anew():
     """A run that a test builds by hand belongs to no command, so its code stays pinned until the next one."""
-    from ablations.identity.pinning import pinning
+    from ablations.identity.snapshot import code_snapshot
 
     yield
-    with pinning():
+    with code_snapshot():
         pass
 
 

@@ -10,9 +10,9 @@ import pytest
 
 import ablations
 from ablations.identity.hashing import fingerprint
-from ablations.identity.own_code import code_identity
-from ablations.identity.pinning import load_own_code, pinning
+from ablations.identity.snapshot import code_snapshot, load_user_code
 from ablations.identity.sources import project_files
+from ablations.identity.user_code import code_identity
 from tests.commands import QUICK, ROOT, arms, refusal, train
 from tests.outside.test_own_code import users_folder, write  # noqa: F401
 
@@ -44,8 +44,8 @@ def python(code, *path):
 
 
 def identity_of(path):
-    with pinning():
-        return fingerprint(code_identity(load_own_code(path)))
+    with code_snapshot():
+        return fingerprint(code_identity(load_user_code(path)))
 
 
 def test_models_and_kernels_load_none_of_the_harness():
@@ -119,5 +119,5 @@ def test_what_pip_put_in_a_folder_is_installed_and_what_lies_beside_it_is_not(la
     (info / "RECORD").write_text(f"{layout.format(name)},,\n")
     write(site__beside=f"import {name}")
     monkeypatch.syspath_prepend(tmp_path / "site")
-    with pinning():
-        assert code_identity(load_own_code("beside")) == [("beside", f"import {name}"), (name, "1.5")]
+    with code_snapshot():
+        assert code_identity(load_user_code("beside")) == [("beside", f"import {name}"), (name, "1.5")]

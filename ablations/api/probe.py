@@ -5,7 +5,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ablations.console import printable, say
+from ablations.console import counted, printable, say
 from ablations.errors import InputError
 from ablations.kernels.selectors import find_selector
 from ablations.kernels.settings import check_grid
@@ -15,7 +15,6 @@ from ablations.probing.measuring import Probe
 from ablations.probing.passes import evaluating, list_batches
 from ablations.probing.result import ProbeResult
 from ablations.probing.settings import Layout, Select, name_of
-from ablations.reports.wording import counted
 
 
 def probe(

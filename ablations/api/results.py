@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ablations.config.keys import flatten
 from ablations.errors import InputError
-from ablations.store.state import read_state
+from ablations.store.result import read_state
 from ablations.store.study import Study, find_study, load_study
-from ablations.studies.looks import as_far_as_needed
+from ablations.studies.pairing import as_far_as_needed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import env_override
+from omegaconf import DictConfig
 
 from ablations.config.command_line import command, for_hydra, key_of
-from ablations.config.composing import own_hydra
+from ablations.config.composing import new_hydra
 from ablations.config.keys import plain
 from ablations.config.mistakes import compose_study, explained
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.identity.pinning import pinning
-from ablations.launchers.choice import launcher_for
-from ablations.launchers.job import Detached, Job, Launch
+from ablations.identity.snapshot import code_snapshot
+from ablations.launchers.job import Conclude, Detached, Job, Launch, Launcher
+from ablations.launchers.local import LocalLauncher
 from ablations.store.folders import check_writable
-from ablations.store.result import Result
-from ablations.store.state import read_state
+from ablations.store.result import Result, read_state
 from ablations.store.study import Study
 from ablations.studies.grid import Grid
-from ablations.studies.looks import as_far_as_needed
+from ablations.studies.pairing import as_far_as_needed
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,11 @@ class StudyResult:
 def study(*overrides: str, config_dir: str | Path | None = None) -> StudyResult:
     """Check a study, run what is unfinished, and report. `config_dir` is the `-cd` of `train.py`."""
     words = list(map(for_hydra, overrides))
-    with pinning(), own_hydra(words, config_dir) as hydra, explained(loader := hydra.config_loader, words):
+    with (
+        code_snapshot(),
+        new_hydra(words, config_dir) as hydra,
+        explained(loader := hydra.config_loader, words),
+    ):
         if any(key_of(word) == "hydra/sweeper" for word in words):
             raise InputError("A study has its own sweeper. Leave out hydra/sweeper, or use train.py -m.")
         result = run_study(Grid(words, loader, compose_study(loader, "train", words)))
@@ -90,7 +94,7 @@ def run_study(grid: Grid, check_only: bool = False, time_jobs: bool = False) -> 
 
 def take_up(folder: Path, env: dict, sources: dict, state: bytes, launch: Launch, wave: list[Job]) -> None:
     """Go on with a study whose command has gone, from the wave that was under way."""
-    with env_override(env), pinning(sources):
+    with env_override(env), code_snapshot(sources):
         from ablations.studies.waves import Waves
 
         waves = Waves.thaw(folder, env, state)
@@ -105,8 +109,7 @@ def conclude(study: Study) -> list[dict[str, Any]]:
     from ablations.reports.dashboard import publish
     from ablations.reports.wandb_verdict import log_study
 
-    comparisons = write_report(study)
-    log_study(study)
+    comparisons = write_report(study, then=partial(log_study, study))
     if study.wandb.get("mode") == "online" and (study.folder / "dashboard.json").exists():
         try:
             publish(study, dry_run=False, entity=None, project=None)
@@ -122,3 +125,18 @@ def finished_results(study: Study) -> list[Result]:
         status = command("arms", "status", study.folder)
         raise InputError(f"{undone} of {len(states)} runs did not finish. See why: {status}")
     return results
+
+
+def launcher_for(hydra: DictConfig, conclude: Conclude = None) -> Launcher:
+    """The launcher that Hydra's own section of the config chooses."""
+    kind, name = hydra.launcher._target_.rpartition(".")[2], hydra.runtime.choices["hydra/launcher"]
+    if kind == "SlurmLauncher":
+        from ablations.launchers.slurm import SlurmLauncher  # submitit takes a moment
+
+        return SlurmLauncher(hydra.launcher, conclude)
+    if kind != "BasicLauncher":
+        raise InputError(
+            f"A study cannot use hydra/launcher={name}. "
+            "Leave it out to train here, or use hydra/launcher=slurm_h100."
+        )
+    return LocalLauncher()

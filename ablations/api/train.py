@@ -1,4 +1,4 @@
-"""One run."""
+"""One run, and the checks of its operator alone."""
 
 import math
 from pathlib import Path
@@ -9,14 +9,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from ablations.config.command_line import by_key, for_hydra
-from ablations.config.composing import own_hydra
+from ablations.config.composing import new_hydra
 from ablations.config.mistakes import explained, refuse_additions
 from ablations.config.settings import Composed, Settings, refuse_unused, resolve
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.identity.pinning import pinning
+from ablations.identity.snapshot import code_snapshot
+from ablations.identity.user_code import find_custom_arm
 from ablations.store.folders import check_writable
 from ablations.store.result import Result
+from ablations.store.study import Check
 from ablations.training.signals import process_rank
 
 PLAN_KEYS_OF_STUDIES = ("name", "arms", "match", "looks", "tune", "tune_seeds", "ladder", "choose", "cost")
@@ -34,13 +36,13 @@ class Trained(NamedTuple):
 
 def train(*overrides: str, config_dir: str | Path | None = None) -> Result:
     """Train and test one arm, or resume or reuse that run. `config_dir` is the `-cd` of `train.py`."""
-    with pinning():
+    with code_snapshot():
         return train_run(compose_run(*overrides, config_dir=config_dir)).finished()
 
 
 def compose_run(*overrides: str, config_dir: str | Path | None = None) -> Settings:
     words = list(map(for_hydra, overrides))
-    with own_hydra(words, config_dir) as hydra, explained(hydra.config_loader, words):
+    with new_hydra(words, config_dir) as hydra, explained(hydra.config_loader, words):
         composed = hydra.config_loader.load_configuration("train", words, RunMode.RUN)
         if composed.hydra.mode == RunMode.MULTIRUN:
             raise InputError("These overrides describe a study. Give them to ablations.study.")
@@ -75,8 +77,8 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
     """
     config = settings.config
     check_writable(Path(config.out))
-    from ablations.runs.display import require_sound, show_scores
-    from ablations.runs.fitting import fewest_pieces
+    from ablations.runs.accumulation import min_accumulation
+    from ablations.runs.display import require_valid, show_scores
     from ablations.runs.revisions import announce_stale, enter, revisions
     from ablations.runs.run import Run
     from ablations.runs.runner import execute
@@ -95,9 +97,9 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
         say(f"{config.arm}, seed {config.seed} ({hardware.accelerator}, {hardware.precision})", "bold")
         for note in run.task.notices:
             say(note)
-        require_sound(config.arm, run.arm_checks() + run.task.split_checks())
+        require_valid(config.arm, run.arm_checks() + run.task.split_checks())
     if config.trainer.accumulate == "auto":
-        run = run.with_values({"trainer.accumulate": fewest_pieces([run], trains_here=True)})
+        run = run.with_values({"trainer.accumulate": min_accumulation([run], trains_here=True)})
     if hardware.accelerator == "cpu":  # so that a refused back end leaves nothing in `out`
         run.task.backend(CPU)
     announce_stale([run])
@@ -109,3 +111,17 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
         show_scores(run.task, {result.arm: result.metrics} | result.baselines)
         say(f"Run folder:    {result.folder}")
     return Trained(result, result.stages[-1].scores[metric])
+
+
+def check_arm(*overrides: str, config_dir: str | Path | None = None) -> list[Check]:
+    """Test the arm that these overrides of `train.py` choose, without data. A failed check raises."""
+    with code_snapshot():
+        config = compose_run(*overrides, config_dir=config_dir).config
+        from ablations.runs.display import require_valid
+        from ablations.task import forget_files, task_class
+        from ablations.training.hardware import local_hardware
+
+        forget_files()
+        find_custom_arm(config)
+        checks = task_class(config).check_arm(config, local_hardware(config.trainer), None)
+        return require_valid(config.arm, checks)

@@ -1,6 +1,8 @@
 """How a command begins and ends."""
 
 import argparse
+import atexit
+import gc
 import os
 import select
 import signal
@@ -21,12 +23,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from ablations.config.command_line import for_hydra
-from ablations.config.composing import config_groups, own_hydra, written_values
+from ablations.config.composing import config_groups, new_hydra, written_values
 from ablations.config.mistakes import compose_study, explained
 from ablations.config.schema import CONF
-from ablations.errors import InputError
-from ablations.identity.pinning import pinning
-from ablations.shortages import shortage
+from ablations.errors import InputError, shortage
+from ablations.identity.snapshot import code_snapshot
 from ablations.store.folders import closed
 from ablations.training.signals import Stopped, interruptible
 
@@ -36,6 +37,7 @@ Action = Callable[[DictConfig, DictConfig, ConfigLoader], Any]  # gets the confi
 @contextmanager
 def plain_exits() -> Iterator[None]:
     """What the user caused, or can fix, ends in a message and a non-zero status, not a traceback."""
+    atexit.register(gc.freeze)  # a last collection would walk all of torch, for over a second
     try:
         with interruptible():
             yield
@@ -117,8 +119,8 @@ def command_line(config_name: str) -> Iterator[CommandLine]:
     overrides = [word for word in words if word.startswith("~") or ("=" in word and word[0] != "-")]
     with (
         plain_exits(),
-        pinning(),
-        own_hydra(overrides, flags.config_dir, flags.config_path) as instance,
+        code_snapshot(),
+        new_hydra(overrides, flags.config_dir, flags.config_path) as instance,
         explained(instance.config_loader, overrides, flags.config_name),
     ):
         yield CommandLine(flags.config_name, overrides, flags, set(words) - set(overrides), instance)

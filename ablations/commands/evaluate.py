@@ -14,16 +14,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from ablations.commands.entry import command_line
 from ablations.config.command_line import by_key, command, key_of, parse_value
-from ablations.config.keys import is_under, plain
+from ablations.config.keys import Values, is_under, plain
 from ablations.config.mistakes import misplaced, refuse_additions
 from ablations.config.rules import check_values
-from ablations.config.schema import Schema, Values, find_schema
+from ablations.config.schema import Schema, find_schema
 from ablations.config.settings import make_paths_absolute, refuse_missing, restore_typed_paths
 from ablations.errors import InputError
 from ablations.identity.sources import find
 from ablations.store.folders import check_writable
 from ablations.store.migrations import unused_settings
-from ablations.store.result import OWN_CODE, Result, read_result
+from ablations.store.result import USER_CODE, Result, read_result
 from ablations.store.study import Question, Study, find_study
 from ablations.studies.axes import parse_axes
 from ablations.studies.pairing import finished, read_runs
@@ -145,7 +145,7 @@ def scoring_config(
 
 def refuse_absent_code(result: Result) -> None:
     """A run's copy of the user's code may be a stranger's, so it runs only when asked for."""
-    kept = result.folder / OWN_CODE
+    kept = result.folder / USER_CODE
     named = {path.partition(".")[0].partition(":")[0] for path in result.fingerprints.own_code}
     names = {path.name.partition(".")[0] for path in kept.glob("[!._]*")} & named - {"ablations"}
     if absent := sorted(name for name in names if not find(name, {})):

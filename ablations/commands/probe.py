@@ -11,13 +11,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ablations.errors import InputError
-from ablations.identity.pinning import pinning
+from ablations.errors import GPU_MEMORY, MEMORY, InputError, shortage
+from ablations.identity.snapshot import code_snapshot
 from ablations.import_paths import advice_on_path
 from ablations.kernels.settings import BACKENDS, check_selector, topk_for
 from ablations.probing import settings
 from ablations.probing.settings import FRACTIONS, MAX_ERROR, MAX_RISE, SELECTORS, TEXT_TILES, TEXT_TOKENS
-from ablations.shortages import GPU_MEMORY, MEMORY, shortage
 from ablations.training.signals import Stopped
 
 
@@ -124,7 +123,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--{[*unused, 'backend'][0]} has no effect on a language model. Leave it out.")
     if arguments.size and not (arguments.images or arguments.model.startswith("timm:")):
         raise InputError("--size has no effect on your own model and inputs. Leave it out.")
-    with pinning():
+    with code_snapshot():
         (run_on_text if text else run_on_grid)(arguments, keep, select)
 
 

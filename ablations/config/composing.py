@@ -18,7 +18,8 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
 from ablations.config.command_line import by_key, parse_value
-from ablations.config.schema import CONF, Values
+from ablations.config.keys import Values
+from ablations.config.schema import CONF
 from ablations.errors import InputError
 
 LAST = "schema"  # Hydra puts a user's -cd before the providers of this name
@@ -64,7 +65,7 @@ class BuiltInLast(SearchPathPlugin):
 
 
 @contextmanager
-def own_hydra(
+def new_hydra(
     overrides: Iterable[str] = (), config_dir: str | Path | None = None, config_path: str | None = None
 ) -> Iterator[Any]:
     """Set up Hydra without its command line, also inside a user's own Hydra program.

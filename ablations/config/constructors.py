@@ -8,7 +8,7 @@ from typing import Any
 
 from ablations.config.keys import unknown_key
 from ablations.errors import InputError, ModelError
-from ablations.identity.pinning import user_files
+from ablations.identity.snapshot import user_files
 
 
 def accepted_arguments(constructor: Callable[..., Any]) -> set[str]:

@@ -31,12 +31,7 @@ class Glossary:
     groups: dict[str, str] = field(default_factory=dict)  # what a heading such as `data=recall` stands for
 
     def __or__(self, other: "Glossary") -> "Glossary":
-        return Glossary(
-            self.measures | other.measures,
-            self.subsets | other.subsets,
-            self.stages | other.stages,
-            self.groups | other.groups,
-        )
+        return Glossary(**{name: ours | getattr(other, name) for name, ours in vars(self).items()})
 
     def measure(self, metric: str) -> Measure | None:
         return self.measures.get(metric.rpartition("/")[2])

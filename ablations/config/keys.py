@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ablations.errors import InputError
 
+Values = dict[str, Any]  # settings, nested as in the config
 INTERPOLATION = re.compile(r"(\\*)\$\{")  # with any backslashes before it, which count in pairs
 
 

@@ -8,14 +8,12 @@ from typing import Any
 import yaml
 
 from ablations.config.glossary import Glossary
-from ablations.config.keys import flatten
+from ablations.config.keys import Values, flatten
 from ablations.config.rules import COMMON_RULES, STAGE_RULES, Rule
 from ablations.config.rules import LOOKS as LOOKS
 from ablations.errors import InputError
-from ablations.identity.pinning import load_own_code
+from ablations.identity.snapshot import load_user_code
 from ablations.import_paths import PACKAGE, advice_on_path
-
-Values = dict[str, Any]
 
 CONF = (PACKAGE / "conf").resolve()
 HOOKS = ("callbacks", "logger")  # sections of Lightning objects, with any keys
@@ -80,7 +78,7 @@ def imported(key: str, path: str) -> Any:
 
 def find_schema(task: Mapping[str, Any]) -> Schema:
     """The task's schema. Where `task.schema` names it, the task's class and torch are not imported."""
-    load_own_code(task.get("schema") or task["_target_"])
+    load_user_code(task.get("schema") or task["_target_"])
     if task.get("schema"):
         schema = imported("task.schema", task["schema"])
     else:

@@ -13,9 +13,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from ablations.config.command_line import by_key
 from ablations.config.composing import written_values
-from ablations.config.keys import as_typed, assign, flatten, is_under, read_only, resolved
+from ablations.config.keys import Values, as_typed, assign, flatten, is_under, read_only, resolved
 from ablations.config.rules import BUNDLES, COMMON_RULES, STAGE_RULES, Rule, check_values
-from ablations.config.schema import HOOKS, Schema, Values, find_schema
+from ablations.config.schema import HOOKS, Schema, find_schema
 from ablations.console import say
 from ablations.errors import InputError
 from ablations.import_paths import with_task_moved
@@ -54,9 +54,7 @@ class Settings:
     unused: dict[str, str]  # keys and sections that this run ignores -> why
     name: str = ""  # in `plan.arms`
     rung: str = ""  # in `plan.ladder`
-    by: Overrides = field(
-        default_factory=dict
-    )  # its position on the axes of `plan.by`, even if it ignores them
+    by: Overrides = field(default_factory=dict)  # on the axes of `plan.by`, even if it ignores them
 
     @property
     def choices(self) -> Mapping[str, Any]:

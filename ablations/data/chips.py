@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from ablations.console import listing
 from ablations.data import caching
-from ablations.data.files.access import files_under, some
+from ablations.data.dataset import SPLITS, TRANSFER, Origin, Region, sha256_of
+from ablations.data.files.access import files_under
 from ablations.data.files.alignment import check_aligned, overlapping
 from ablations.data.files.opening import RASTER_SUFFIXES, open_image, open_labels
 from ablations.data.files.tables import read_wavelengths
-from ablations.data.imagery import SPLITS, TRANSFER, Origin, Region, digest
 from ablations.data.raster import Image
-from ablations.data.scan import ScannedImagery, ScannedRegion
+from ablations.data.scan import ScannedDataset, ScannedRegion
 from ablations.data.splits import by_split, read_lists, split_blocks
 from ablations.errors import InputError
 
@@ -27,7 +28,7 @@ ENDING = re.compile(f"({'|'.join(map(re.escape, (*RASTER_SUFFIXES, *ENVI_SUFFIXE
 LIST_NAME = re.compile(r"(train|val|test)(ing|id|idation)?\.(txt|csv|tsv)", re.I)
 
 
-class Chips(ScannedImagery):
+class Chips(ScannedDataset):
     is_grouped = False  # whether overlapping chips had to be kept together
 
     def __init__(
@@ -89,14 +90,14 @@ class Chips(ScannedImagery):
         scanned, labels_name = list(parts.values()), str(self.root / "labels") if masks else None
         self.finish_scan(scanned, str(self.root / "images"), labels_name)
         self.assign(self.from_lists(parts, listed) if listed else self.at_random(scanned))
-        pixels = digest(sorted(part.pixel_digest for part in scanned))
+        pixels = sha256_of(sorted(part.pixel_digest for part in scanned))
         self.origin = Origin(pixels, self.identity("pretrain")["chips"])
 
     def leave_out(self, chips: dict[str, Any], names: Collection[str], reason: str) -> None:
         for name in names:
             del chips[name]
         if names:
-            self.notices.append(f"Chips {reason} are not used: {some(names)}.")
+            self.notices.append(f"Chips {reason} are not used: {listing(sorted(names), 2)}.")
 
     def pair_files(self, with_masks: bool) -> tuple[dict[str, Path], dict[str, Path]]:
         """The images and the masks, if there are any, by the names of their chips."""
@@ -115,7 +116,7 @@ class Chips(ScannedImagery):
             (masks, images, "image", "images"),
         ):
             if alone := [files[name] for name in files.keys() - others.keys()]:
-                fault = f"{self.root / folder} has no {kind} of the same name as {some(alone)}"
+                fault = f"{self.root / folder} has no {kind} of the same name as {listing(sorted(alone), 2)}"
                 raise InputError(f"{fault}. Add the {kind}, or move the file away.")
         return images, masks
 
@@ -132,7 +133,7 @@ class Chips(ScannedImagery):
         # ENVI's data, world files and the like carry the name of their raster.
         stems = {path.with_name(path.name.partition(".")[0]) for path in found.values()}
         if stray := [path for path in paths if path.with_name(path.name.partition(".")[0]) not in stems]:
-            self.notices.append(f"Files in no known format are not used: {some(stray)}.")
+            self.notices.append(f"Files in no known format are not used: {listing(sorted(stray), 2)}.")
         return dict(sorted(found.items()))
 
     def from_lists(self, parts: dict[str, ScannedRegion], listed: dict[str, list[str]]) -> dict[str, list]:
@@ -191,7 +192,7 @@ class Chips(ScannedImagery):
         pairs = overlapping(held_out + trained)
         shared = {held_out[min(pair)].name for pair in pairs if min(pair) < len(held_out) <= max(pair)}
         warning = "Held-out chips overlap training chips on the map, which flatters the scores"
-        return [f"{warning}: {some(shared)}."] if shared else []
+        return [f"{warning}: {listing(sorted(shared), 2)}."] if shared else []
 
     def leaks(self, stages: Sequence[str]) -> list[str]:
         """A message for each chip whose pixels are also in another split, under any name."""
@@ -210,10 +211,10 @@ class Chips(ScannedImagery):
             return (part.pixel_digest, part.label_digest) if stage == "finetune" else (part.pixel_digest,)
 
         return super().identity(stage) | {
-            "chips": digest([list(map(digests, self.parts[stage, split])) for split in SPLITS]),
+            "chips": sha256_of([list(map(digests, self.parts[stage, split])) for split in SPLITS]),
             "codes": self.class_codes() if stage == "finetune" else None,
             # Chips without labels train nothing in this stage, but they count in the normalisation.
-            "all": digest([part.pixel_digest for part in self.parts["pretrain", "train"]]),
+            "all": sha256_of([part.pixel_digest for part in self.parts["pretrain", "train"]]),
         }
 
     def view(self) -> Region:

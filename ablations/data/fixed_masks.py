@@ -7,11 +7,11 @@ import numpy as np
 from scipy import ndimage
 
 from ablations.data.caching import quick_image
+from ablations.data.dataset import TRANSFER, Origin, Region, sha256_of
 from ablations.data.files.alignment import check_aligned
 from ablations.data.files.opening import open_labels
-from ablations.data.imagery import TRANSFER, Origin, Region, digest
 from ablations.data.raster import NO_CODE, Image, Labels, MemoryLabels
-from ablations.data.scan import ScannedImagery
+from ablations.data.scan import ScannedDataset
 from ablations.data.splits import FRACTIONS
 from ablations.errors import InputError
 
@@ -19,7 +19,7 @@ MAX_PIXELS = 50_000_000  # the maps are held in memory
 VALIDATION_FRACTION = FRACTIONS[1] / FRACTIONS[:2].sum()  # of the training map
 
 
-class MaskedScene(ScannedImagery):
+class MaskedScene(ScannedDataset):
     """Every split is the entire image with only that split's labels. Training takes the windows with some."""
 
     def __init__(
@@ -46,7 +46,7 @@ class MaskedScene(ScannedImagery):
             part.useful["pretrain"] = part.useful["finetune"]
         self.finish_scan([train], image.name, train_labels.name)
         self.assign({"train": [train], "val": [val], "test": [test], TRANSFER: [test]})
-        self.origin: Origin = Origin(train.pixel_digest, digest([test.label_digest]))
+        self.origin: Origin = Origin(train.pixel_digest, sha256_of([test.label_digest]))
 
     def why_empty(self, splits: list[str]) -> str:
         if "test" in splits:
@@ -60,10 +60,10 @@ class MaskedScene(ScannedImagery):
         return self.corner(self.regions("finetune", "test")[0])
 
     def leaks(self, stages: Sequence[str]) -> list[str]:
-        """No label is in two splits. Inputs overlap by design, which `shown_test_share` measures."""
+        """No label is in two splits. Inputs overlap by design, which `shown_test_fraction` measures."""
         return []
 
-    def shown_test_share(self, margin: int) -> float:
+    def shown_test_fraction(self, margin: int) -> float:
         """Of the test pixels, those within `margin` of a training window, which a crop may show."""
         shown, tiles = np.zeros_like(self.in_test), self.tiles("finetune", "train")
         for _, tile in tiles.sample(len(tiles)):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ablations.data.imagery import MEASURED_SIDE, SPLITS, Classes, Imagery, Region, Tiling, occupied
+from ablations.data.dataset import MEASURED_SIDE, SPLITS, Classes, ImageDataset, Region, TileIndex, occupied
 from ablations.data.raster import NO_CODE, Image
 from ablations.errors import InputError
 
@@ -32,7 +32,7 @@ class ScannedRegion(NamedTuple):
     label_digest: str
 
 
-class ScannedImagery(Imagery):
+class ScannedDataset(ImageDataset):
     """An image data set of which every pixel has been seen, so that no step is spent on an empty tile."""
 
     parts: dict[tuple[str, str], list[ScannedRegion]]  # by stage and split
@@ -115,7 +115,7 @@ class ScannedImagery(Imagery):
 
     def mask_outliers(self, regions: Sequence[Region]) -> None:
         """Take a few wild values, such as a glint, for no-data: they alone would decide a squared error."""
-        tiles, bands = Tiling(regions, SAMPLED_SIDE).sample(SAMPLED_TILES), self.bands
+        tiles, bands = TileIndex(regions, SAMPLED_SIDE).sample(SAMPLED_TILES), self.bands
         sample = np.hstack([region.image.read(tile, bands).reshape(len(bands), -1) for region, tile in tiles])
         low, high = self.limits = np.zeros_like(self.ranges)
         low[bands], high[bands] = zip(*map(plausible_range, sample), strict=True)
@@ -157,7 +157,7 @@ class ScannedImagery(Imagery):
 
     def drop_bands_flat_in_training(self) -> None:
         """Bands that are constant in training have no scale, so their errors would drown all others."""
-        mean, std = self.measure(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE), flat=0)
+        mean, std = self.measure(TileIndex(self.regions("pretrain", "train"), MEASURED_SIDE), flat=0)
         varies = std > FLAT_BELOW * np.abs(mean)
         if not varies.any():
             raise InputError(
@@ -209,9 +209,9 @@ class ScannedImagery(Imagery):
     def regions(self, stage: str, split: str) -> list[Region]:
         return [part.region for part in self.parts[stage, split]]
 
-    def tiles(self, stage: str, split: str) -> Tiling:
+    def tiles(self, stage: str, split: str) -> TileIndex:
         useful = np.concatenate([part.useful[stage] for part in self.parts[stage, split]])
-        return Tiling(self.regions(stage, split), self.window, useful)
+        return TileIndex(self.regions(stage, split), self.window, useful)
 
     def identity(self, stage: str) -> dict[str, Any]:
         return {

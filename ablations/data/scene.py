@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ablations.data.caching import quick_image, quick_labels
+from ablations.data.dataset import SPLITS, TRANSFER, Origin, Region, sha256_of
 from ablations.data.files.alignment import check_aligned
 from ablations.data.files.opening import open_image, open_labels
 from ablations.data.fixed_masks import MaskedScene, open_masks
-from ablations.data.imagery import SPLITS, TRANSFER, Origin, Region, digest
 from ablations.data.raster import Image, Labels, Window
-from ablations.data.scan import ScannedImagery
+from ablations.data.scan import ScannedDataset
 from ablations.data.splits import by_split, split_blocks
 from ablations.errors import InputError
 
@@ -18,7 +18,7 @@ AUTOMATIC_BLOCKS = 2500  # about the most that `block=null` makes
 MIN_AUTOMATIC_BLOCK = 8
 
 
-class Scene(ScannedImagery):
+class Scene(ScannedDataset):
     def __init__(
         self,
         image: Image,
@@ -54,7 +54,9 @@ class Scene(ScannedImagery):
         self.assign(by_split(parts, split_blocks(self.class_counts(parts), split_seed)))
         self.label_digest = scanned[-1].label_digest
         self.split_digests = {
-            stage: digest([[tuple(block.window) for block in self.regions(stage, split)] for split in SPLITS])
+            stage: sha256_of(
+                [[tuple(block.window) for block in self.regions(stage, split)] for split in SPLITS]
+            )
             for stage in ("pretrain", "finetune")
         }
         self.origin: Origin = Origin(scanned[-1].pixel_digest, self.split_digests["pretrain"])

@@ -4,7 +4,7 @@ from ablations.config.rules import COUNT, NULL, PATH, POSITIVE, SWITCH, Rule, li
 
 # conf/eval.yaml has these for any data.
 FILES = ("image", "labels", "train_labels", "test_labels", "wavelengths", "root", "splits")
-IMAGERY_RULES = {
+IMAGE_RULES = {
     **dict.fromkeys(FILES, PATH | NULL),
     **dict.fromkeys(["gap", "split_seed"], whole(0)),
     "window": COUNT,
@@ -15,8 +15,8 @@ IMAGERY_RULES = {
     "band_axis": one_of("first", "middle", "last") | NULL,
     "unlabelled": list_of(Rule(lambda code: type(code) is int, ""), "a list of class codes, such as [0]"),
 }
-# The keys of the built-in image data sets. `Imagery.identity` hashes what they select, and no path.
-IMAGERY_KEYS = (
+# The keys of the built-in image data sets. `ImageDataset.identity` hashes what they select, and no path.
+IMAGE_KEYS = (
     *("image", "root", "splits", "wavelengths", "variable", "band_axis", "resolution_m", "cache", "cache_gb"),
     *(f"{part}labels{end}" for part in ("", "train_", "test_") for end in ("", "_variable")),
     *("window", "block", "gap", "split_seed", "unlabelled", "task", "quadrants", "statistics", "allow_leaks"),

@@ -13,12 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from ablations.data.files.access import reading, some, version
+from ablations.console import listing
+from ablations.data.dataset import (
+    SPLITS,
+    TRANSFER,
+    Classes,
+    ImageDataset,
+    Region,
+    Statistics,
+    TileIndex,
+    sha256_of,
+)
+from ablations.data.files.access import reading, version
 from ablations.data.files.alignment import check_aligned
 from ablations.data.files.opening import open_image, open_labels
 from ablations.data.files.plain_tiff import open_plain_tiff
 from ablations.data.files.tables import read_names, read_statistics, read_wavelengths
-from ablations.data.imagery import SPLITS, TRANSFER, Classes, Imagery, Region, Statistics, Tiling, digest
 from ablations.data.raster import Image, Window
 from ablations.data.splits import read_lists
 from ablations.data.tile_cache import TileCache
@@ -79,7 +89,7 @@ class Locations(Sequence[Region]):
         return Region(replace(self.like, name=str(self.folder / self.names[index])), None, self.like.extent)
 
 
-class Centres(Tiling):
+class Centres(TileIndex):
     """One window for each region, so that an epoch crops each location once."""
 
     def __init__(self, regions: Sequence[Region], size: int) -> None:
@@ -95,7 +105,7 @@ class Centres(Tiling):
         return region, Window((rows - height) // 2, (columns - width) // 2, height, width)
 
 
-class SpectralEarth(Imagery):
+class SpectralEarth(ImageDataset):
     def __init__(
         self,
         *,
@@ -133,7 +143,7 @@ class SpectralEarth(Imagery):
         # The lists are the benchmark, so they stand as they are.
         if shared := locations_of(self.ids["train"]) & locations_of(self.ids["val"] + self.ids["test"]):
             warning = "training shares locations with val or test, which may flatter the scores"
-            self.notices.append(f"In {task}, {warning}: {some(shared)}.")
+            self.notices.append(f"In {task}, {warning}: {listing(sorted(shared), 2)}.")
         images, masks = self.root / task / "enmap", self.root / task / task.removeprefix("enmap_")
         for split, ids in self.ids.items():
             for path in (folder / name for name in ids for folder in (images, masks)):
@@ -176,8 +186,8 @@ class SpectralEarth(Imagery):
             return self.window * -(-max(self.labelled["train"][0].window) // self.window)
         return self.window
 
-    def tiles(self, stage: str, split: str) -> Tiling:
-        tiling = Centres if stage == "pretrain" else Tiling
+    def tiles(self, stage: str, split: str) -> TileIndex:
+        tiling = Centres if stage == "pretrain" else TileIndex
         return tiling(self.regions(stage, split), self.sample_side(stage))
 
     def on_some_date(self, region: Region, random: np.random.Generator) -> Region:
@@ -206,7 +216,7 @@ class SpectralEarth(Imagery):
 
     def statistics_identity(self, stages: Sequence[str], stored: Statistics | None) -> Any:
         if self.statistics_from not in (None, PRETRAINING):
-            return digest([values.tolist() for values in self.listed_statistics])
+            return sha256_of([values.tolist() for values in self.listed_statistics])
         borrowed = self.statistics_from and not stored and "pretrain" not in stages
         return self.identity("pretrain") if borrowed else None
 
@@ -225,7 +235,7 @@ class SpectralEarth(Imagery):
         names = [self.ids[split] if is_task else self.unlabelled[split].names.tolist() for split in SPLITS]
         self.identities[stage] = {
             "spectral_earth": self.task if is_task else "pretraining",
-            "names": digest(names),
+            "names": sha256_of(names),
             "contents": contents.hexdigest(),
             "window": self.window,
             "quadrants": True if self.quadrants and is_task else None,

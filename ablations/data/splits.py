@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ablations.data.dataset import SPLITS, TRANSFER
 from ablations.data.files.tables import read_names
-from ablations.data.imagery import SPLITS, TRANSFER
 from ablations.errors import InputError
 
 FRACTIONS = np.array([0.60, 0.15, 0.25])  # train, val, test

@@ -4,8 +4,8 @@ A run is a chain of stages, and a stage is reused if its hash is. That hash cove
 
     settings   all but the exempt ones below, as the task has resolved them
     code       the source of each module of the user's that a setting names or that one of those imports,
-               and the versions of installed packages (`own_code.py`). What was hashed is what runs
-               (`pinning.py`). The project's own code is measured, and not hashed
+               and the versions of installed packages (`user_code.py`). What was hashed is what runs
+               (`snapshot.py`). The project's own code is measured, and not hashed
     data       its content, as `Task.data_identity` gives it, so that files may move
     the past   the hash of the stage before it, and any stored weights that it starts from
     revision   which of the behaviours that were measured under all of the above it has (`runs/revisions.py`)
@@ -26,18 +26,17 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from ablations.config.keys import as_typed, flatten, plain, without
-from ablations.config.schema import HOOKS, Schema, Values
+from ablations.config.keys import Values, as_typed, flatten, plain, without
+from ablations.config.schema import HOOKS, Schema
 from ablations.errors import InputError
 from ablations.identity.hashing import canonical, fingerprint, readable
-from ablations.identity.own_code import RunCode, code_identity, targets
+from ablations.identity.user_code import RunCode, code_identity, targets
 from ablations.import_paths import in_harness
 from ablations.store import migrations
 from ablations.store.manifest import TEST, Manifest, difference, ledger_path, read_manifest
 from ablations.store.records import read_record
-from ablations.store.result import Fingerprints, Result, StageResult
-from ablations.store.state import read_state
-from ablations.store.study import PILOTS
+from ablations.store.result import Fingerprints, Result, StageResult, read_state
+from ablations.store.study import TRIALS_FOLDER
 
 if TYPE_CHECKING:
     from ablations.task import Task
@@ -225,7 +224,7 @@ class Identity:
 
     def versions(self, seeds: Iterable[int], tuned: str) -> Iterator[Result]:
         """The stored runs and tuning trials of these seeds that have this run's settings, of any revision."""
-        for out, seed in product([self.out, self.out / PILOTS], seeds):
+        for out, seed in product([self.out, self.out / TRIALS_FOLDER], seeds):
             found = stored_runs(out, f"{readable(self.config.arm)}-seed{seed}")
             yield from (one for one in found if not self.disagreement(one, ["seed", tuned]))
 

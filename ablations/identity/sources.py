@@ -40,7 +40,7 @@ class UserCode:
         return bool(self.sources or self.packages)
 
 
-def is_built_in(name: str) -> bool:
+def is_built_in_module(name: str) -> bool:
     """Whether the module is the project's. One in `models` or `kernels` that it never uses is not."""
     return in_harness(name) or (name.startswith("ablations.") and name in built_in_modules())
 
@@ -61,7 +61,7 @@ def project_files() -> list[Path]:
 
 
 def follow_imports(
-    paths: Iterable[str], read: Mapping[str, Source], left_out: Callable[[str], bool] = is_built_in
+    paths: Iterable[str], read: Mapping[str, Source], left_out: Callable[[str], bool] = is_built_in_module
 ) -> UserCode:
     """The modules on these import paths, and all that they import. `read` takes the place of their files."""
     sources: dict[str, Source] = {}
@@ -131,7 +131,7 @@ def find(name: str, read: Mapping[str, Source]) -> ModuleSpec | None:
 
 def owner_of(package: str) -> str:
     """Whose a package is: `python`, `installed` or `user`. An editable install is the user's."""
-    for location in locations_of(package):
+    for location in paths_of(package):
         if in_site_packages(location) or installed_beside(location):
             return "python" if package in sys.stdlib_module_names else "installed"
         if location in ("built-in", "frozen") or Path(location).is_relative_to(STDLIB):
@@ -139,7 +139,7 @@ def owner_of(package: str) -> str:
     return "user"
 
 
-def locations_of(package: str) -> list[str]:
+def paths_of(package: str) -> list[str]:
     """The file or the folders of a top-level module, as it is loaded and as it would be found."""
     # Once Python has loaded a library, a user's file of that name is never imported.
     specs = filter(None, (getattr(sys.modules.get(package), "__spec__", None), find(package, {})))
@@ -161,9 +161,7 @@ def installed_beside(location: str) -> list[metadata.Distribution]:
 @cache  # as Python does not load an installed package again
 def version_of(package: str) -> str:
     versions, names = [], sorted(set(distributions_of_packages().get(package, ())))
-    apart = [
-        one for at in locations_of(package)[:1] if not in_site_packages(at) for one in installed_beside(at)
-    ]
+    apart = [one for at in paths_of(package)[:1] if not in_site_packages(at) for one in installed_beside(at)]
     for distribution in apart or map(metadata.distribution, names):
         versions.append(distribution.version)
         # From a folder or git: edits leave its version as it is.

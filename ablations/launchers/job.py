@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from omegaconf import DictConfig
 
-from ablations.config.schema import Values
+from ablations.config.keys import Values
 from ablations.config.settings import Settings
 from ablations.identity.sources import Source
 from ablations.store.study import Study

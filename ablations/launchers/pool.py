@@ -19,8 +19,7 @@ from ablations.launchers.slots import Slot
 from ablations.launchers.states import fail_lost_runs, write_shared_stages
 from ablations.launchers.worker import join_pool, work_in_pool
 from ablations.runs.unfinished import save_failure
-from ablations.store.result import read_progress
-from ablations.store.state import read_state
+from ablations.store.result import read_progress, read_state
 from ablations.store.study import Study
 from ablations.training.hardware import RUNS_PER_GPU
 from ablations.training.signals import StopFlag, Stopped, stop_flag
@@ -108,7 +107,7 @@ class Pool(AbstractContextManager["Pool"]):
                 worker, job, bar = busy.pop(future)
                 bars.remove_task(bar)
                 bars.advance(total)
-                conclude(future, worker, job, stop)
+                collect(future, worker, job, stop)
                 if read_state(job.folder).status in ("finished", "diverged"):
                     succeeded.add(job.name)
                 else:  # after an error on its GPU, a process cannot use CUDA again
@@ -123,7 +122,7 @@ def show_progress(bars: Progress, bar: TaskID, job: Job) -> None:
             bars.update(bar, description=f"  {printable(title)}", completed=now.step, total=now.steps)
 
 
-def conclude(future: Future, worker: Worker, job: Job, stop: StopFlag) -> None:
+def collect(future: Future, worker: Worker, job: Job, stop: StopFlag) -> None:
     try:
         output, stopped_by = future.result()
     except BrokenProcessPool as error:

@@ -63,7 +63,7 @@ def with_parameters(options: Options, **parameters: str) -> Options:
     return options | {"additional_parameters": options["additional_parameters"] | added}
 
 
-def within(options: Options, minutes: int) -> Options:
+def with_time_limit(options: Options, minutes: int) -> Options:
     """The options of a job that works for at most this long."""
     return options | {"timeout_min": min(options["timeout_min"], minutes + options["signal_delay_s"] // 60)}
 

@@ -14,7 +14,7 @@ import psutil
 import pynvml
 import torch
 
-from ablations.runs.fitting import USABLE, gpu_bytes
+from ablations.runs.accumulation import USABLE, gpu_bytes
 from ablations.runs.run import Run
 
 HEADROOM = 1.25  # testing may need more memory than the checks did

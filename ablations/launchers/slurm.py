@@ -14,7 +14,7 @@ from ablations.config.settings import Settings, check_stages
 from ablations.errors import InputError
 from ablations.launchers.job import Conclude, Launch
 from ablations.launchers.queue import answered_queue, cancel_command, job_name, read_submissions
-from ablations.launchers.sbatch import from_snapshot, with_parameters, within
+from ablations.launchers.sbatch import from_snapshot, with_parameters, with_time_limit
 from ablations.launchers.submitter import Submitter
 from ablations.store.study import Study
 
@@ -72,7 +72,7 @@ class SlurmLauncher:
         options = {str(key): plain(self.allocation[key]) for key in keys} | {"name": job_name(study.folder)}
         options = with_parameters(from_snapshot(options, snapshot_code(study.out)), clusters=self.cluster)
         if brief:
-            options = within(options, BRIEF_MINUTES) | {"max_num_timeout": 0}
+            options = with_time_limit(options, BRIEF_MINUTES) | {"max_num_timeout": 0}
         conclude = None if brief else self.conclude
         return Submitter(study.folder, options, brief or not config.detach, conclude).in_charge(self.cluster)
 
@@ -108,7 +108,7 @@ def resolve_allocation(stated: DictConfig) -> DictConfig:
     if launcher.gpus_per_task:  # of the one task
         gpus, launcher.gpus_per_task = launcher.gpus_per_task, None
     if gpus is not None:
-        entries = [counted(entry, gpus) for entry in (launcher.gres or "").split(",")]
+        entries = [with_gpu_count(entry, gpus) for entry in (launcher.gres or "").split(",")]
         launcher.gres = ",".join(filter(None, entries)) or None
         launcher.gpus_per_node = None if gpus == 0 or "gpu" in (launcher.gres or "") else gpus
     if launcher.mem_gb or launcher.mem_per_cpu or not asks_for_gpus(launcher):
@@ -126,7 +126,7 @@ def cluster_of(launcher: DictConfig) -> str:
     return cluster
 
 
-def counted(entry: str, gpus: int) -> str:
+def with_gpu_count(entry: str, gpus: int) -> str:
     """One entry of `gres`. That of the GPUs gets their number: `gpu:h100` becomes `gpu:h100:4`."""
     name, *details = entry.split(":")
     if name != "gpu":

@@ -14,7 +14,7 @@ from ablations.launchers.queue import Queue, job_log, read_submissions
 from ablations.runs.unfinished import new_result
 from ablations.store.migrations import earlier_shared_folder
 from ablations.store.records import read_record, write_record
-from ablations.store.state import RunState, read_state
+from ablations.store.result import RunState, read_state
 from ablations.store.study import UNTUNED, Study
 
 UNDER_WAY = ("running", "queued", "waiting")
@@ -60,7 +60,7 @@ class StudyState:
     @cached_property
     def runs(self) -> dict[str, JobState]:
         """Tuning trials are included."""
-        planned = self.study.runs + self.study.pilots()
+        planned = self.study.runs + self.study.trial_runs()
         states = {run.folder_name: self.state_of(run.folder_name, "run") for run in planned}
         for name, state in states.items():
             if name.startswith(UNTUNED):

@@ -12,7 +12,6 @@ import threading
 import time
 import traceback
 import uuid
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from submitit.helpers import Checkpointable
 from ablations.config.keys import read_only
 from ablations.console import say
 from ablations.errors import InputError
+from ablations.grouping import grouped
 from ablations.launchers import queue, sbatch
 from ablations.launchers.job import Conclude, Detached, Job, Launch, Sequel
 from ablations.launchers.queue import amend_submissions, answered_queue, read_submissions
@@ -30,7 +30,7 @@ from ablations.launchers.states import ABORTED, StudyState, fail_lost_runs, writ
 from ablations.launchers.worker import work
 from ablations.runs.unfinished import cause_of
 from ablations.store.folders import is_held, lock_of
-from ablations.store.state import tally
+from ablations.store.result import count_statuses
 from ablations.store.study import Study, load_study
 from ablations.training.signals import JOB_MARK, Interruption, Stopped, process_rank
 
@@ -106,9 +106,10 @@ class Submitter:
         runs = [job for job in untried if not job.until and lost.isdisjoint(job.needs)]
         needed = {name for job in runs for name in job.needs}
         ids = {name: number for name, number in state.record.jobs.items() if number in queued}
-        by_needs, longest = defaultdict(list), sbatch.longest_array(state.record.cluster)
-        for job in runs:
-            by_needs[job.needs].append(job)
+        by_needs, longest = (
+            grouped((job.needs, job) for job in runs),
+            sbatch.longest_array(state.record.cluster),
+        )
         arrays = [same[i : i + longest] for same in by_needs.values() for i in range(0, len(same), longest)]
         self.submit_arrays([job for job in untried if job.name in needed], arrays, ids)
         return any(job.name not in self.tried for job in runs)
@@ -209,9 +210,9 @@ def await_jobs(study: Study, ids: set[str]) -> StudyState:
         time.sleep(queue.MAX_PAUSE)
     while ids & (queued := answered_queue(study.folder)).keys():
         state = StudyState(study, queued)
-        line = tally(run for run in state.runs.values() if run.job)
+        line = count_statuses(run for run in state.runs.values() if run.job)
         if state.stages:
-            line = f"runs: {line}; shared stages: {tally(state.stages.values())}"
+            line = f"runs: {line}; shared stages: {count_statuses(state.stages.values())}"
         if line != shown:
             say(f"{time.strftime('%H:%M:%S')}  {(shown := line)}")
         new = [reason for job, reason in queued.items() if job in ids and reason not in explained]
@@ -225,7 +226,7 @@ def follow_up_allocations(options: sbatch.Options) -> list[sbatch.Options]:
     """What a follow-up job asks for: one core, or where a partition refuses that, what one task gets."""
     parameters = {k: v for k, v in options["additional_parameters"].items() if k not in NOT_FOR_A_FOLLOW_UP}
     task = options | {"nodes": 1, "tasks_per_node": 1, "use_srun": False, "additional_parameters": parameters}
-    task = sbatch.within(task, FOLLOW_UP_MINUTES)
+    task = sbatch.with_time_limit(task, FOLLOW_UP_MINUTES)
     # It builds the study's runs, as this process has.
     gigabytes = 2 + 1.5 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**20
     core = task | dict.fromkeys(task.keys() & RESOURCES) | {"cpus_per_task": 1, "mem_gb": int(gigabytes)}

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from ablations.config.keys import read_only
 from ablations.console import say
 from ablations.errors import InputError
-from ablations.identity.pinning import pinning
+from ablations.identity.snapshot import code_snapshot
 from ablations.launchers.job import Job
 from ablations.runs.unfinished import cause_of, save_failure
 from ablations.store.folders import is_held
@@ -37,7 +37,7 @@ def work(job: Job) -> Exception | None:
     if (rank := process_rank(config.trainer)) == 0:
         say(f"\n{job.title}", "bold")
     try:
-        with env_override(job.environment), pinning(job.sources):
+        with env_override(job.environment), code_snapshot(job.sources):
             perform(job, config)
     except Exception as error:
         save_failure(job.folder, config, error, rank)
@@ -48,8 +48,7 @@ def work(job: Job) -> Exception | None:
 
 def perform(job: Job, config: DictConfig) -> None:
     from ablations.runs.run import Run
-    from ablations.runs.runner import execute
-    from ablations.runs.untested import execute_untested
+    from ablations.runs.runner import execute, execute_untested
     from ablations.training.hardware import local_hardware
 
     run = Run(config, local_hardware(config.trainer))

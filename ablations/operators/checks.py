@@ -1,4 +1,4 @@
-"""The checks of a user's operator on small grids: its shapes, its soundness, its FLOPs and its positions."""
+"""The checks of a user's operator on small grids: shapes, gradients, seeds, FLOPs and positions."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,17 +10,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablations.models.attention import FORMULAS, GridAttention, flops_source, is_shipped, own_formula
+from ablations.models.attention import FORMULAS, GridAttention, custom_formula, flops_source, is_built_in
 from ablations.models.attention.base import PatchGrid
 from ablations.models.attention.mixer import Mixer, auxiliary_loss_error, is_loss
 from ablations.models.attention.signatures import OperatorError
 from ablations.models.counting import FLOPS_TOLERANCE
 from ablations.models.initialisation import initialise
-from ablations.models.spectral.positions import Places, rotary_tables
-from ablations.models.spectral.transformer import Architecture, Arm, Block
-from ablations.operators.soundness import DRAW, SOUNDNESS, Finding, ModelUnderTest, judge_flops, looks_random
-from ablations.store.study import Check
-from ablations.training.batches import Batch
+from ablations.models.spectral.positions import Positions, rotary_tables
+from ablations.models.spectral.transformer import GLOBAL_SUMMARY, Architecture, Arm, Block, Part
+from ablations.operators.model_checks import (
+    DRAW,
+    MODEL_CHECKS,
+    Finding,
+    ModelUnderTest,
+    judge_flops,
+    looks_random,
+)
+from ablations.task import Batch, Check
 
 INPUT = "its input"
 AXES = {"bands": 1, "patches": 2}
@@ -30,6 +36,7 @@ HOW_TO_STATE = {
     "fusion_flops": "fusion_flops(self, rows, columns) for its fusion",
     "flops": "flops(self, bands, patches, patch_grid) for all the work on one sample",
 }
+FAINTEST = 1e-6  # of a sample's largest gradient. A one-way filter by FFT leaks rounding errors below this
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class OperatorUnderTest(ModelUnderTest):
         spec, grid, rope = self.architecture, batch[INPUT], None
         if spec.positions == "rotary":
             wavelengths = torch.linspace(*spec.wavelength_range_nm, self.bands + 2, device=self.device)[1:-1]
-            positions = Places.whole(wavelengths, self.patch_grid, 1.0)
+            positions = Positions.unmasked(wavelengths, self.patch_grid, 1.0)
             periods = spec.rope_base, spec.wavelength_range_nm, spec.rope_period
             rope = rotary_tables(positions, model.rotary_widths, *periods)
         output = model(grid, None, rope, self.patch_grid)
@@ -87,7 +94,7 @@ class OperatorUnderTest(ModelUnderTest):
         return self.run(self.operator, {INPUT: grid}, training=training)
 
     def ignored_seed(self) -> str | None:
-        draws = Draws(), Draws()
+        draws = RandomDraws(), RandomDraws()
         for seed, mode in enumerate(draws):
             with self.running(seed), mode:
                 self.arm(self.architecture.dim, self.architecture.num_heads)
@@ -96,7 +103,7 @@ class OperatorUnderTest(ModelUnderTest):
         return None
 
 
-class Draws(TorchDispatchMode):
+class RandomDraws(TorchDispatchMode):
     """Keeps what each of torch's random operators drew."""
 
     def __init__(self) -> None:
@@ -114,7 +121,7 @@ class Draws(TorchDispatchMode):
 def operator_checks(subject: OperatorUnderTest, baseline: str, baseline_blind: list[str]) -> list[Check]:
     """Run all checks of a user's operator. An exception of its own passes, with its traceback."""
     positions = partial(position_check, baseline=baseline, baseline_blind=baseline_blind)
-    return subject.run_checks(Shapes=shape_check, **SOUNDNESS, FLOPs=flops_check, Positions=positions)
+    return subject.run_checks(Shapes=shape_check, **MODEL_CHECKS, FLOPs=flops_check, Positions=positions)
 
 
 def shape_check(subject: OperatorUnderTest) -> Finding:
@@ -149,7 +156,7 @@ def flops_check(subject: OperatorUnderTest) -> Finding:
     with subject.running():
         counted, unseen = operator.counted_flops(*shape)
         stated, source = operator.flops(*shape), flops_source(operator, *shape)
-    formula, is_mixer = own_formula(operator), isinstance(operator, Mixer)
+    formula, is_mixer = custom_formula(operator), isinstance(operator, Mixer)
     excess, allowed = stated - counted, FLOPS_TOLERANCE * counted
     is_off = excess < -allowed or (excess > allowed and not unseen)
     figures = f"{stated:,} FLOPs for {shape[0]} bands and {shape[1]} patches, but PyTorch counts {counted:,}"
@@ -221,7 +228,7 @@ def handicap_checks(arms: Mapping[str, OperatorUnderTest]) -> Iterator[Check]:
     """Fail each user's operator that mixes along an axis without its order, where a rotary arm has that."""
     blind = {label: blind_axes(subject) for label, subject in arms.items()}
     rotary = [label for label, subject in arms.items() if any(subject.operator.rotary_widths)]
-    for label in (label for label in arms if not is_shipped(arms[label].operator)):
+    for label in (label for label in arms if not is_built_in(arms[label].operator)):
         for axis, rival in product(blind[label], rotary):
             if axis not in blind[rival] and mixes_along(arms[label], AXES[axis]):
                 detail = (
@@ -231,3 +238,27 @@ def handicap_checks(arms: Mapping[str, OperatorUnderTest]) -> Iterator[Check]:
                 )
                 yield Check("Positions", "failed", detail)
                 break
+
+
+def head_check(subject: OperatorUnderTest, read: Part) -> Check:
+    """Follow the gradient of what the head reads, a patch's CLS token or the grid's, back to the image."""
+    is_global, depth = read == GLOBAL_SUMMARY, subject.architecture.depth
+    grid, samples = subject.grid().requires_grad_(), torch.arange(subject.samples)
+    patches = torch.linspace(1, subject.patches, subject.samples).long()  # each sample tries another
+    gradient = torch.zeros_like(grid)
+    gradient[samples, 0, 0 if is_global else patches] = subject.grid(seed=1)[:, 0, 0]
+    for _ in range(depth):
+        output = subject.mixed(grid, training=True)  # cuDNN's recurrent layers have no other backward
+        gradient = torch.autograd.grad(output + grid, grid, gradient)[0]
+        sizes = gradient.norm(dim=-1)  # [B,C,N]
+        cells = sizes[:, 1:, 1:].flatten(1) if is_global else sizes[samples, 1:, patches]
+        if (cells.amax(1) > FAINTEST * sizes.amax((1, 2))).all():
+            return Check("Head", "passed", "the CLS tokens that the head reads see the image.")
+    unseen = "the image" if is_global else "its patch"
+    remedy = "" if is_global else "Set finetune.readout=mean for all arms. "
+    detail = (
+        f"a CLS token that the head reads sees nothing of {unseen} through {depth} blocks, so its scores say "
+        f"little about the operator. {remedy}CLS tokens come first, where a one-way or short-range mixer "
+        "does not reach; it must mix both ways, and attn.over must include the bands."
+    )
+    return Check("Head", "warning", detail)

@@ -1,47 +1,90 @@
-"""A task whose model is a `GridTransformer`, with any arm of the group `attn`."""
+"""What the tasks with the group `attn` share: their model is a `GridTransformer`, with any arm."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import cast
 
+import numpy as np
 import torch
 from hydra.utils import instantiate
 from omegaconf import DictConfig
+from torch import Tensor, nn
 
 from ablations.config.constructors import building, construct
 from ablations.config.keys import plain
+from ablations.data.dataset import evenly
 from ablations.identity.corrections import corrections
 from ablations.models.attention import SparseAttention, flops_source
 from ablations.models.attention.base import PatchGrid
+from ablations.models.spectral.calibration import Forward, calibrate_fusion
+from ablations.models.spectral.cells import CellTransformer
 from ablations.models.spectral.transformer import Architecture, GridTransformer
+from ablations.operators.built_in_checks import scale_checks, structure_checks
 from ablations.operators.checks import OperatorUnderTest, blind_axes, handicap_checks, operator_checks
 from ablations.operators.selector import selector_checks
-from ablations.operators.settings import SHIPPED_ARMS
-from ablations.operators.tiles import fill_notices, own_selector
-from ablations.store.study import Check
-from ablations.task import Task
+from ablations.operators.settings import BUILT_IN_ARMS
+from ablations.operators.tiles import custom_selector, padding_notes
+from ablations.task import Batch, Check, Evaluator, Hardware, StageModule, Task
 from ablations.training.backend import expected_backend, verified_backend
-from ablations.training.hardware import Hardware
-from ablations.training.module import StageModule
 
 BANDS_TO_CHECK = 14
 CONFUSES_PATCHES: dict[str, bool] = {}  # for the settings that have been tried
+RECALL_SAMPLES = 32  # few, since each takes the time of dense attention
 
 
-def is_built_in(config: DictConfig) -> bool:
-    return config.attn._target_ in SHIPPED_ARMS.values()
+def has_built_in_arm(config: DictConfig) -> bool:
+    return config.attn._target_ in BUILT_IN_ARMS.values()
+
+
+class GridModule(StageModule):
+    @abstractmethod
+    def run(self, batch: Batch, network: nn.Module) -> Tensor:
+        """That network's prediction."""
+
+    @property
+    def encoder(self) -> GridTransformer:
+        return next(part for part in self.modules() if isinstance(part, GridTransformer))
+
+    def on_first_batch(self) -> Forward:
+        return partial(self.run, self.on_device(self.batches.first()))
+
+    def tile_scores(self, evaluator: Evaluator, split: str, count: int, make: Callable) -> dict[str, float]:
+        """The mass recall of all heads, if the arm selects tiles. The arguments are as in `measure`."""
+        if not (arms := [arm for arm in self.encoder.modules() if isinstance(arm, SparseAttention)]):
+            return {}
+
+        def recalls(batch: Batch) -> np.ndarray:
+            found: list[Tensor] = []
+            for arm in arms:
+                arm.on_recall = found.append
+            self.run(batch, self.network)
+            for arm in arms:
+                arm.on_recall = None
+            return torch.cat(found).double().cpu().numpy()
+
+        scored = evaluator.samples(split, count)
+        few = [scored[index] for index in evenly(len(scored), RECALL_SAMPLES)]
+        unwatched = replace(evaluator, around_first_batch=nullcontext)  # this pass gives no effective ranks
+        batches = unwatched.measure(split, len(few), lambda indices: make([few[i] for i in indices]), recalls)
+        return {"mass_recall": float(np.concatenate(batches).mean())}
 
 
 class GridTask(Task):
-    @classmethod
-    @abstractmethod
-    def architecture(cls, config: DictConfig) -> Architecture: ...
+    stored: GridTransformer | None = None  # the encoder that it starts from, which is not calibrated
 
     @classmethod
-    @abstractmethod
-    def patch_grid(cls, config: DictConfig) -> PatchGrid: ...
+    def architecture(cls, config: DictConfig) -> Architecture:
+        return construct("model", Architecture, **plain(config.model))
+
+    @classmethod
+    def patch_grid(cls, config: DictConfig) -> PatchGrid:
+        side = max(config.data.window // config.model.patch_size, 1)
+        return side, side
 
     @classmethod
     def bands_to_check(cls, config: DictConfig) -> int:
@@ -50,7 +93,7 @@ class GridTask(Task):
 
     @property
     def selects_tiles(self) -> bool:
-        return self.config.attn._target_ == SHIPPED_ARMS["sparse"]
+        return self.config.attn._target_ == BUILT_IN_ARMS["sparse"]
 
     def stacks(self) -> list[DictConfig]:
         """The sections of the config that each describe a stack of blocks."""
@@ -73,7 +116,7 @@ class GridTask(Task):
         Runs that agree in the arm, the stacks and `more` share that trial.
         """
         rows, columns = self.patch_grid(self.config)
-        side, built_in = max(rows, columns), is_built_in(self.config)
+        side, built_in = max(rows, columns), has_built_in_arm(self.config)
         key = str([type(self), side, *map(plain, [self.config.attn, *self.stacks()]), *more])
         if not (built_in and key in CONFUSES_PATCHES):
             # A user's constructor may read its numbers, and may be edited between two calls.
@@ -89,10 +132,10 @@ class GridTask(Task):
                 f"Set model.rope_period={side}, or widen the heads."
             )
 
-    def notice_padding(self, bands: int) -> None:
+    def note_padding(self, bands: int) -> None:
         if self.selects_tiles:
             grid = bands, *self.patch_grid(self.config)
-            self.notices += fill_notices(grid, self.config.attn.tile, self.resized)
+            self.notices += padding_notes(grid, self.config.attn.tile, self.resized)
 
     def resized(self, rows: int, columns: int) -> str:
         """The override that gives a sample a multiple of so many patches along each side."""
@@ -111,22 +154,35 @@ class GridTask(Task):
 
     @classmethod
     def check_arm(cls, config: DictConfig, hardware: Hardware, baseline: DictConfig | None) -> list[Check]:
-        attn, heads = plain(config.attn), config.model.num_heads
-        if own_selector(attn) and is_built_in(config):
+        if custom_selector(attn := plain(config.attn)) and has_built_in_arm(config):
             cls.refuse_bad_options(config)
-            return selector_checks(attn["select"], attn["tile"], heads, config.model.dim // heads)
+            return selector_checks(attn, config.model)
         subject = cls.under_test(config, hardware)
         if baseline is None:  # the usual one sees both orders
             return operator_checks(subject, str(cls.schema.baseline), baseline_blind=[])
         return operator_checks(subject, baseline.arm, blind_axes(cls.under_test(baseline, hardware)))
 
+    def calibrate(self, module: StageModule) -> None:
+        assert isinstance(module, GridModule)
+        with building("attn"):
+            scales = calibrate_fusion(module.network, module.on_first_batch(), self.config.seed)
+        module.notes["fusion_scales"] = scales
+
+    def checks(self, module: StageModule) -> list[Check]:
+        assert isinstance(module, GridModule)
+        arm, forward = module.encoder.operator, module.on_first_batch()
+        scale = [] if self.stored else scale_checks(module.network, forward, arm, self.config.seed)
+        return [*scale, *structure_checks(arm)]
+
     def mixes_samples(self, module: StageModule) -> bool:
-        return not is_built_in(self.config) and self.under_test(self.config, self.hardware).mixes_samples()
+        return (
+            not has_built_in_arm(self.config) and self.under_test(self.config, self.hardware).mixes_samples()
+        )
 
     def group_checks(self, arms: Mapping[str, Task]) -> list[Check]:
         tasks = {label: task for label, task in arms.items() if isinstance(task, GridTask)}
         is_planned = "model.positions" in (self.config.plan.varies or ())
-        if is_planned or all(is_built_in(task.config) for task in tasks.values()):
+        if is_planned or all(has_built_in_arm(task.config) for task in tasks.values()):
             return []
         subjects = {label: task.under_test(task.config, task.hardware) for label, task in tasks.items()}
         return list(handicap_checks(subjects))
@@ -134,10 +190,10 @@ class GridTask(Task):
     def backend(self, device: torch.device) -> str | None:
         if "backend" not in (arm := self.config.attn):
             return None
-        precision, batch = self.hardware.precision, self.config[self.stages[0]].batch_size
         head_dims = {stack.dim // stack.num_heads for stack in self.stacks()}
-        names = {verified_backend(arm, precision, device, dim, batch, same_length=False) for dim in head_dims}
-        return "+".join(sorted(names))
+        return "+".join(
+            sorted({verified_backend(arm, self.hardware.precision, device, d) for d in head_dims})
+        )
 
     def padding_flops(self, stack: GridTransformer, bands: int, patches: int, grid: PatchGrid | None) -> int:
         """What the sparse kernel does beyond the stack's FLOPs."""
@@ -147,7 +203,7 @@ class GridTask(Task):
         return spec.depth * arm.padding_flops(bands, patches, grid, backend)
 
     def flops_source(self, module: StageModule) -> str:
-        if own_selector(plain(self.config.attn)):
+        if custom_selector(plain(self.config.attn)):
             return "unverified"
         arm = next(part for part in module.modules() if isinstance(part, GridTransformer)).operator
         rows, columns = grid = self.patch_grid(self.config)
@@ -158,3 +214,27 @@ class GridTask(Task):
 
     def stated_costs(self, module: StageModule) -> list[str]:
         return ["flops"] if self.flops_source(module) == "stated" else []
+
+
+class CellTask(GridTask):
+    """A task of one stage, whose `CellTransformer` predicts something for each cell of a grid."""
+
+    bands: int  # in one sample
+
+    def __init__(self, config: DictConfig, hardware: Hardware) -> None:
+        super().__init__(config, hardware)
+        if not self.selects_tiles:
+            self.metrics.remove("test/mass_recall")
+
+    def initialise(self, module: StageModule, earlier: Path | None, device: torch.device) -> None:
+        super().initialise(module, earlier, device)
+        self.calibrate(module)
+
+    def costs(self, module: StageModule) -> dict[str, float]:
+        network, grid = cast(CellTransformer, module.network), self.patch_grid(self.config)
+        costs = {"flops": float(network.flops(self.bands, grid))}
+        if isinstance(network.operator, SparseAttention):
+            sample = self.bands, grid[0] * grid[1], grid
+            costs["padded_flops"] = costs["flops"] + self.padding_flops(network, *sample)
+            costs["tile_density"] = network.operator.tile_density(*sample)
+        return costs

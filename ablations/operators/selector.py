@@ -1,11 +1,11 @@
 """The Selector check of a user's ranking of tiles. It cannot choose a forbidden tile, since it sees none."""
 
-from collections.abc import Sequence
-
 import torch
+from omegaconf import DictConfig
 from torch import Tensor
 
-from ablations import kernels
+from ablations.config.keys import Values
+from ablations.kernels.ltm import ltm_attention
 from ablations.kernels.selectors import SelectorError
 from ablations.store.study import Check
 
@@ -13,18 +13,19 @@ SAMPLES = 3
 
 
 @torch.no_grad()
-def selector_checks(select: str, tile: Sequence[int], heads: int, head_dim: int) -> list[Check]:
+def selector_checks(arm: Values, model: DictConfig) -> list[Check]:
     """Try it on whole and partial tiles. An exception of its own passes, with its traceback."""
+    tile, heads = arm["tile"], model.num_heads
     grid = 6 * tile[0], tile[1] + 1, tile[2] + 1
-    shape = 2, 2, SAMPLES, heads, grid[0] * grid[1] * grid[2], head_dim
+    shape = 2, 2, SAMPLES, heads, grid[0] * grid[1] * grid[2], model.dim // heads
     inputs, others = torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
     def choice(inputs: Tensor) -> Tensor:
         (q, k), chosen = inputs, list[Tensor]()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            kernels.ltm_attention(
-                q, k, k, grid=grid, tile=tile, topk=4, select=select, on_select=chosen.append
+            ltm_attention(
+                q, k, k, grid=grid, tile=tile, topk=4, select=arm["select"], on_select=chosen.append
             )
         return chosen[0]
 

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection
+from functools import partial
 
-from ablations.config.keys import flatten
+from ablations.config.keys import Values, flatten
 from ablations.config.rules import (
     BELOW_ONE,
     COUNT,
@@ -15,11 +16,11 @@ from ablations.config.rules import (
     list_of,
     one_of,
 )
-from ablations.config.schema import Values
+from ablations.config.schema import Schema
 from ablations.errors import InputError
-from ablations.operators.tiles import TILE_RULES, exempt_tiles, settle_tiles, unused_tiles
+from ablations.operators.tiles import TILE_RULES, custom_selector, exempt_tiles, resolve_tiles, unused_tiles
 
-SHIPPED_ARMS = {
+BUILT_IN_ARMS = {
     name: f"ablations.models.attention.{name}.{kind}"
     for name, kind in {
         "less": "LessAttention",
@@ -81,13 +82,13 @@ ARM_EXEMPT = exempt_tiles("attn") | {
 }
 
 
-def settle_arm(values: Values) -> None:
-    if values["attn"].get("_target_") in SHIPPED_ARMS.values():
+def resolve_arm(values: Values) -> None:
+    if values["attn"].get("_target_") in BUILT_IN_ARMS.values():
         values["attn"].pop("options", None)  # added for a mixer in the same study
     options = values["attn"].get("options") if "module" in values["attn"] else None
     if not isinstance(options, dict | None) or any("_target_" in key for key in flatten(options or {})):
         raise InputError("attn.options takes plain values by name, such as +attn.options.kernel=3.")
-    settle_tiles(values)
+    resolve_tiles(values)
 
 
 def unused_by_arm(values: Values, interpolated: Collection[str]) -> dict[str, str]:
@@ -98,3 +99,21 @@ def unused_by_arm(values: Values, interpolated: Collection[str]) -> dict[str, st
     if "options" not in values["attn"]:
         found["attn.options"] = f"{arm} is no mixer"
     return found
+
+
+grid_schema = partial(
+    Schema,
+    arm_key="attn",
+    open_sections=("attn", "data"),
+    added={"attn.select": "mean"},
+    exempt=ARM_EXEMPT,
+    shipped_arms=BUILT_IN_ARMS,
+    module_key="attn.module",
+    own_parts=custom_selector,
+    mlp_keys=("model.mlp_ratio", "model.dim"),
+    baseline="less",
+    checks=("Scale", "Structure"),
+    check_keys={"Scale": FUSION_KEYS},
+    weight_keys=("model.layer_scale",),
+    group_keys={"fusion": "fusion_init_scale"},
+)

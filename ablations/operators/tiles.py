@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from itertools import product
 
-from ablations.config.keys import as_typed, is_under
+from ablations.config.keys import Values, as_typed, is_under
 from ablations.config.rules import COUNT, TEXT, list_of
-from ablations.config.schema import Values
 from ablations.errors import InputError
 from ablations.kernels import SELECTORS, check_settings
 
@@ -24,7 +23,7 @@ def exempt_tiles(arm_key: str) -> dict[str, str]:
     return repeated | {f"{arm_key}.backend": "all back ends compute the same function"}
 
 
-def settle_tiles(values: Values, chunk: int | None = None) -> None:
+def resolve_tiles(values: Values, chunk: int | None = None) -> None:
     try:
         if "ltm" in values:
             check_settings(**values["ltm"], chunk=chunk)
@@ -38,13 +37,13 @@ def unused_tiles(arm: str, interpolated: Collection[str]) -> dict[str, str]:
     return {} if "ltm.select" in interpolated else {"ltm.select": f"{arm} ranks no tiles"}
 
 
-def own_selector(arm: Values) -> dict[str, str]:
+def custom_selector(arm: Values) -> dict[str, str]:
     select = arm.get("select")
     is_custom = "topk" in arm and isinstance(select, str) and select not in SELECTORS
     return {"ltm.select": str(select)} if is_custom else {}
 
 
-def fill_notices(grid: Sequence[int], tile: Sequence[int], resize: Callable[[int, int], str]) -> list[str]:
+def padding_notes(grid: Sequence[int], tile: Sequence[int], resize: Callable[[int, int], str]) -> list[str]:
     """A note if padding takes much of the tiles.
 
     `resize` gives the overrides for so many rows and columns.

@@ -14,7 +14,7 @@ from ablations.probing.passes import run_pass, tensors_in
 from ablations.probing.settings import Layout
 
 
-def perturbed(x: Tensor) -> Tensor:
+def rescaled(x: Tensor) -> Tensor:
     return x * torch.linspace(0.5, 0.9, x.numel(), device=x.device).view_as(x).to(x.dtype)
 
 
@@ -26,8 +26,8 @@ class Checksums(Interception):
         self.start, self.sums = start, list[list[float]]()
 
     def reroute(self, call: AttentionCall) -> Tensor:
-        self.sums.append([perturbed(x.float()).sum(dtype=torch.float64).item() for x in call[:3]])
-        return perturbed(call.dense()) if self.rerouted >= self.start else call.dense()
+        self.sums.append([rescaled(x.float()).sum(dtype=torch.float64).item() for x in call[:3]])
+        return rescaled(call.dense()) if self.rerouted >= self.start else call.dense()
 
 
 def refuse_cross_attention(model: Any, batch: Any, layout: Layout, calls: int) -> None:
@@ -50,5 +50,5 @@ def refuse_cross_attention(model: Any, batch: Any, layout: Layout, calls: int) -
     for start in range(0, calls - 1, max(calls // 4, 1)):  # a text encoder's calls may come first
         check(sums(batch, start), [True, False, False])
     for source in (one for one in tensors_in(batch) if one.is_floating_point() and one.ndim > 1):
-        changed = tree_map_only(partial(is_, source), perturbed, batch)
+        changed = tree_map_only(partial(is_, source), rescaled, batch)
         check(sums(changed), [False, True, True])

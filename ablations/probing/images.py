@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from ablations.console import printable, say
+from ablations.console import listing, printable, say
+from ablations.data.dataset import evenly
 from ablations.data.files.access import files_under
-from ablations.data.imagery import evenly
 from ablations.errors import InputError
-from ablations.reports.wording import listing
 
 SUFFIXES = (
     ".jpg",

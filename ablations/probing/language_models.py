@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablations.console import printable, say
+from ablations.data.dataset import evenly
 from ablations.data.files.access import files_under
-from ablations.data.imagery import evenly
 from ablations.errors import InputError
 from ablations.probing.measuring import Probe
 from ablations.probing.output import publish

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ablations.console import with_progress
+from ablations.console import counted, with_progress
 from ablations.errors import InputError
 from ablations.kernels.block_sparse import compute_dtype, resolve_backend
 from ablations.kernels.interception import AttentionCall, Interception
@@ -22,7 +22,6 @@ from ablations.probing.cross_attention import refuse_cross_attention
 from ablations.probing.passes import Measure, copied, custom_errors, relative_errors, run_pass
 from ablations.probing.result import Measurement
 from ablations.probing.settings import Layout, Setting, as_input_errors, spelled
-from ablations.reports.wording import counted
 
 MIN_ROUNDS, MAX_ROUNDS = 4, 24
 SECONDS_EACH = 0.5  # after MIN_ROUNDS, a work gets about this long

@@ -114,7 +114,7 @@ def plan_settings(layout: Layout, tiles: Any, keep: Any, select: Any, backend: s
         return Setting(tuple(map(int, tile)), selector, float(fraction), topk, density)
 
     tiles = default_tiles(grid) if tiles is None else tiles
-    return distinct(starmap(setting, product(tiles, one_or_more(select), one_or_more(keep))))
+    return checked_settings(starmap(setting, product(tiles, one_or_more(select), one_or_more(keep))))
 
 
 def plan_text_settings(
@@ -133,10 +133,10 @@ def plan_text_settings(
         return Setting(tile, selector, fraction, topk, 2 * pairs / (tokens * (tokens + 1)))
 
     families = [*product(tiles, select), (min(tiles), WINDOW)]
-    return distinct(setting(*family, fraction) for fraction in keep for family in families)
+    return checked_settings(setting(*family, fraction) for fraction in keep for family in families)
 
 
-def distinct(settings: Iterable[Setting]) -> list[Setting]:
+def checked_settings(settings: Iterable[Setting]) -> list[Setting]:
     """Drop repeats, and refuse what is too much to try or could not be told apart."""
     found: dict[Setting, None] = {}
     for setting in settings:

@@ -3,9 +3,9 @@
 from math import isnan
 from statistics import fmean
 
+from ablations.console import counted
 from ablations.probing.result import Measurement, PerLayer, ProbeResult, TextMeasurement, interval
 from ablations.probing.settings import WINDOW, name_of, spelled
-from ablations.reports.wording import counted
 
 CLEARLY_FASTER = 1.15  # timings move by about this much between runs
 

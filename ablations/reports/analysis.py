@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from ablations.grouping import grouped
 from ablations.reports import audit
-from ablations.reports.cautions import all_cautions
 from ablations.reports.choices import choose
 from ablations.reports.findings import Arm, Finding
-from ablations.reports.grouping import grouped
 from ablations.reports.ladders import Ladder, ladders_of
 from ablations.reports.tables import tabulate, tabulate_tuning
 from ablations.reports.verdicts import headline, outlook
+from ablations.reports.warnings import all_warnings
 from ablations.reports.wording import headed, plain
 from ablations.store.study import Study
 from ablations.studies.statistics import confidence, estimate
@@ -25,7 +25,7 @@ class Analysis:
     def __init__(self, study: Study, findings: list[Finding]) -> None:
         self.study, self.findings, self.ladders = study, findings, ladders_of(findings)
         self.verification = audit.verify(study, findings)
-        self.warnings = all_cautions(study, findings, self.verification)
+        self.warnings = all_warnings(study, findings, self.verification)
         self.tables = {finding: tabulate(finding) for finding in findings}
         self.tuning_table = tabulate_tuning(findings)
         tested = [one for one in findings if not one.plan_error and not one.metric.startswith("val/")]

@@ -1,7 +1,8 @@
 """The audit: whether the comparison was fair, judged from what the runs recorded."""
 
+from ablations.console import counted, listing
 from ablations.reports.findings import Comparison, Finding
-from ablations.reports.wording import counted, listing, name_seeds
+from ablations.reports.wording import name_seeds
 from ablations.store.result import Result
 from ablations.store.study import Check, Study
 from ablations.studies.gate import FAILURES, audit, confounds

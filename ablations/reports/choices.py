@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from ablations.console import listing
+from ablations.grouping import distinct
 from ablations.reports.findings import Arm, Comparison, Finding
-from ablations.reports.grouping import distinct
 from ablations.reports.tables import cost_text
 from ablations.reports.verdicts import about
-from ablations.reports.wording import cost_of, headed, listing, named
+from ablations.reports.wording import cost_of, headed, named
 from ablations.studies.statistics import MIN_SEEDS, NO_VERDICT, seeds_needed
 
 

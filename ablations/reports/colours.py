@@ -1,11 +1,10 @@
 """One colour for each arm, the same on the page and on the dashboard. A built-in arm always has its own."""
 
-from collections import defaultdict
-
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex, to_rgb
 
+from ablations.grouping import distinct, grouped
 from ablations.store.study import Study
 
 GREY = "#55606e"
@@ -48,9 +47,10 @@ def shades(colour: str, count: int) -> list[str]:
 
 def assign_colours(study: Study) -> dict[str, str]:
     """The settings of a built-in arm get shades of its colour. Those of a user's may be unlike models."""
-    families = defaultdict(list)
-    for label in dict.fromkeys(run.label for run in study.runs):
-        families[family_of(label) if family_of(label) in BUILT_IN else label].append(label)
+    labels = distinct(run.label for run in study.runs)
+    families = grouped(
+        (family_of(label) if family_of(label) in BUILT_IN else label, label) for label in labels
+    )
     colours = {name: BUILT_IN[name] for name in families if name in BUILT_IN}
     if GREY not in colours.values():
         colours |= {name: GREY for name in families if name == study.plan.baseline and name not in BUILT_IN}

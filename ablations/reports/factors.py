@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from ablations.grouping import distinct, grouped
 from ablations.reports import charts, figures
 from ablations.reports.colours import BUILT_IN, family_of
 from ablations.reports.figures import BAND_ENTRY, INK, Drawing, Entries, draw_band, finish, mean_and_std, wrap
 from ablations.reports.findings import Arm, Finding
-from ablations.reports.grouping import distinct, grouped
 from ablations.reports.ladders import UNITS, Ladder
 from ablations.reports.wording import cost_of, headed
 from ablations.studies.statistics import estimate

@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 
-from ablations.reports.grouping import grouped
+from ablations.grouping import grouped
 
 INK, FAINT, MARGIN = "#30363f", "#e6e9ed", "#edf1f6"
 STYLE: Any = {

@@ -8,15 +8,13 @@ from statistics import fmean, median
 from ablations.config.glossary import Glossary
 from ablations.console import printable
 from ablations.errors import InputError
+from ablations.grouping import distinct, grouped
 from ablations.reports.colours import assign_colours
-from ablations.reports.grouping import distinct, grouped
 from ablations.reports.reading import ReportedRun, Tuning, load_runs, reference_scores
-from ablations.reports.times import why_apart
 from ablations.reports.wording import Digits, headed, percent, told_apart
 from ablations.store.study import PlannedRun, Question, Study
-from ablations.studies.gate import withheld
-from ablations.studies.looks import as_far_as_needed
-from ablations.studies.pairing import is_pair
+from ablations.studies.gate import is_pair, why_apart, withheld
+from ablations.studies.pairing import as_far_as_needed
 from ablations.studies.prespecification import prespecified_pairs
 from ablations.studies.statistics import DECIDED, Looks, confidence, decide, estimate, no_worse
 

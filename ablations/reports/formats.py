@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, zip_longest
 
-from ablations.reports.grouping import distinct
+from ablations.grouping import distinct
 from ablations.reports.wording import MINUS, WARNING, headed, plain
 
 LATEX = str.maketrans(

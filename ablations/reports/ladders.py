@@ -4,12 +4,13 @@ from collections import defaultdict
 
 import numpy as np
 
+from ablations.console import listing
+from ablations.grouping import distinct, grouped
 from ablations.reports.findings import Comparison, Finding
 from ablations.reports.formats import Table
-from ablations.reports.grouping import distinct, grouped
 from ablations.reports.tables import lines_of, not_counted
 from ablations.reports.verdicts import headline, method
-from ablations.reports.wording import headed, listing, named, percent
+from ablations.reports.wording import headed, named, percent
 from ablations.studies.multipliers import Multiplier, compute_multiplier
 from ablations.studies.statistics import MIN_SEEDS, confidence, judge_trend
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ablations.console import printable
+from ablations.console import counted, listing, printable
+from ablations.grouping import distinct, grouped
 from ablations.reports import verdicts, wording
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding
 from ablations.reports.formats import TEXT_COLUMNS
 from ablations.reports.gallery import MAX_DETAILED, Gallery, embed
-from ablations.reports.grouping import distinct, grouped
 from ablations.store.result import Result
 from ablations.studies.statistics import estimate
 
@@ -68,6 +68,8 @@ def render_page(analysis: Analysis, gallery: Gallery) -> str:
         text_columns=TEXT_COLUMNS,
         verdicts=verdicts,
         wording=wording,
+        counted=counted,
+        listing=listing,
         embed=embed,
         estimate=estimate,
         predictions=predictions,

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ablations.console import listing
 from ablations.errors import InputError
+from ablations.grouping import distinct
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding, Row, asked_instead
 from ablations.reports.formats import Table, to_csv, to_latex, to_markdown
-from ablations.reports.grouping import distinct
 from ablations.reports.tables import RESULTS, column
-from ablations.reports.wording import headed, listing
+from ablations.reports.wording import headed
 
 
 class Cell(NamedTuple):

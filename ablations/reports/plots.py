@@ -12,14 +12,14 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from ablations.console import printable
 from ablations.errors import InputError
+from ablations.grouping import distinct, grouped
 from ablations.reports import figures
 from ablations.reports.figures import INK, Drawing, Entries, draw_band, finish, mean_and_std, wrap
 from ablations.reports.findings import Arm, Finding
-from ablations.reports.grouping import distinct, grouped
 from ablations.reports.reading import CurveName
-from ablations.store.confusion import read_confusion
 from ablations.store.curves import EFFECTIVE_RANK, GRADIENT_NORM
-from ablations.store.result import Series
+from ablations.store.records import read_record
+from ablations.store.result import Confusion, Series
 
 MAX_POINTS = 150  # of a curve
 MAX_UNFINISHED = 5  # runs of one arm in a plot of curves
@@ -179,7 +179,7 @@ def confusion(finding: Finding) -> Iterator[Drawing]:
     for arm in finding.arms[:MAX_MATRICES]:
         for run in arm.finished.values():
             with suppress(InputError):  # not every run has one
-                matrix = read_confusion(run.folder)
+                matrix = read_record(run.folder / "confusion.json", Confusion)
                 classes = classes or matrix.classes
                 if matrix.classes == classes and len(classes) <= MAX_CLASSES:
                     pooled[arm.label] = pooled.get(arm.label, 0) + np.array(matrix.counts)

@@ -10,10 +10,9 @@ import numpy as np
 
 from ablations.console import printable
 from ablations.errors import InputError
-from ablations.reports.grouping import grouped
+from ablations.grouping import grouped
 from ablations.store.curves import rows_of
-from ablations.store.result import Result, Scores, read_progress
-from ablations.store.state import RunState, read_state
+from ablations.store.result import Result, RunState, Scores, read_progress, read_state
 from ablations.store.study import PlannedRun, Search, Study
 from ablations.studies.pairing import read_runs
 
@@ -46,7 +45,7 @@ class Tuning:
         self.is_open = any(trial.status == "pending" for trial in search.trials)
         self.trials = [trial for trial in search.trials if trial.status in ("finished", "diverged")]
         self.scores = dict(sorted((one.value, one.score) for one in self.trials if one.score is not None))
-        states = (read_state(study.out / name) for trial in search.trials for name in trial.pilots)
+        states = (read_state(study.out / name) for trial in search.trials for name in trial.folders)
         self.results = [state.result for state in states if state.result and state.status == "finished"]
         references = reference_scores(self.results, search.metric)
         self.references = {name: fmean(scores) for name, scores in references.items()}

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from ablations.console import listing
+from ablations.grouping import distinct, grouped
 from ablations.reports.findings import Arm, Finding, Row
 from ablations.reports.formats import Table
-from ablations.reports.grouping import distinct, grouped
 from ablations.reports.verdicts import method
-from ablations.reports.wording import COSTS, TRAINING_COSTS, cost_of, headed, listing, name_seeds, time_text
+from ablations.reports.wording import COSTS, TRAINING_COSTS, cost_of, headed, name_seeds, time_text
 
 RESULTS = ("seeds", "score", "difference", "verdict")  # the columns between an arm's name and its costs
 

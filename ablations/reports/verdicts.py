@@ -1,10 +1,10 @@
 """A finding in words: its headline, the reason for each verdict, and its method."""
 
 from ablations.config.keys import flatten
-from ablations.console import printable
+from ablations.console import counted, listing, printable
+from ablations.grouping import distinct, grouped
 from ablations.reports.findings import Comparison, Finding
-from ablations.reports.grouping import distinct, grouped
-from ablations.reports.wording import Digits, counted, listing, named
+from ablations.reports.wording import Digits, named
 from ablations.studies.statistics import MAX_SEEDS, MIN_SEEDS, POWER, detectable_effect, seeds_needed
 
 MAX_EXPLAINED = 12  # arms whose verdicts are explained in the open

@@ -9,12 +9,11 @@ from ablations.launchers.queue import read_submissions
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding
 from ablations.reports.gallery import Gallery
-from ablations.reports.report import analysis_of
 from ablations.reports.tables import numbers_of
 from ablations.reports.wording import headed, plain
 from ablations.runs.wandb_run import WandbRun, by_step, final_values, study_tags
 from ablations.store.curves import read_curves
-from ablations.store.state import read_state
+from ablations.store.result import read_state
 from ablations.store.study import Study
 from ablations.training.signals import StopFlag
 
@@ -56,7 +55,7 @@ class Verdict:
         run.close(finished=True)
 
 
-def log_study(study: Study, analysis: Analysis | None = None) -> None:
+def log_study(study: Study, analysis: Analysis) -> None:
     """Send W&B what no job of the study has: the verdict, and the runs that another study's jobs trained."""
     if study.wandb.get("mode", "disabled") == "disabled":
         return
@@ -70,6 +69,6 @@ def log_study(study: Study, analysis: Analysis | None = None) -> None:
                     run.log(*point)
             run.summarise(final_values(result))
             run.close(finished=True)
-    verdict = Verdict(analysis or analysis_of(study))
+    verdict = Verdict(analysis)
     if any(finding.finished for finding in verdict.analysis.findings):
         verdict.log()

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from ablations.console import printable
+from ablations.console import listing, printable
 from ablations.studies.statistics import Estimate
 
 MINUS = "\N{MINUS SIGN}"
-WARNING = "Caution"  # stands before each warning
+WARNING = "Warning"  # stands before each warning
 # These set off an arm's name in a sentence, since it is often a plain word. No printable text holds them.
 NAME_START, NAME_END = "\x02", "\x03"
 
@@ -22,7 +22,7 @@ def scaled(value: float, units: dict[str, float]) -> str:
     return f"{amount:.{0 if amount >= 100 or not unit else 1 if amount >= 10 else 2}f} {unit}".strip()
 
 
-class Cost(NamedTuple):
+class CostColumn(NamedTuple):
     title: str
     show: Callable[[float], str]
 
@@ -30,24 +30,24 @@ class Cost(NamedTuple):
 count_text = partial(scaled, units={"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18})
 time_text = partial(scaled, units={"ms": 1e-3, "s": 1, "h": 3600})
 COSTS = {  # each is a column of the table of results, if a run recorded it
-    "parameters": Cost("Parameters", count_text),
-    "flops": Cost("FLOPs", count_text),
-    "padded_flops": Cost("Padded FLOPs", count_text),
-    "tile_density": Cost("Tile density", lambda value: f"{100 * value:.3g}%"),
-    "step_seconds": Cost("Step time", time_text),
-    "busy_seconds": Cost("GPU busy", time_text),
-    "data_wait_seconds": Cost("Data wait", time_text),
-    "peak_memory_bytes": Cost("Peak memory", partial(scaled, units={"MB": 1e6, "GB": 1e9})),
+    "parameters": CostColumn("Parameters", count_text),
+    "flops": CostColumn("FLOPs", count_text),
+    "padded_flops": CostColumn("Padded FLOPs", count_text),
+    "tile_density": CostColumn("Tile density", lambda value: f"{100 * value:.3g}%"),
+    "step_seconds": CostColumn("Step time", time_text),
+    "busy_seconds": CostColumn("GPU busy", time_text),
+    "data_wait_seconds": CostColumn("Data wait", time_text),
+    "peak_memory_bytes": CostColumn("Peak memory", partial(scaled, units={"MB": 1e6, "GB": 1e9})),
 }
 TRAINING_COSTS = {
-    "train_flops": Cost("Training FLOPs", count_text),
-    "train_seconds": Cost("Training time", time_text),
+    "train_flops": CostColumn("Training FLOPs", count_text),
+    "train_seconds": CostColumn("Training time", time_text),
 }
 
 
-def cost_of(name: str) -> Cost:
+def cost_of(name: str) -> CostColumn:
     """How to title and write a cost, also one that only a user's task records."""
-    return (COSTS | TRAINING_COSTS).get(name) or Cost(printable(name), "{:.3g}".format)
+    return (COSTS | TRAINING_COSTS).get(name) or CostColumn(printable(name), "{:.3g}".format)
 
 
 class Digits(NamedTuple):
@@ -70,17 +70,6 @@ class Digits(NamedTuple):
 
 def percent(level: float) -> str:
     return f"{100 * level:.{3 if level < 0.999 else 5}g}%"
-
-
-def listing(items: Iterable[object], most: int = 5) -> str:
-    names = [str(item) for item in items]
-    if len(names) > most:
-        names[most - 1 :] = [f"{len(names) - most + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def name_seeds(seeds: Iterable[int]) -> str:

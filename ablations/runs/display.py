@@ -105,7 +105,7 @@ def show_checks(checks: Iterable[Check]) -> None:
     console.print("", table, "", soft_wrap=False)
 
 
-def require_sound(arm: str, checks: list[Check]) -> list[Check]:
+def require_valid(arm: str, checks: list[Check]) -> list[Check]:
     """Show an operator's checks, and refuse it if one has failed."""
     if checks:
         show_checks(checks)

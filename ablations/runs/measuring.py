@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ablations.config.keys import is_under, with_values
-from ablations.data.imagery import evenly
+from ablations.data.dataset import evenly
 from ablations.identity.hashing import fingerprint
 from ablations.identity.sketch import Sketch, file_digests, watching
 from ablations.models.counting import Observer
@@ -62,7 +62,7 @@ def measure(run: Run, stage: str) -> list[Manifest]:
         make_room_for(module := task.module(stage))
     keys = {key: value for key, value in run.resolved_values.items() if is_under(key, task.batch_keys())}
     source = [task.data_identity(stage), stage, keys]
-    found = Measurement(Manifest(families[stage], code), module, source, task.hashes_all_data)
+    found = ManifestBuilder(Manifest(families[stage], code), module, source, task.hashes_all_data)
     ranks = Ranks(run.config.trainer, Hardware("cpu", "fp32", 1, 1), StopFlag())
     found.attempt(found.read_training_data, task.data_files())
     found.attempt(task.initialise, module, None, CPU)
@@ -82,7 +82,7 @@ def measure(run: Run, stage: str) -> list[Manifest]:
 
 
 @dataclass
-class Measurement:
+class ManifestBuilder:
     """The steps that fill in a manifest."""
 
     manifest: Manifest
@@ -121,7 +121,7 @@ class Measurement:
         batches, first = self.module.batches, self.module.batches.training(0, range(1))
         size = sum(map(Tensor.numel, self.module.parameters())) * sum(map(Tensor.numel, first.values()))
         self.samples = min(max(WORK // max(size, 1), MIN_SAMPLES), MAX_SAMPLES)
-        batches.most_in_first = self.samples
+        batches.max_first_samples = self.samples
 
         def epoch(sketch: Sketch) -> dict[str, str]:
             steps, size = math.ceil(batches.epoch_size / batches.batch_size), batches.batch_size
@@ -189,7 +189,7 @@ class Measurement:
 class Sampling(Evaluator):
     """An evaluator that sketches every sample of a split, and scores a few."""
 
-    measurement: Measurement = field(kw_only=True)
+    measurement: ManifestBuilder = field(kw_only=True)
 
     def measure(
         self, split: str, count: int, make: Callable[[list[int]], Batch], measure: Callable[[Batch], T]

@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 
 from ablations.identity.hashing import fingerprint
-from ablations.identity.own_code import code_identity
-from ablations.identity.pinning import load_own_code
+from ablations.identity.snapshot import load_user_code
 from ablations.identity.sources import Source, project_files
+from ablations.identity.user_code import code_identity
 from ablations.import_paths import PACKAGE
 from ablations.store.files import write_text
 from ablations.store.records import read_record, write_record
-from ablations.store.result import OWN_CODE, Git, Provenance
+from ablations.store.result import USER_CODE, Git, Provenance
 
 ROOT = PACKAGE.parent
 LIBRARIES = ("torch", "timm", "lightning", "hydra-core", "numpy")
@@ -41,7 +41,7 @@ def project_fingerprint() -> str:
 
 def code_fingerprint(task: type) -> str:
     """A digest of the project's packages, and of the task's code if a user wrote it."""
-    custom = code_identity(load_own_code(task.__module__))
+    custom = code_identity(load_user_code(task.__module__))
     return project_fingerprint() + (f"+{fingerprint(custom)}" if custom else "")
 
 
@@ -49,7 +49,7 @@ def keep_sources(sources: dict[str, Source], run: Path) -> None:
     """Copy a user's sources into the run's folder, as they would be imported. They never run unasked."""
     for name, source in sources.items():
         parts = [*name.split("."), *["__init__"] * source.file.endswith("__init__.py")]
-        (copy := run.joinpath(OWN_CODE, *parts).with_suffix(".py")).parent.mkdir(parents=True, exist_ok=True)
+        (copy := run.joinpath(USER_CODE, *parts).with_suffix(".py")).parent.mkdir(parents=True, exist_ok=True)
         write_text(copy, source.text)
 
 

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ablations.config.keys import as_typed, plain, read_only, with_values
-from ablations.config.schema import Values, find_schema
+from ablations.config.keys import Values, as_typed, plain, read_only, with_values
+from ablations.config.schema import find_schema
 from ablations.console import say
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint, readable
-from ablations.identity.own_code import RunCode
+from ablations.identity.user_code import RunCode
 from ablations.runs.display import default_style, show_scores
 from ablations.runs.runner import trained_module
 from ablations.store.migrations import settings_as_trained
 from ablations.store.records import read_record, write_record
-from ablations.store.result import OWN_CODE, Result, Scores
+from ablations.store.result import USER_CODE, Result, Scores
 from ablations.task import task_class
 from ablations.training.evaluation import Evaluator
 from ablations.training.hardware import local_hardware
@@ -57,7 +57,7 @@ class Rescoring:
             if value != result.config["ltm"].get(key, "mean"):
                 self.changes[f"{key}_{as_typed(value)}"] = value
         if edited := code.edited_since(result):
-            kept = f" The code that trained it is in {run / OWN_CODE}." if (run / OWN_CODE).exists() else ""
+            kept = f" The code that trained it is in {run / USER_CODE}." if (run / USER_CODE).exists() else ""
             say(f"The code of {edited} has changed, so these are not the run's own scores.{kept}", "yellow")
             self.changes["other code"] = code.fingerprints.own_code
         self.ranks = Ranks(config.trainer, hardware, StopFlag())

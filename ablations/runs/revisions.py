@@ -12,8 +12,7 @@ from ablations.errors import InputError
 from ablations.runs.measuring import MEASURED, SKETCHES, manifests_of
 from ablations.runs.run import Run
 from ablations.store.manifest import TEST, Manifest, difference, enter_manifest, ledger_path, read_manifest
-from ablations.store.result import read_progress
-from ablations.store.state import read_state
+from ablations.store.result import read_progress, read_state
 
 MAX_UNASKED_HOURS = 1
 

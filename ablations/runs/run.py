@@ -14,8 +14,8 @@ from ablations.config.schema import find_schema
 from ablations.config.settings import Settings
 from ablations.errors import InputError, ModelError
 from ablations.identity.corrections import model_corrections
-from ablations.identity.own_code import RunCode
 from ablations.identity.run import Identity, Stage, learning_rates
+from ablations.identity.user_code import RunCode
 from ablations.store.study import Check
 from ablations.task import task_class
 from ablations.training.hardware import Hardware

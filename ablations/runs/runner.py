@@ -1,10 +1,12 @@
 """One run, from its settings to `result.json`."""
 
+import copy
 import math
 import os
 from dataclasses import replace
 from pathlib import Path
 
+from ablations.config.keys import with_values
 from ablations.console import say
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
@@ -12,8 +14,9 @@ from ablations.runs.display import default_style
 from ablations.runs.provenance import code_fingerprint, keep_sources, provenance
 from ablations.runs.run import Run
 from ablations.runs.stages import Chain, callbacks_note
-from ablations.runs.tracking import Tags, Trackers
+from ablations.runs.tracking import Trackers
 from ablations.runs.unfinished import new_result, save_failure
+from ablations.runs.wandb_run import Tags
 from ablations.store.curves import read_curves, surviving_curves, write_curves
 from ablations.store.files import copy_file
 from ablations.store.folders import holding, set_aside
@@ -143,7 +146,7 @@ def finish_untested(chain: Chain, begun: Result, until: str | None) -> Result:
         return save_finished(chain, begun, chain.winners[-1:])
     task = chain.run.task
     costs = training_costs(chain, task.module(task.stages[-1]))
-    result = replace(begun, costs=costs, baselines=task.validation_baselines(chain.evaluator))
+    result = replace(begun, costs=costs, baselines=task.references("val", chain.evaluator))
     return save_finished(chain, result, chain.winners)
 
 
@@ -211,3 +214,15 @@ def fault_of(weights: Path, owner: Path) -> str | None:
     except InputError as error:
         return str(error)
     return None
+
+
+def execute_untested(run: Run, folder: Path, tags: Tags, until: tuple[str, float] | None = None) -> Result:
+    """The stages go where the run would put them, and `folder` gets the state, progress and tracebacks.
+
+    `until` is the last stage to train and its one learning rate. A tuning trial has none, and trains all.
+    """
+    narrowed = copy.copy(run)
+    narrowed.folder = folder
+    if until:
+        narrowed.config = with_values(run.config, {f"{until[0]}.lr": until[1]})
+    return execute(narrowed, tags, tested=False, until=until[0] if until else None)

@@ -10,8 +10,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from ablations.config.keys import plain
-from ablations.errors import InputError
-from ablations.shortages import shortage
+from ablations.errors import InputError, shortage
 from ablations.store.files import write_text
 from ablations.store.result import Result, read_result
 

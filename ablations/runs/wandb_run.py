@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ablations.config.schema import Values
+from ablations.config.keys import Values
 from ablations.config.settings import wandb_mode
 from ablations.console import say
 from ablations.identity.hashing import fingerprint

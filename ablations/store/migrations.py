@@ -16,8 +16,8 @@ from operator import or_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ablations.config.keys import flatten, without
-from ablations.config.schema import Values, built_in_schemas
+from ablations.config.keys import Values, flatten, without
+from ablations.config.schema import built_in_schemas
 from ablations.import_paths import moved
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def with_glossary_and_factors(study: "Study") -> "Study":
     return replace(study, factors=study.factors or {run.label: factors_in(run.label) for run in study.runs})
 
 
-def unstored_cautions(results: Iterable["Result"]) -> list[str]:
+def unstored_warnings(results: Iterable["Result"]) -> list[str]:
     """The warnings of the built-in tasks, which a study of 0.1.0 did not store."""
     schemas = built_in_schemas()
     known = [one for one in results if one.config and one.task in schemas]

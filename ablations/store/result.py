@@ -1,18 +1,22 @@
-"""`result.json`, `stage.json` and `progress.json` (docs/formats.md)."""
+"""The records in a run's folder (docs/formats.md), and the state of the run that they show."""
 
 import copy
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from ablations.config.keys import assign, flatten, is_under
+from ablations.errors import InputError
+from ablations.store.folders import is_held
 from ablations.store.manifest import Manifest
 from ablations.store.migrations import unused_settings
 from ablations.store.records import OTHER_KEYS, read_record, write_record
 
 WEIGHTS = "model.safetensors"
 MANIFEST = "manifest.json"  # of a stage, written at its first step
-OWN_CODE = "operator"  # the folder with a copy of the user's code
+USER_CODE = "operator"  # the folder with a copy of the user's code
 MIN_BUSY = 0.8  # of a step. Below it, the GPU waits for the host
 EAGER, SHARED_GPU = "eager", "on a shared GPU"  # words of a stage's `modes`
 
@@ -165,3 +169,44 @@ def read_result(folder: Path) -> Result | None:
     """A run's `result.json`, or None if the run has not begun."""
     path = folder / "result.json"
     return replace(read_record(path, Result), folder=folder) if path.exists() else None
+
+
+@dataclass(frozen=True)
+class RunState:
+    folder: Path
+    status: str  # a stored status, or missing, interrupted or unreadable
+    cause: str = ""
+    result: Result | None = None
+
+
+def read_state(folder: Path) -> RunState:
+    """Never raises for a bad file: one run must not hide the others."""
+    try:
+        result = read_result(folder)
+        if result and result.status == "running" and not is_held(folder):
+            result = read_result(folder)  # it may have ended since the first look
+            if result and result.status == "running":
+                cause = "its process ended; the same command resumes it"
+                return RunState(folder, "interrupted", cause, result)
+    except InputError as error:
+        return RunState(folder, "unreadable", str(error))
+    if result is None:
+        return RunState(folder, "missing", "has not started")
+    return RunState(folder, result.status, result.cause, result)
+
+
+def count_statuses(states: Iterable[RunState]) -> str:
+    counts = Counter(state.status for state in states)
+    return ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) or "no runs"
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """`confusion.json`: how often each class of the test split was taken for each other."""
+
+    classes: list[str]
+    counts: list[list[int]]  # [true class, predicted class]
+
+    def __post_init__(self) -> None:
+        if {len(self.counts), *map(len, self.counts)} != {len(self.classes)}:
+            raise ValueError("counts needs a row and a column for each class")

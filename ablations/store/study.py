@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from ablations.config.glossary import Direction, Glossary
-from ablations.console import printable
+from ablations.console import counted, listing, printable
 from ablations.errors import InputError
+from ablations.grouping import distinct
 from ablations.store.records import read_record, write_record
-from ablations.store.state import read_state, tally
+from ablations.store.result import count_statuses, read_state
 
-PILOTS = "pilots/"  # under `out`
+TRIALS_FOLDER = "pilots/"  # under `out`
 UNTUNED = "untuned-"  # before the name of a run whose search has not chosen; no such folder exists
-MAX_LISTED = 8  # arms of a study, in a list of studies
 
 # The most severe first.
 Outcome = Literal["failed", "warning", "unverified", "varies by plan", "estimate", "passed", "not applicable"]
@@ -77,7 +77,7 @@ class Trial:
     """One value of a search. A value that the settings do not allow is `invalid`, and has no runs."""
 
     value: float
-    pilots: list[str]  # their folders under `out`, one for each of `tune_seeds`
+    folders: list[str] = field(metadata={"key": "pilots"})  # under `out`, one for each of `tune_seeds`
     status: Literal["finished", "diverged", "invalid", "pending"] = "pending"
     score: float | None = None  # on validation, as a mean over its runs
 
@@ -135,7 +135,8 @@ class Study:
     cautions: list[str] | None = None  # the task's own
     late_pairs: list[str] | None = None  # those that had finished before any plan compared them
     undated_pairs: list[str] = field(default_factory=list)  # those of which that is not known
-    heeds_rules: bool = False  # whether those two cover all of the plan's rules, and not just its metric
+    # Whether those two cover all of the plan's rules, and not just its metric.
+    covers_rules: bool = field(default=False, metadata={"key": "heeds_rules"})
     factors: dict[str, dict[str, str]] = field(default_factory=dict)  # label -> the overrides that make it
     searches: list[Search] = field(default_factory=list)
     batch_keys: list[str] | None = None  # the settings that may change the batches
@@ -148,13 +149,13 @@ class Study:
     def folder_of(self, run: PlannedRun) -> Path:
         return self.out / run.folder_name
 
-    def pilots(self) -> list[PlannedRun]:
+    def trial_runs(self) -> list[PlannedRun]:
         """The runs of all tuning trials so far, each labelled with its value."""
         return [
             PlannedRun(f"{search.label} {self.plan.tune}={trial.value:.3g}", search.group, seed, name)
             for search in self.searches
             for trial in search.trials
-            for seed, name in zip(self.plan.tune_seeds or (), trial.pilots, strict=False)
+            for seed, name in zip(self.plan.tune_seeds or (), trial.folders, strict=False)
         ]
 
     def heading(self, group: str) -> str:
@@ -210,8 +211,7 @@ def entry_of(file: Path) -> str:
         study = load_study(file.parent)
     except InputError as error:
         return f"{file.parent}\n  {date}  {error}"
-    states = tally(read_state(folder) for folder in set(map(study.folder_of, study.runs)))
-    labels, seeds = list(dict.fromkeys(run.label for run in study.runs)), {run.seed for run in study.runs}
-    more = f" and {len(labels) - MAX_LISTED} more" * (len(labels) > MAX_LISTED)
-    arms = f"{', '.join(labels[:MAX_LISTED])}{more}; {len(seeds)} seed{'s' * (len(seeds) != 1)}"
+    states = count_statuses(read_state(folder) for folder in set(map(study.folder_of, study.runs)))
+    labels, seeds = distinct(run.label for run in study.runs), {run.seed for run in study.runs}
+    arms = f"{listing(labels, 8)}; {counted(len(seeds), 'seed')}"
     return f"{file.parent}\n  {date}  {states.replace('missing', 'not begun')}\n  {printable(arms)}"

@@ -10,9 +10,8 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from ablations.config.command_line import by_key, for_hydra, key_of
-from ablations.config.keys import is_under
+from ablations.config.keys import Values, is_under
 from ablations.config.mistakes import refuse_removals
-from ablations.config.schema import Values
 from ablations.console import say
 from ablations.errors import InputError
 

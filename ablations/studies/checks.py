@@ -12,10 +12,11 @@ from ablations.config.keys import as_typed, is_under, plain
 from ablations.config.schema import Schema
 from ablations.console import printable, say, with_progress
 from ablations.errors import InputError
+from ablations.grouping import grouped
 from ablations.launchers.job import Launcher
 from ablations.launchers.slots import threads_of
+from ablations.runs.accumulation import min_accumulation
 from ablations.runs.display import show_checks
-from ablations.runs.fitting import fewest_pieces
 from ablations.runs.revisions import announce_stale, revisions
 from ablations.store.study import Check, Outcome, Plan
 from ablations.studies.budgets import match_budgets
@@ -23,8 +24,8 @@ from ablations.studies.costs import Cost, device_of, measure_cost, show_costs
 from ablations.studies.effects import effect_checks
 from ablations.studies.estimate import cost_check, ladder_checks, memory_checks
 from ablations.studies.grid import Grid
-from ablations.studies.pilot_jobs import run_timing_jobs, with_stored_timings
 from ablations.studies.planning import INCIDENTAL, GridRun, beside_baselines, differing_keys
+from ablations.studies.timing_jobs import run_timing_jobs, with_stored_timings
 from ablations.studies.tuning import Tuner
 from ablations.task import Task
 from ablations.training.randomness import CPU
@@ -110,7 +111,7 @@ def with_accumulation(plan: Plan, runs: list[GridRun], trains_here: bool) -> lis
     automatic = {each.arm for each in runs if each.settings.config.trainer.accumulate == "auto"}
     if not (arms := [each.run for each, _ in beside_baselines(plan, runs) if each.arm in automatic]):
         return runs
-    say(f"trainer.accumulate=auto comes to {(count := fewest_pieces(arms, trains_here))}, for every arm.")
+    say(f"trainer.accumulate=auto comes to {(count := min_accumulation(arms, trains_here))}, for every arm.")
     changes = {} if count == 1 else {"trainer.accumulate": count}
     return [each.with_values(changes) if each.arm in automatic else each for each in runs]
 
@@ -137,7 +138,7 @@ def run_checks(
 ) -> list[Check]:
     arms, here = [each for each, _ in beside_baselines(plan, runs)], launcher.trains_here
     with threads_of([each.run for each in runs]) if here else nullcontext():
-        built = [probe(each, plan, here) for each in with_progress("Checking the arms", arms)]
+        built = [build_arm(each, plan, here) for each in with_progress("Checking the arms", arms)]
     known = dict.fromkeys(name for one in built for name in one.cost_names)
     if plan.choose == "cheapest" and (cost := plan.cost or "flops") not in known:
         raise InputError(f"plan.cost={cost} is no cost of these runs. Choose from {', '.join(known)}.")
@@ -169,7 +170,7 @@ def run_checks(
     return checks
 
 
-def probe(each: GridRun, plan: Plan, trains_here: bool) -> BuiltArm:
+def build_arm(each: GridRun, plan: Plan, trains_here: bool) -> BuiltArm:
     task, device = each.run.task, device_of(each.run) if trains_here else CPU
     weights, batches, costs, checks = dict[str, str](), [], {}, []
     varied = {*plan.varies, *task.config.plan.by}
@@ -178,7 +179,7 @@ def probe(each: GridRun, plan: Plan, trains_here: bool) -> BuiltArm:
     for stage in task.stages:
         module = task.module(stage)
         if not trains_here:
-            module.batches.most_in_first = LOGIN_NODE_SAMPLES
+            module.batches.max_first_samples = LOGIN_NODE_SAMPLES
         task.initialise(module, None, device)
         weights = module.initial_weights | weights
         batches.append(module.batches.fingerprint())
@@ -205,9 +206,7 @@ def settings_check(plan: Plan, differing: list[str], schemas: list[Schema]) -> C
 def initialisation_check(groups: list[list[BuiltArm]]) -> Check:
     shared: set[str] = set()
     for group in groups:
-        digests = defaultdict(list)
-        for name, digest in (item for one in group for item in one.initial_weights.items()):
-            digests[name].append(digest)
+        digests = grouped(item for one in group for item in one.initial_weights.items())
         shared |= (names := {name for name, found in digests.items() if len(found) > 1})
         if unequal := [name for name, found in digests.items() if len(set(found)) > 1]:
             detail = f"{len(unequal)} of {len(names)} shared parameters start unequal, such as {unequal[0]}."

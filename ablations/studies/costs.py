@@ -9,7 +9,7 @@ from rich import filesize
 
 from ablations.console import console, plain_table, say, with_progress
 from ablations.launchers.slots import threads_of
-from ablations.runs.fitting import estimate_of
+from ablations.runs.accumulation import estimate_of
 from ablations.runs.run import Run
 from ablations.runs.unfinished import cause_of
 from ablations.store.study import Plan, StepTimes

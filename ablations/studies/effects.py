@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ablations.config.keys import is_under
-from ablations.models.initialisation import scramble
+from ablations.models.initialisation import perturb
 from ablations.store.study import Check
 from ablations.studies.planning import GridRun, differing_keys
 from ablations.training.randomness import seeded
@@ -57,9 +57,9 @@ def losses_and_gradients(arm: GridRun, trains_here: bool) -> tuple[list[float], 
     losses, norms = [], []
     for stage in task.stages:
         module = task.module(stage)
-        module.batches.most_in_first = max(SAMPLES, module.batches.batch_size // task.most_pieces(stage))
+        module.batches.max_first_samples = max(SAMPLES, module.batches.batch_size // task.most_pieces(stage))
         task.initialise(module, None, device)
-        scramble(module.network)
+        perturb(module.network)
         with seeded(0, device), torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
             loss = module.train().loss(module.on_device(module.batches.first()))
         loss.backward()

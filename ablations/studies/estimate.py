@@ -8,9 +8,9 @@ from rich import filesize
 
 from ablations.identity.run import Stage
 from ablations.launchers.slots import make_slots
-from ablations.runs.fitting import USABLE, gpu_bytes
+from ablations.runs.accumulation import USABLE, gpu_bytes
 from ablations.runs.run import Run
-from ablations.store.state import read_state
+from ablations.store.result import read_state
 from ablations.store.study import UNTUNED, Check, Plan
 from ablations.studies.costs import Cost, Costs
 from ablations.studies.planning import GridRun
@@ -62,7 +62,7 @@ def trainings_left(plan: Plan, runs: list[GridRun], costs: Costs) -> list[Traini
 
     by_name = {each.name: trainings_of(each, costs, certain=False) for each in trials}
     for search in (one for one in searches if any(trial.status == "pending" for trial in one.trials)):
-        first, *others = (ChainMap(*map(by_name.__getitem__, t.pilots)) for t in search.trials if t.pilots)
+        first, *others = (ChainMap(*map(by_name.__getitem__, t.folders)) for t in search.trials if t.folders)
         # A further trial repeats the stages that follow the value.
         anew = [one for key, one in others[-1].items() if key not in first] if others else [*first.values()]
         left += anew * (MAX_TRIALS - len(search.trials))
@@ -84,11 +84,11 @@ def cost_check(plan: Plan, runs: list[GridRun], costs: Costs, trains_here: bool)
         on_gpus = runs[0].run.hardware.accelerator == "gpu"
         if trains_here:
             at_once = len(make_slots([each.run for each in runs]))
-            sentences.append(f"About {duration(low / at_once, high / at_once)}, {at_once} at a time")
+            sentences.append(f"About {duration_range(low / at_once, high / at_once)}, {at_once} at a time")
         if on_gpus:
             sentences.append(f"About {span(low, high)} GPU-hours")
         elif cap or not trains_here:
-            sentences.append(f"About {duration(low, high)} on CPUs, summed over all runs and ranks")
+            sentences.append(f"About {duration_range(low, high)} on CPUs, summed over all runs and ranks")
         if assumed := next((one.tflops for one in most if one.cost.step_seconds is None), None):
             device = "an H100" if on_gpus else "a rank's cores"
             sentences.append(
@@ -114,7 +114,7 @@ def span(low: float, high: float, show: Callable[[float], str] = rounded) -> str
     return " to ".join(dict.fromkeys([show(low), show(high)]))
 
 
-def duration(low_hours: float, high_hours: float) -> str:
+def duration_range(low_hours: float, high_hours: float) -> str:
     units = [("hours", 1), ("minutes", 60)]
     unit, count = next((one for one in units if high_hours * one[1] >= 2), ("seconds", 3600))
     return f"{span(low_hours * count, high_hours * count)} {unit}"

@@ -2,22 +2,30 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 from ablations.config.keys import flatten, is_under
 from ablations.store.manifest import difference
-from ablations.store.result import Result, Scores
+from ablations.store.result import EAGER, SHARED_GPU, Result, Scores
 from ablations.store.study import Question, Study
-from ablations.studies.pairing import same_data
 
 Results = Mapping[int, Result]  # an arm's finished runs, by seed
 MIN_SEARCHED_RATES = 3  # a shorter list of learning rates has only ends
+MAX_SLOWDOWN = 1.3  # the slowest seed's step time over the fastest's
+MIN_TIMED_SECONDS = 10  # start-up blurs the step time of a shorter run
 
 
 class Withheld(NamedTuple):
     verdict: str  # confounded or untuned
-    cause: str  # with what mends it
+    cause: str  # with its remedy
+
+
+def same_data(ours: Result, theirs: Result) -> bool | None:
+    first, second = ours.fingerprints.data, theirs.fingerprints.data
+    return first == second if first and second else None
 
 
 def same_digests(ours: Result, theirs: Result, pairs: list[tuple[str, str]]) -> bool | None:
@@ -130,7 +138,7 @@ def why_lucky(study: Study, question: Question, arms: Mapping[str, Results]) -> 
 
     (label, ours), (baseline, theirs) = arms.items()
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-    on_test = differences([(a.metrics, b.metrics) for a, b in pairs], question.metric)
+    on_test = paired_differences([(a.metrics, b.metrics) for a, b in pairs], question.metric)
     n, comparisons, looks = len(on_test), study.count_comparisons(), tuple(study.plan.looks or ())
     planned = n if n in looks else len(study.arms()[question.group][label])
     verdict = decide(estimate(on_test, comparisons, looks), planned, question)
@@ -141,7 +149,9 @@ def why_lucky(study: Study, question: Question, arms: Mapping[str, Results]) -> 
         ((trial.score, trial.value) for trial in loser.trials if trial.score is not None),
         reverse=loser.direction == "max",
     )
-    on_validation = differences([(a.stages[-1].scores, b.stages[-1].scores) for a, b in pairs], loser.metric)
+    on_validation = paired_differences(
+        [(a.stages[-1].scores, b.stages[-1].scores) for a, b in pairs], loser.metric
+    )
     if min(len(ranked), len(on_validation)) < 2:
         return None
     (best, first), (runner_up, second), trial_seeds = *ranked[:2], len(study.plan.tune_seeds or [0])
@@ -156,7 +166,7 @@ def why_lucky(study: Study, question: Question, arms: Mapping[str, Results]) -> 
     )
 
 
-def differences(pairs: list[tuple[Scores, Scores]], metric: str) -> list[float]:
+def paired_differences(pairs: list[tuple[Scores, Scores]], metric: str) -> list[float]:
     return [ours[metric] - theirs[metric] for ours, theirs in pairs if metric in ours and metric in theirs]
 
 
@@ -172,3 +182,44 @@ def withheld(
     causes = (why_untuned(study, question, label, runs) for label, runs in arms.items())
     cause = next(filter(None, causes), None) or why_lucky(study, question, arms)
     return Withheld("untuned", cause) if cause else None
+
+
+def why_apart(rungs: list[list[list[Result]]]) -> str:
+    """Why these times do not compare; empty if they do. `rungs` has each arm's finished runs on each rung."""
+    every = [run for arms in rungs for arm in arms for run in arm]
+    if len({str(run.provenance.hardware) for run in every if run.provenance.hardware}) > 1:
+        return "the runs were timed on different hardware"
+    if len({run.backend for run in every} - {None}) > 1:
+        return "the runs were timed on different back ends"
+    modes = {mode for run in every for stage in run.stages for mode in stage.modes or [EAGER]}
+    if any(SHARED_GPU in mode for mode in modes):
+        return "runs were timed side by side on one GPU"
+    if len(modes) > 1:
+        return f"the runs were timed in different modes ({'; '.join(sorted(modes))})"
+    if any(is_unsteady(arm) for arms in rungs for arm in arms):
+        return f"step times vary by over {MAX_SLOWDOWN - 1:.0%} among an arm's seeds"
+    return "" if all(map(took_turns, rungs)) else "the arms were timed one after another, and not in turns"
+
+
+def is_unsteady(arm: list[Result]) -> bool:
+    """Whether an arm's step times show a changing load. All its seeds do the same work."""
+    costs = [run.costs for run in arm if run.costs.get("train_seconds", 0) >= MIN_TIMED_SECONDS]
+    steps = [cost["step_seconds"] for cost in costs if "step_seconds" in cost]
+    return bool(steps) and max(steps) > MAX_SLOWDOWN * min(steps)
+
+
+def took_turns(arms: list[list[Result]]) -> bool:
+    """Whether every arm had begun before any had ended. Runs without a date cannot show otherwise."""
+
+    def began(run: Result) -> float:
+        return datetime.fromisoformat(run.started).timestamp()
+
+    with suppress(ValueError):
+        ends = [max(began(run) + run.costs.get("train_seconds", 0) for run in arm) for arm in arms]
+        return max(min(map(began, arm)) for arm in arms) <= min(ends)
+    return True
+
+
+def is_pair(ours: Result, theirs: Result) -> bool:
+    """Whether two finished runs of one seed count: they do, unless their data is known to differ."""
+    return same_data(ours, theirs) is not False

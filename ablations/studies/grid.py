@@ -12,9 +12,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from ablations.config.command_line import by_key, key_of
 from ablations.config.composing import written_values
-from ablations.config.keys import as_typed, flatten, is_under, plain
+from ablations.config.keys import Values, as_typed, flatten, is_under, plain
 from ablations.config.mistakes import compose_leniently, misplaced, refuse_additions
-from ablations.config.schema import LOOKS, Values
+from ablations.config.schema import LOOKS
 from ablations.config.settings import Composed, Settings, refuse_unused, resolve
 from ablations.console import with_progress
 from ablations.errors import InputError

@@ -1,6 +1,5 @@
 """Name a grid's runs, and fix the plan that they will be judged by."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, combinations
@@ -8,11 +7,12 @@ from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
-from ablations.config.keys import as_typed, flatten, is_under, plain, read_only, unknown_key
-from ablations.config.schema import HOOKS, Values
+from ablations.config.keys import Values, as_typed, flatten, is_under, plain, read_only, unknown_key
+from ablations.config.schema import HOOKS
 from ablations.config.settings import Composed, Settings, resolve
 from ablations.console import with_progress
 from ablations.errors import InputError
+from ablations.grouping import grouped
 from ablations.runs.run import Run
 from ablations.store.study import Plan, PlannedRun, Question
 from ablations.studies.axes import keys_of
@@ -101,7 +101,8 @@ def make_plan(grid: Grid, find_hardware: Callable[[DictConfig], Hardware]) -> tu
         # A bundle states its differences, and a group such as `model` brings its own.
         varies += [key for key in differing_keys(runs) if is_under(key, bundled) and key not in varies]
     seeds = grid.planned_seeds or sorted({each.planned.seed for each in runs})
-    questions = [question(name, group, stated["margin"]) for name, group in grouped(runs).items()]
+    groups = grouped((each.planned.group, each) for each in runs)
+    questions = [question(name, group, stated["margin"]) for name, group in groups.items()]
     ladder = {name: list(map(str, rung)) for name, rung in grid.rungs.items() if name} or None
     choice = {key: stated.get(key) for key in ("choose", "cost")}
     plan = Plan(varies, baseline(runs, stated["baseline"]), seeds, questions, looks, ladder=ladder, **choice)
@@ -118,9 +119,7 @@ def make_plan(grid: Grid, find_hardware: Callable[[DictConfig], Hardware]) -> tu
 
 def refuse_unlike_rungs(runs: list[GridRun], rungs: int) -> None:
     """Refuse a ladder unless each rung trains the same arms, on the same data, to another result."""
-    ladders: dict[tuple, list[GridRun]] = defaultdict(list)
-    for each in runs:
-        ladders[each.run.group, each.planned.label, each.planned.seed].append(each)
+    ladders = grouped(((each.run.group, each.planned.label, each.planned.seed), each) for each in runs)
     for (_, label, _), ladder in ladders.items():
         if len(ladder) < rungs:
             raise InputError(f"In plan.ladder, not every rung has '{label}'. No rung may choose the arm.")
@@ -144,13 +143,6 @@ def planned_looks(grid: Grid) -> list[int] | None:
         f"plan.looks={as_typed(looks)} ends at {looks[-1]} seeds, but the study has {seeds}. "
         f"Set 'seed=range({looks[-1]})', or change plan.looks."
     )
-
-
-def grouped(runs: list[GridRun]) -> dict[str, list[GridRun]]:
-    groups = defaultdict(list)
-    for each in runs:
-        groups[each.planned.group].append(each)
-    return groups
 
 
 def value_of(point: Settings, key: str) -> str:
@@ -214,6 +206,6 @@ def baseline(runs: list[GridRun], stated: str | None) -> str:
 
 def beside_baselines(plan: Plan, runs: list[GridRun]) -> Iterator[tuple[GridRun, GridRun | None]]:
     """Each arm of each group at its first seed, with the baseline if the group has it."""
-    for group in grouped(runs).values():
+    for group in grouped((each.planned.group, each) for each in runs).values():
         arms = {each.planned.label: each for each in group if each.planned.seed == group[0].planned.seed}
         yield from ((each, arms.get(plan.baseline)) for each in arms.values())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ablations.errors import InputError
 from ablations.identity.hashing import fingerprint
 from ablations.store.records import read_record, write_record
-from ablations.store.state import read_state
+from ablations.store.result import read_state
 from ablations.store.study import PlannedRun, Study, load_study
 
 
@@ -110,5 +110,5 @@ def with_late_pairs(study: Study) -> Study:
         study,
         late_pairs=[name for name, prespecified in found.items() if prespecified is False],
         undated_pairs=[name for name, prespecified in found.items() if prespecified is None],
-        heeds_rules=True,
+        covers_rules=True,
     )

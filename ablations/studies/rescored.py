@@ -10,8 +10,7 @@ from ablations.console import printable, say
 from ablations.identity.hashing import fingerprint, readable
 from ablations.store.result import Result
 from ablations.store.study import Plan, PlannedRun, Question, Study
-from ablations.studies.looks import as_far_as_needed
-from ablations.studies.pairing import read_runs
+from ablations.studies.pairing import as_far_as_needed, read_runs
 from ablations.studies.prespecification import planned_pairs
 
 Variant = Mapping[str, Any]  # settings of the model to score with, such as ltm.topk
@@ -69,7 +68,7 @@ def rescored(
     found = replace(study, folder=folder, command=command, plan=plan, runs=runs, factors=factors)
     found = replace(found, searches=list(searches.values()), step_times=[])
     found = replace(found, late_pairs=[pair.name for pair in planned_pairs(found)], undated_pairs=[])
-    found = replace(found, name=f"{study.name} {folder.name.rpartition('-')[0]}", heeds_rules=True, wandb={})
+    found = replace(found, name=f"{study.name} {folder.name.rpartition('-')[0]}", covers_rules=True, wandb={})
     found.save()
     return found
 

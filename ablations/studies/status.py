@@ -9,10 +9,9 @@ from ablations.console import console, print_columns, printable, say
 from ablations.errors import InputError
 from ablations.launchers.queue import cancel_command, explain_pending, job_log, read_queue
 from ablations.launchers.states import UNDER_WAY, JobState, StudyState, last_words
-from ablations.store.result import Progress, read_progress
-from ablations.store.state import tally
+from ablations.store.result import Progress, count_statuses, read_progress
 from ablations.store.study import PlannedRun, Search, Study, load_study
-from ablations.studies.looks import as_far_as_needed
+from ablations.studies.pairing import as_far_as_needed
 
 NOT_BEGUN = ("missing", "queued", "waiting", "awaits tuning")
 UNTROUBLED = {"finished": "green", "running": "cyan"} | dict.fromkeys(NOT_BEGUN, "dim")
@@ -31,10 +30,12 @@ def show_status(study: Study) -> bool:
     unfinished = {name for name, state in found.runs.items() if state.status != "finished"}
     shared = [stage for stage in found.shared if unfinished.intersection(stage.runs)]
     # A diverged trial has done its job.
-    trials = [run for run in study.pilots() if states[run.folder_name].status not in ("finished", "diverged")]
+    trials = [
+        run for run in study.trial_runs() if states[run.folder_name].status not in ("finished", "diverged")
+    ]
 
     def totals(runs: list[PlannedRun]) -> str:
-        return tally(states[name] for name in dict.fromkeys(run.folder_name for run in runs))
+        return count_statuses(states[name] for name in dict.fromkeys(run.folder_name for run in runs))
 
     def row(name: str, first: Row) -> Row:
         return first | state_cells(states[name], progress[name])
@@ -46,7 +47,7 @@ def show_status(study: Study) -> bool:
     if spared := planned - len(study.runs):
         headline += f"; plan.looks has not called for {spared:,} more"
     if study.searches:
-        headline += f"; tuning trials: {totals(study.pilots())}"
+        headline += f"; tuning trials: {totals(study.trial_runs())}"
     console.print(printable(f"{study.name}: {headline}"), style="bold", soft_wrap=False)
     say(printable(str(study.folder)), "dim")
     print_rows("Arm", [search_row(study, search, states) for search in study.searches])
@@ -123,7 +124,7 @@ def search_row(study: Study, search: Search, states: dict[str, JobState]) -> Row
     tried = []
     for trial in sorted(search.trials, key=lambda trial: trial.value):
         # Its runs' records tell, since the study's is written only between waves.
-        ended = trial.pilots and all(states[name].status == "finished" for name in trial.pilots)
+        ended = trial.folders and all(states[name].status == "finished" for name in trial.folders)
         tried.append(f"{trial.value:.3g}" + ("" if ended else f" ({trial.status})"))
     cells = {"Arm": search.label, "Chosen": chosen, f"{study.plan.tune} tried": ", ".join(tried)}
     return group_cells(study, search.group) | cells

@@ -15,8 +15,8 @@ from ablations.config.settings import Settings, resolve
 from ablations.errors import InputError
 from ablations.runs.revisions import revisions
 from ablations.runs.run import Run
-from ablations.store.state import read_state
-from ablations.store.study import PILOTS, UNTUNED, Plan, Search, Trial
+from ablations.store.result import read_state
+from ablations.store.study import TRIALS_FOLDER, UNTUNED, Plan, Search, Trial
 from ablations.studies.grid import Grid
 from ablations.studies.planning import INCIDENTAL, GridRun, beside_baselines
 
@@ -139,8 +139,8 @@ class Tuner:
             if value == start:
                 raise
             return Trial(value, [], "invalid")
-        tried += [each.named(PILOTS + each.name) for each in runs]
-        folders = [PILOTS + each.name for each in runs]
+        tried += [each.named(TRIALS_FOLDER + each.name) for each in runs]
+        folders = [TRIALS_FOLDER + each.name for each in runs]
         states = [read_state(arm.run.out / name) for name in folders]
         if any(state.status == "diverged" for state in states):
             return Trial(value, folders, "diverged")

@@ -6,25 +6,29 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ablations.config.keys import plain
 from ablations.console import printable, say
+from ablations.grouping import grouped
+from ablations.identity.hashing import fingerprint
+from ablations.identity.run import Stage
 from ablations.identity.sources import Source
 from ablations.launchers.job import Job
-from ablations.launchers.states import shared_folder
+from ablations.launchers.states import SharedStage, shared_folder
 from ablations.runs.measuring import MEASURED
 from ablations.runs.revisions import enter
+from ablations.runs.run import Objective
 from ablations.runs.runner import reuse
 from ablations.runs.wandb_run import Tags, study_tags
 from ablations.store.folders import set_aside
-from ablations.store.state import read_state
-from ablations.store.study import PILOTS, UNTUNED, PlannedRun, Study, load_study
+from ablations.store.result import read_state
+from ablations.store.study import TRIALS_FOLDER, UNTUNED, PlannedRun, Study, load_study
 from ablations.studies.costs import time_arms
-from ablations.studies.looks import as_far_as_needed
+from ablations.studies.pairing import as_far_as_needed
 from ablations.studies.planning import GridRun
 from ablations.studies.prespecification import log_plan, with_late_pairs
 from ablations.studies.record import keep_replaced_plan
-from ablations.studies.sharing import shared_stages
 from ablations.studies.tuning import Tuner
 
 
@@ -43,7 +47,7 @@ class Waves:
 
     @classmethod
     def thaw(cls, folder: Path, environment: dict[str, str], state: bytes) -> "Waves":
-        """Call this with the user's code pinned, since it builds the runs."""
+        """Call this under the snapshot of the user's code, since it builds the runs."""
         runs, asked, cleared, manifests = pickle.loads(state)
         MEASURED.update(manifests)  # as the launch measured them
         waves = cls(load_study(folder), runs, environment)
@@ -88,7 +92,7 @@ class Waves:
     def next_wave(self) -> list[GridRun]:
         """Trials come first, since the next wave waits for them. A rung waits for a cheaper one's search."""
         trials = [trial for one in self.study.searches for trial in one.trials if trial.status == "pending"]
-        pending = {name for trial in trials for name in trial.pilots}
+        pending = {name for trial in trials for name in trial.folders}
         judged = {run for run in as_far_as_needed(self.study).runs if not run.folder_name.startswith(UNTUNED)}
         wave = [each for each in self.trials + self.runs if each.name in pending or each.planned in judged]
         wave = [each for each in wave if each.planned not in self.asked]
@@ -157,7 +161,7 @@ def jobs_for(study: Study, runs: list[GridRun], environment: dict[str, str]) -> 
 
 
 def is_trial(each: GridRun) -> bool:
-    return each.name.startswith(PILOTS)
+    return each.name.startswith(TRIALS_FOLDER)
 
 
 def tags_of(study: Study, each: GridRun) -> Tags:
@@ -167,3 +171,45 @@ def tags_of(study: Study, each: GridRun) -> Tags:
         label = f"trial of {each.planned.label} at {each.run.resolved_values[study.plan.tune or '']:.3g}"
         tags |= {"label": label, "study": f"{study.folder.name}-pilots"}
     return tags
+
+
+class StageOptions(NamedTuple):
+    """One stage at one learning rate. Which folder it fills depends on the learning rates that won before."""
+
+    options: tuple[Stage, ...]
+    earlier_choices: str  # what those are chosen by
+
+
+def shared_stages(runs: list[GridRun]) -> list[SharedStage]:
+    """The shared stages that remain to be trained, each after all that it needs. No run may come twice."""
+    users: dict[StageOptions, list[GridRun]] = defaultdict(list)
+    needs: dict[StageOptions, list[StageOptions]] = {}
+    for each in runs:
+        before, choices = list[StageOptions](), dict[str, Objective]()
+        for name in each.run.task.stages:
+            by_lr = grouped((stage.recipe.lr, stage) for stage in each.run.stages if stage.name == name)
+            layer = [StageOptions(tuple(options), fingerprint(choices)) for options in by_lr.values()]
+            for training in layer:
+                users[training].append(each)
+                needs[training] = before
+            before = before + layer
+            if len(layer) > 1:
+                choices[name] = each.run.chosen_by(name)
+    shared: dict[StageOptions, SharedStage] = {}
+    for training, sharing in users.items():
+        if len(sharing) > 1 and not any((one.folder / "stage.json").exists() for one in training.options):
+            earlier = [shared[other].folder_name for other in needs[training] if other in shared]
+            shared[training] = shared_stage(training, sharing, earlier)
+    return list(shared.values())
+
+
+def shared_stage(training: StageOptions, users: list[GridRun], needs: list[str]) -> SharedStage:
+    stage, (first, _, run) = training.options[0], users[0]
+    identity = fingerprint([[option.identity for option in training.options], training.earlier_choices])
+    lr = f" lr={stage.recipe.lr:g}" if any(len(each.run.lrs(stage.name)) > 1 for each in users) else ""
+    # Of the runs' names, what they have in common.
+    words = [word for word in first.label.split() if all(word in one.planned.label.split() for one in users)]
+    group = first.group if all(each.planned.group == first.group for each in users) else ""
+    owner = PlannedRun(" ".join(words) or run.config.arm, group, first.seed, "")
+    name, title = f"shared-{stage.name}-{run.name}-{identity}", f"{stage.name}{lr} of {owner.title}"
+    return SharedStage(name, title, stage.name, stage.recipe.lr, needs, [each.name for each in users])

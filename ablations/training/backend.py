@@ -23,14 +23,12 @@ SDPA_BACKENDS = {
 }
 
 
-def verified_backend(
-    arm: DictConfig, precision: str, device: torch.device, head_dim: int, batch: int, same_length: bool
-) -> str:
+def verified_backend(arm: DictConfig, precision: str, device: torch.device, head_dim: int) -> str:
     """The back end that `arm.backend` comes to here. On a GPU it must first agree with the reference."""
     dtype, slots = torch.bfloat16 if precision == "bf16" else torch.float32, math.prod(arm.tile)
     work: dict[str, Any] = {"device": device, "dtype": dtype, "head_dim": head_dim, "tile_slots": slots}
     try:
-        name = kernels.resolve_backend(arm.backend, batch=batch, same_length=same_length, **work)
+        name = kernels.resolve_backend(arm.backend, same_length=False, **work)
     except ValueError as error:
         raise InputError(str(error)) from error
     if device.type == "cuda":

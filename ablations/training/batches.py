@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 from xxhash import xxh3_64_intdigest
 
-from ablations.errors import InputError
+from ablations.errors import InputError, shortage
 from ablations.models.initialisation import derive_seed, digest
-from ablations.shortages import shortage
 from ablations.training.workers import count_workers, prepare_worker
 
 Batch = dict[str, Tensor]
@@ -30,7 +29,7 @@ class Batches(ABC):
     """A stage's training data."""
 
     shared: tuple[str, ...] = ()  # the tensors that belong to a whole batch, and have no axis of samples
-    most_in_first = 64
+    max_first_samples = 64
 
     def __init__(self, seed: int, stage: str, batch_size: int, epoch_size: int) -> None:
         self.seed, self.stage, self.batch_size, self.epoch_size = seed, stage, batch_size, epoch_size
@@ -49,7 +48,7 @@ class Batches(ABC):
 
     def first(self, step: int = 0) -> Batch:
         """A batch for calibration and fingerprints."""
-        return self.training(step, range(min(self.batch_size, self.most_in_first)))
+        return self.training(step, range(min(self.batch_size, self.max_first_samples)))
 
     def one_of_each_shape(self) -> dict[int, Batch]:
         """The first step that draws each shape of batch, with one sample of it."""

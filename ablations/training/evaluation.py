@@ -10,7 +10,7 @@ import torch
 from omegaconf import DictConfig
 from torch.utils.data import DataLoader
 
-from ablations.data.imagery import evenly
+from ablations.data.dataset import evenly
 from ablations.models.initialisation import derive_seed
 from ablations.training.batches import Batch, loader, received
 from ablations.training.randomness import seed_device

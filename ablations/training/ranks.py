@@ -1,11 +1,14 @@
-"""The processes of one run, and how they agree."""
+"""The processes of one run: how they find each other, and how they agree."""
 
 import logging
 import os
+import socket
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as distributed
 from lightning.fabric import Fabric
@@ -17,11 +20,11 @@ from lightning.fabric.plugins.environments import (
 )
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from omegaconf import DictConfig
+from submitit.slurm.slurm import SlurmJobEnvironment
 
 from ablations.console import say
 from ablations.errors import InputError
 from ablations.training.hardware import Hardware
-from ablations.training.network import point_gloo_at_other_nodes
 from ablations.training.signals import StopFlag, Stopped
 
 T = TypeVar("T")
@@ -101,3 +104,21 @@ class Ranks:
     def raise_if_stopped(self) -> None:
         if number := self.stop_signal():
             raise Stopped(number)
+
+
+def point_gloo_at_other_nodes() -> None:
+    """By itself Gloo listens on the address of the host's name, which on many nodes is a loopback address."""
+    job = SlurmJobEnvironment()
+    # SLURM lists the nodes in the order of their ranks, and the one before the first is the last.
+    if "GLOO_SOCKET_IFNAME" not in os.environ and (name := interface_towards(job.hostnames[job.node - 1])):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def interface_towards(host: str) -> str | None:
+    """None if there is no IPv4 route to the host."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.connect((host, 9))  # this only looks up the route: nothing is sent
+        for name, addresses in psutil.net_if_addrs().items():
+            if probe.getsockname()[0] in (entry.address for entry in addresses):
+                return name
+    return None

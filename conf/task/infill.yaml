@@ -6,7 +6,7 @@ defaults:
   - /ltm: spectral_cpu
   - /model: tiny
   - /data: indian_pines
-  - optional infill@_global_: ${data} # how this task cuts the shipped kinds of data
+  - optional infill@_global_: ${data} # how this task cuts the built-in kinds of data
 
 task:
   _target_: ablations.tasks.infill.task.InfillTask

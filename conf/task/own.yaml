@@ -14,4 +14,4 @@ own:
   options: {} # their arguments; add one as +own.options.NAME=VALUE
   tests: [] # further splits of data(), each scored as test/NAME/loss
   allow_lookahead: false # true compares arms that see later positions with arms that do not
-  allow_leaks: false # true makes a held-out sample in the training data a caution, not a failure
+  allow_leaks: false # true makes a held-out sample in the training data a warning, not a failure

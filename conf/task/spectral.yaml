@@ -40,7 +40,7 @@ pretrain:
   hidden_patches: 0.75
   random_crops: true
   flips: true
-  mosaic: null # the side of the random pieces that a sample is put together from
+  mosaic: null # the side of the random crops that a sample is put together from
 
 finetune:
   epochs: null
@@ -55,6 +55,6 @@ finetune:
   mosaic: null
   readout: mean # or cls
   head: linear # or conv: doublings and convolutions, with BatchNorm
-  norm_pieces: 1 # that BatchNorm sees each of this many pieces of a batch alone
+  norm_pieces: 1 # that BatchNorm uses this many equal sub-batches
   dropout: true # false turns off every dropout, and drop-path
   freeze_encoder: false # true trains the head alone

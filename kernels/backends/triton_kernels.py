@@ -36,15 +36,15 @@ def _store_tile(matrix, block, SLOTS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _step(table, start, count, SLOTS: tl.constexpr, STEP: tl.constexpr):
-    """For the slots of a step: their tile's entry in a table of `count` tiles, or 0 past it; their place."""
+    """For the slots of a step: their tile's entry in a table of `count` tiles, or 0 past it; their offset."""
     if SLOTS % STEP == 0:  # the step lies in one tile, so one scalar load serves
         entry = tl.load(table + start // SLOTS)
-        place = start % SLOTS + tl.arange(0, STEP)
+        offset = start % SLOTS + tl.arange(0, STEP)
     else:
         slots = start + tl.arange(0, STEP)
         entry = tl.load(table + slots // SLOTS, mask=slots < count * SLOTS, other=0)
-        place = slots % SLOTS
-    return entry, place
+        offset = slots % SLOTS
+    return entry, offset
 
 
 @triton.jit(do_not_specialize=["query_tiles", "key_tiles", "listed"])
@@ -65,9 +65,9 @@ def forward(
     total = tl.zeros([ROWS], tl.float32)
     output = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, count * SLOTS, STEP):
-        key_tile, place = _step(indices_pointer + tile * listed, start, count, SLOTS, STEP)
+        key_tile, offset = _step(indices_pointer + tile * listed, start, count, SLOTS, STEP)
         size, _ = _step(sizes_pointer + tile * listed, start, count, SLOTS, STEP)
-        keys, real = key_tile * SLOTS + place, place < size
+        keys, real = key_tile * SLOTS + offset, offset < size
         k = _load_rows(k_pointer + keys_start, keys, real, WIDTH, COLUMNS)
         v = _load_rows(v_pointer + keys_start, keys, real, WIDTH, COLUMNS)
         logits = tl.where(real[None, :], tl.dot(q, tl.trans(k)) * (SCALE * LOG2_E), -float("inf"))
@@ -105,9 +105,9 @@ def backward_queries(
 
     dq = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, count * SLOTS, STEP):
-        key_tile, place = _step(indices_pointer + tile * listed, start, count, SLOTS, STEP)
+        key_tile, offset = _step(indices_pointer + tile * listed, start, count, SLOTS, STEP)
         size, _ = _step(sizes_pointer + tile * listed, start, count, SLOTS, STEP)
-        keys, real = key_tile * SLOTS + place, place < size
+        keys, real = key_tile * SLOTS + offset, offset < size
         k = _load_rows(k_pointer + keys_start, keys, real, WIDTH, COLUMNS)
         v = _load_rows(v_pointer + keys_start, keys, real, WIDTH, COLUMNS)
         logits = tl.where(real[None, :], tl.dot(q, tl.trans(k)) * (SCALE * LOG2_E), -float("inf"))
@@ -140,8 +140,8 @@ def backward_keys(
     dk = tl.zeros([ROWS, COLUMNS], tl.float32)
     dv = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, count * SLOTS, STEP):
-        query_tile, place = _step(readers_pointer, start, count, SLOTS, STEP)
-        queries, reads = query_tile * SLOTS + place, start + tl.arange(0, STEP) < count * SLOTS
+        query_tile, offset = _step(readers_pointer, start, count, SLOTS, STEP)
+        queries, reads = query_tile * SLOTS + offset, start + tl.arange(0, STEP) < count * SLOTS
         # Slots past the last reader load zeros throughout, and so add nothing.
         q = _load_rows(q_pointer + queries_start * WIDTH, queries, reads, WIDTH, COLUMNS)
         d_output = _load_rows(d_output_pointer + queries_start * WIDTH, queries, reads, WIDTH, COLUMNS)

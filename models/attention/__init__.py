@@ -36,14 +36,14 @@ ARMS: dict[str, type[GridAttention]] = {
 FORMULAS = ("attended_pairs", "fusion_flops", "flops")  # the methods by which an arm states its FLOPs
 
 
-def is_shipped(operator: GridAttention) -> bool:
+def is_built_in(operator: GridAttention) -> bool:
     """Whether this is a built-in arm. A mixer is a user's, and so is a subclass wherever its file lies."""
     return type(operator) in ARMS.values()
 
 
 def trusted_flops(operator: GridAttention, bands: int, patches: int, patch_grid: PatchGrid | None) -> int:
     """An operator's FLOPs. A user's formula serves only where PyTorch's counter cannot see all the work."""
-    if is_shipped(operator):
+    if is_built_in(operator):
         return operator.flops(bands, patches, patch_grid)
     count = operator.counted_flops(bands, patches, patch_grid)
     return max(operator.flops(bands, patches, patch_grid), count.flops) if count.unseen else count.flops
@@ -53,14 +53,14 @@ def flops_source(
     operator: GridAttention, bands: int, patches: int, patch_grid: PatchGrid | None
 ) -> Literal["counted", "stated", "unverified"]:
     """What `trusted_flops` rests on. A formula that gives less than the part that was counted is wrong."""
-    if is_shipped(operator) or not (count := operator.counted_flops(bands, patches, patch_grid)).unseen:
+    if is_built_in(operator) or not (count := operator.counted_flops(bands, patches, patch_grid)).unseen:
         return "counted"
     least = (1 - FLOPS_TOLERANCE) * count.flops
-    stated = own_formula(operator) and operator.flops(bands, patches, patch_grid) >= least
+    stated = custom_formula(operator) and operator.flops(bands, patches, patch_grid) >= least
     return "stated" if stated else "unverified"
 
 
-def own_formula(operator: GridAttention) -> str | None:
+def custom_formula(operator: GridAttention) -> str | None:
     """The method of `FORMULAS` that the user wrote, as opposed to inherited from a built-in class."""
     if isinstance(operator, Mixer) and operator.states_flops:
         return "flops"

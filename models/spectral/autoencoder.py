@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ablations.models.spectral.encoder import SpectralEncoder, to_patches
-from ablations.models.spectral.positions import Places
+from ablations.models.spectral.positions import Positions
 from ablations.models.spectral.transformer import (
     REAL_TOKENS,
     Architecture,
@@ -29,18 +29,18 @@ class Decoder(GridTransformer):
     def forward(
         self,
         encoded: Tensor,
-        places: Places,
+        positions: Positions,
         bands: Tensor,
         patches: Tensor,
         paths: list[Tensor] | None = None,
     ) -> Tensor:
         """Visible tokens [B,C'+1,N'+1,D] at indices [B,C'] x [B,N'] -> all pixels [B,C,N,P*P]."""
-        shape = len(encoded), places.wavelengths_nm.shape[1], places.patches.shape[1], -1
+        shape = len(encoded), positions.wavelengths_nm.shape[1], positions.patches.shape[1], -1
         masked = self.mask_token.expand(shape)
         grid = frame_grid(masked, self.mask_token, self.row_mask_token, self.column_mask_token)
         rows, columns = (nn.functional.pad(indices + 1, (1, 0)) for indices in (bands, patches))
         grid[crossing(rows, columns)] = self.embed(encoded).to(grid.dtype)
-        return self.to_pixels(self.transform(grid, places, REAL_TOKENS, paths))
+        return self.to_pixels(self.transform(grid, positions, REAL_TOKENS, paths))
 
 
 class MaskedAutoencoder(nn.Module):
@@ -54,10 +54,10 @@ class MaskedAutoencoder(nn.Module):
         self, image: Tensor, wavelengths_nm: Tensor, resolution_m: float, bands: Tensor, patches: Tensor
     ) -> Tensor:
         """All pixels [B,C,N,P*P] from the visible `bands` [B,C'] x `patches` [B,N'], both ascending."""
-        pixels, places = self.encoder.patchify(image, wavelengths_nm, resolution_m)
+        pixels, positions = self.encoder.patchify(image, wavelengths_nm, resolution_m)
         paths = self.decoder.draw_paths(len(image))  # before the encoder's blocks draw
-        encoded = self.encoder.encode(pixels[crossing(bands, patches)], places.select(bands, patches))
-        return self.decoder(encoded, places, bands, patches, paths)
+        encoded = self.encoder.encode(pixels[crossing(bands, patches)], positions.select(bands, patches))
+        return self.decoder(encoded, positions, bands, patches, paths)
 
     def flops(self, bands: int, patch_grid: tuple[int, int], visible_bands: int, visible_patches: int) -> int:
         patches, decoder = patch_grid[0] * patch_grid[1], self.decoder

@@ -23,13 +23,13 @@ def calibrate_fusion(model: nn.Module, forward: Forward, seed: int) -> dict[str,
     automatic = [name for name, arm in additive_arms(model).items() if arm.fusion_init_scale == "auto"]
     if not automatic:
         return {}
-    of_twin = fused_deviations(kronecker_twin(model, seed), forward)
-    unscaled = fused_deviations(model, forward, {name: of_twin[name] for name in automatic})
+    of_twin = fused_stds(kronecker_twin(model, seed), forward)
+    unscaled = fused_stds(model, forward, {name: of_twin[name] for name in automatic})
     return {name: of_twin[name] / unscaled[name] for name in unscaled if name in automatic}
 
 
 @torch.no_grad()
-def fused_deviations(
+def fused_stds(
     model: nn.Module, forward: Forward, scale_to: Mapping[str, float] | None = None
 ) -> dict[str, float]:
     """The standard deviation of each factorised block's output before `proj`, and before any scaling."""

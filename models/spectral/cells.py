@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ablations.models.attention.base import PatchGrid
-from ablations.models.spectral.positions import Places
+from ablations.models.spectral.positions import Positions
 from ablations.models.spectral.transformer import REAL_TOKENS, Architecture, Arm, GridTransformer
 
 
@@ -21,9 +21,9 @@ class CellTransformer(GridTransformer):
         self.embed, self.head = nn.Linear(features, dim), nn.Linear(dim, outputs)
         self.add_cls_tokens()
 
-    def forward(self, cells: Tensor, places: Places) -> Tensor:
+    def forward(self, cells: Tensor, positions: Positions) -> Tensor:
         """[B,C,N,features] -> [B,C,N,outputs]."""
-        return self.head(self.transform(self.with_cls_tokens(self.embed(cells)), places, REAL_TOKENS))
+        return self.head(self.transform(self.with_cls_tokens(self.embed(cells)), positions, REAL_TOKENS))
 
     def flops(self, bands: int, patch_grid: PatchGrid) -> int:
         patches = patch_grid[0] * patch_grid[1]

@@ -4,7 +4,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ablations.models.attention.base import PatchGrid
-from ablations.models.spectral.positions import Places
+from ablations.models.spectral.positions import Positions
 from ablations.models.spectral.transformer import EVERY_TOKEN, Architecture, Arm, GridTransformer, Part
 
 
@@ -23,7 +23,9 @@ class SpectralEncoder(GridTransformer):
         """[B,C,H,W], [C] -> [B,C+1,N+1,D], or the part of it that is `read`."""
         return self.encode(*self.patchify(image, wavelengths_nm, resolution_m), read)
 
-    def patchify(self, image: Tensor, wavelengths_nm: Tensor, resolution_m: float) -> tuple[Tensor, Places]:
+    def patchify(
+        self, image: Tensor, wavelengths_nm: Tensor, resolution_m: float
+    ) -> tuple[Tensor, Positions]:
         """[B,C,H,W] -> [B,C,N,P*P], and where those patches lie."""
         size = self.architecture.patch_size
         _, bands, height, width = image.shape
@@ -31,12 +33,14 @@ class SpectralEncoder(GridTransformer):
             raise ValueError(f"The image is {height} x {width}. Crop or pad it to whole patches of {size}.")
         if wavelengths_nm.shape != (bands,):
             raise ValueError(f"wavelengths_nm is {list(wavelengths_nm.shape)}, but there are {bands} bands.")
-        places = Places.whole(wavelengths_nm.to(image.device), (height // size, width // size), resolution_m)
-        return to_patches(image, size), places
+        positions = Positions.unmasked(
+            wavelengths_nm.to(image.device), (height // size, width // size), resolution_m
+        )
+        return to_patches(image, size), positions
 
-    def encode(self, pixels: Tensor, places: Places, read: Part = EVERY_TOKEN) -> Tensor:
+    def encode(self, pixels: Tensor, positions: Positions, read: Part = EVERY_TOKEN) -> Tensor:
         real = self.embed(pixels.flatten(0, 2)).unflatten(0, pixels.shape[:3])
-        return self.transform(self.with_cls_tokens(real), places, read)
+        return self.transform(self.with_cls_tokens(real), positions, read)
 
     def flops(
         self, bands: int, patches: int, patch_grid: PatchGrid | None = None, read: Part = EVERY_TOKEN

@@ -9,11 +9,11 @@ from timm.layers import DropPath, LayerScale, Mlp
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ablations.models.attention import is_shipped, trusted_flops
+from ablations.models.attention import is_built_in, trusted_flops
 from ablations.models.attention.base import GridAttention, PatchGrid, Rope, layer_norm
 from ablations.models.attention.mixer import Mixer
-from ablations.models.spectral import positions
-from ablations.models.spectral.positions import Places
+from ablations.models.spectral import positions as codes
+from ablations.models.spectral.positions import Positions
 
 Arm = Callable[[int, int], GridAttention]  # (dim, num_heads) -> a new operator
 
@@ -77,13 +77,13 @@ class Block(nn.Module):
             self.mlp = Mlp(dim, int(dim * architecture.mlp_ratio), drop=architecture.mlp_drop or 0.0)
             self.ls2 = nn.Identity() if scale is None else LayerScale(dim, scale)
 
-    def own_start(self) -> dict[str, Tensor]:
+    def rebuild_operator(self) -> dict[str, Tensor]:
         """Build a user's operator anew, so that all it draws follows the seed. Return what must stay.
 
         A mixer keeps all its initial values. A subclass keeps what its author fixed, such as a gate's bias,
         and gets the rest by name, like the arms that it shares weights with.
         """
-        if is_shipped(self.attn):
+        if is_built_in(self.attn):
             return {}
         self.attn, other = (self.arm(self.attn.dim, self.attn.num_heads) for _ in range(2))
         self.attn.train(self.training)
@@ -159,22 +159,24 @@ class GridTransformer(nn.Module):
         ones = next(self.parameters()).new_ones(2 * batch, 1, 1, 1)
         return [drop_path(ones).unflatten(0, (2, -1)) for drop_path in self.drop_paths]
 
-    def transform(self, x: Tensor, places: Places, read: Part, paths: list[Tensor] | None = None) -> Tensor:
+    def transform(
+        self, x: Tensor, positions: Positions, read: Part, paths: list[Tensor] | None = None
+    ) -> Tensor:
         """[B,C+1,N+1,D] -> that part of the same. `paths` are from `draw_paths`, if drawn earlier."""
         spec, rope, mask = self.architecture, None, None
         range_nm, widths = spec.wavelength_range_nm, self.operator.rotary_widths
         if spec.positions == "rotary":
-            rope = positions.rotary_tables(places, widths, spec.rope_base, range_nm, spec.rope_period)
+            rope = codes.rotary_tables(positions, widths, spec.rope_base, range_nm, spec.rope_period)
         else:
-            x = x + positions.absolute_code(places, spec.dim)
+            x = x + codes.absolute_code(positions, spec.dim)
         if spec.wavelength_code:
-            x = x + spec.wavelength_code * positions.wavelength_code(places, spec.dim, range_nm)
+            x = x + spec.wavelength_code * codes.wavelength_code(positions, spec.dim, range_nm)
         if spec.attention_radius_m is not None:
-            mask = positions.perception_field(places, spec.patch_size, spec.attention_radius_m)
+            mask = codes.perception_field(positions, spec.patch_size, spec.attention_radius_m)
         paths = paths or self.draw_paths(len(x))
         for index, block in enumerate(self.blocks):
             part = read if index == spec.depth - 1 else EVERY_TOKEN
-            arguments = (x, paths[index], mask, rope, places.grid_if_whole, part)
+            arguments = (x, paths[index], mask, rope, positions.grid_if_unmasked, part)
             if self.activation_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(block, *arguments, use_reentrant=False)
             else:

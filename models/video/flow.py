@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ablations.models.video.memories import TileCache
+from ablations.models.video.memories import RecordingCache
 from ablations.models.video.transformer import Camera, VideoTransformer
 
 SHIFT = 5.0
@@ -39,7 +39,7 @@ def roll_out(model: VideoTransformer, given: Tensor, noise: Tensor, camera: Came
     if context % chunk:
         raise ValueError(f"{context} given frames are not whole chunks of chunk={chunk}. Give a multiple.")
     past, frames = model.new_past(*noise.shape[3:]), torch.cat([given, noise], dim=1)
-    selecting = [cache for layer in past.layers for cache in layer if isinstance(cache, TileCache)]
+    selecting = [cache for layer in past.layers for cache in layer if isinstance(cache, RecordingCache)]
     levels = shifted(torch.linspace(1, 0, steps + 1)).tolist()
     for start in range(0, frames.shape[1], chunk):
         now = slice(start, start + chunk)

@@ -134,7 +134,7 @@ class SlidingWindow(DenseMemory):
         self.window = window
 
 
-class TileCache(kernels.LtmCache):
+class RecordingCache(kernels.LtmCache):
     """On request, it keeps a read's lists of tiles [B,H,T,K] and their mass recall [B,H]."""
 
     def __init__(self, **settings: Any) -> None:
@@ -153,7 +153,7 @@ class TileCache(kernels.LtmCache):
 class TileMemory(Memory):
     """Each tile of queries attends to the `topk` allowed tiles that `select` ranks highest."""
 
-    cache_class = TileCache
+    cache_class = RecordingCache
 
     def __init__(
         self, *, topk: int, tile: Sequence[int], backend: str = "auto", select: str = "mean"
@@ -195,7 +195,7 @@ class LoneTileMemory(TileMemory):
     beside_window = False
 
 
-class RandomCache(TileCache):
+class RandomCache(RecordingCache):
     """Each chunk draws from a separate stream, so it keeps its tiles over its denoising steps."""
 
     seed: int | None = None

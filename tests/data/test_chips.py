@@ -7,7 +7,7 @@ import rasterio
 
 from ablations.data import caching
 from ablations.data.chips import Chips
-from ablations.data.imagery import SPLITS
+from ablations.data.dataset import SPLITS
 from ablations.errors import InputError
 from ablations.tasks.spectral.task import SpectralTask
 from tests.commands import result_of
@@ -64,7 +64,7 @@ def test_a_seeded_split_uses_each_chip_once(root):
 def test_lists_as_people_save_them_give_the_same_batches(root, tmp_path, monkeypatch):
     write_lists(root / "splits")
     task = run_of(*SMALL, "data=chips", f"data.root='{root}'").task
-    assert numbers(task.imagery) == LISTS
+    assert numbers(task.dataset) == LISTS
     assert "Chips in no list are not used: é 9." in task.notices
     for name, listed in zip(("Train.TXT", "validation.csv", "test.txt"), LISTS.values(), strict=True):
         lines = ["\ufefffilename", *(f"images\\e\u0301 {number}.TIF" for number in reversed(listed)), ""]

@@ -10,7 +10,8 @@ from torchmetrics.functional.classification import multiclass_accuracy, multicla
 
 import ablations
 from ablations.data.fixed_masks import held_out
-from ablations.store.confusion import read_confusion
+from ablations.store.records import read_record
+from ablations.store.result import Confusion
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores
 from tests.commands import QUICK, evaluate
 from tests.data.fields import BRIEF, SMALL, make_fields, write_scene
@@ -56,7 +57,7 @@ def test_training_sees_all_bands_and_no_test_label(tmp_path):
     assert batch["image"].shape[1] == 12 and all(torch.equal(batch[name], again[name]) for name in batch)
     assert task.data_fingerprint() != other.data_fingerprint()
     # The training windows cover 8 columns, and crops reach further.
-    assert [task.imagery.shown_test_share(margin) for margin in (0, 2)] == [64 / 320, 96 / 320]
+    assert [task.dataset.shown_test_fraction(margin) for margin in (0, 2)] == [64 / 320, 96 / 320]
 
 
 def test_a_study_scores_every_test_pixel_and_states_the_overlap(tmp_path):
@@ -69,7 +70,7 @@ def test_a_study_scores_every_test_pixel_and_states_the_overlap(tmp_path):
         f"out={tmp_path / 'runs'}",
     )
     (result,) = study.results
-    counts = np.array(read_confusion(result.folder).counts)
+    counts = np.array(read_record(result.folder / "confusion.json", Confusion).counts)
     assert counts.sum(1).tolist() == np.unique(CODES[~IN_TRAIN], return_counts=True)[1].tolist()
     assert map_scores(counts)["aa"] == result.metrics["test/id/aa"] == result.metrics["test/all/aa"]
     assert "test/id/kappa" in result.baselines["nearest label"] and "test/unseen/oa" not in result.metrics

@@ -10,7 +10,7 @@ from ablations.data.files import open_video
 from ablations.data.files.opening import open_image, open_labels
 from ablations.errors import InputError
 from ablations.task import build_data, forget_files, shared
-from ablations.tasks.video.clip_files import Controls, find_clips
+from ablations.tasks.video.clips import Controls, find_clips
 from tests.data.fields import WAVELENGTHS, make_fields
 from tests.files import writers
 

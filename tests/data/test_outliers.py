@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ablations.data.imagery import Region
+from ablations.data.dataset import Region
 from ablations.data.raster import MemoryImage
 from ablations.data.scene import Scene
 

@@ -5,7 +5,7 @@ import pytest
 
 from ablations.config.command_line import for_hydra
 from ablations.data import caching
-from ablations.data.imagery import SPLITS, UNLABELLED
+from ablations.data.dataset import SPLITS, UNLABELLED
 from ablations.data.scene import scene_from_files
 from ablations.tasks.spectral.task import SpectralTask
 from tests.commands import refusal, result_of, train
@@ -60,7 +60,7 @@ def test_no_data_and_dead_bands_stay_out_of_statistics_losses_and_scores(tmp_pat
     cube, codes = make_fields()
     cube[3], cube[5], cube[:, 5:, :6] = -32768, 0, -32768
     task = task_of(*write_scene(tmp_path / "marked", cube, codes, nodata=-32768))
-    scene, kept = task.imagery, np.setdiff1d(range(12), [3, 5])
+    scene, kept = task.dataset, np.setdiff1d(range(12), [3, 5])
     np.testing.assert_array_equal(scene.wavelengths_nm, WAVELENGTHS[kept])
     assert "Dropped 2 bad or empty bands (counted from 0): [3, 5]." in task.notices
 
@@ -95,7 +95,7 @@ def test_a_vnir_scene_is_tested_on_four_band_sets(tmp_path, capsys):
     cube, codes = make_fields(wavelengths=wavelengths)
     codes[:2] = 0
     scene = write_scene(tmp_path, cube, codes, wavelengths)
-    sets = task_of(*scene).imagery.band_sets
+    sets = task_of(*scene).dataset.band_sets
     assert {name: len(bands) for name, bands in sets.items()} == {
         "id": 12,
         "shift": 12,
@@ -110,7 +110,7 @@ def test_a_vnir_scene_is_tested_on_four_band_sets(tmp_path, capsys):
 
 
 def test_a_gap_keeps_blocks_of_different_splits_apart(tmp_path):
-    scene = task_of(*write_scene(tmp_path, *make_fields()), "data.block=4", "data.gap=2").imagery
+    scene = task_of(*write_scene(tmp_path, *make_fields()), "data.block=4", "data.gap=2").dataset
     corners = {split: [r.window[:2] for r in scene.regions("finetune", split)] for split in SPLITS}
     assert np.abs(np.array(corners["train"])[:, None] - corners["test"]).max(2).min() == 4 + 2
 

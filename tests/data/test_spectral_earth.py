@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from ablations.data.dataset import UNLABELLED
 from ablations.data.files.tables import read_statistics
-from ablations.data.imagery import UNLABELLED
 from ablations.data.spectral_earth import TASKS, SpectralEarth
 from ablations.errors import InputError
 from ablations.store.study import find_study
@@ -81,7 +81,7 @@ def test_one_set_of_statistics_serves_with_or_without_pretraining(root, tmp_path
     file = tmp_path / "bands.csv"
     file.write_text("band,std,mean\n" + "".join(f"{band},2,{band}\n" for band in range(202)))
     listed = earth_run(root, "pretrain.steps=0", f"data.statistics={file}")
-    np.testing.assert_array_equal(listed.task.statistics(), [listed.task.imagery.bands, [2] * 202])
+    np.testing.assert_array_equal(listed.task.statistics(), [listed.task.dataset.bands, [2] * 202])
     assert len({usual.folder, fixed.folder, listed.folder}) == 3
     file.write_text(file.read_text().replace("\n7,2,", "\n7,0,"))
     with pytest.raises(InputError, match=r"Line 9 of .*bands\.csv"):

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from ablations import models
-from ablations.data.imagery import TRANSFER
+from ablations.data.dataset import TRANSFER
 from ablations.data.scene import scene_from_files
 from ablations.data.sensors import Sensor
 from ablations.store.result import WEIGHTS
-from ablations.tasks.spectral import class_map
-from ablations.tasks.spectral.adapted import AdaptedImagery
+from ablations.tasks.spectral import evaluation
+from ablations.tasks.spectral.adapted import AdaptedDataset
 from tests.commands import ROOT, evaluate, refusal, result_of, train
 from tests.data.fields import (
     BRIEF,
@@ -46,7 +46,7 @@ def run(tmp_path_factory, scene):
 
 
 def test_another_scene_is_scored_and_mapped_in_the_users_codes(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(class_map, "BLOCK_SIDE", 16)
+    monkeypatch.setattr(evaluation, "BLOCK_SIDE", 16)
     cube, codes = make_fields(21, 38, seed=1)
     cube[:, :9, :5] = -1
     folder, metrics = evaluated(run, tmp_path / "eval", *write_scene(tmp_path, cube, codes, nodata=-1))
@@ -89,7 +89,7 @@ def test_a_sensor_mixes_raw_values_and_skips_no_data(tmp_path):
     cube = make_fields(4, 4)[0].astype("float32")
     cube[1, 0, 0] = cube[0, 1, 1] = np.nan
     source = scene_from_files(image=writers.write_geotiff(tmp_path / "a.tif", cube, WAVELENGTHS), window=4)
-    shown = AdaptedImagery(source, "pretrain", TRANSFER, None, (np.zeros(12), np.ones(12)))
+    shown = AdaptedDataset(source, "pretrain", TRANSFER, None, (np.zeros(12), np.ones(12)))
     shown.simulate(Sensor("mine", np.array([410.0, 3000.0]), np.array([200.0, 20.0])))
     assert shown.notices == ["Dropped the bands of mine that the data does not cover: 3000 nm."]
     (region,) = shown.regions("pretrain", "test")

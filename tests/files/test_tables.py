@@ -67,7 +67,7 @@ def test_tables_of_one_band_and_across_the_page(saved):
         ("wavelength\n", "no numbers"),
         ("400\n5OO\n600\n", "`5OO` on line 2"),
         ("band,wl\n1,400\n2,\n3,600\n", "line 3"),
-        ("fwhm,band,centre\n9.5,B1,400\n10,B2,1003.5,12,B3,995\n", "line 2"),
+        ("fwhm,band,centre\n9.5,B1,400\n10,B2,1003.5,12,B3,995\n", "line 3"),
         ("B1,400\nB2,500\nTotal,900\n", "`Total` on line 3"),
         ("1\n2\n3\n", "numbers the bands"),
         ("400\n0.5\n600\n", "band 1 .* 0.5"),

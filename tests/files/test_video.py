@@ -10,7 +10,7 @@ import pytest
 
 from ablations.data.files import open_video, read_minecraft, read_real_estate
 from ablations.errors import InputError
-from ablations.tasks.video.clip_files import find_clips, sampled_digest
+from ablations.tasks.video.clips import find_clips, sampled_digest
 from tests.files.writers import make_frames, write_minecraft, write_real_estate, write_video
 
 FRAMES = make_frames(40)

@@ -10,10 +10,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import ablations
-from ablations.operators.settings import SHIPPED_ARMS
+from ablations.operators.settings import BUILT_IN_ARMS
 from ablations.store.curves import read_curves
 from ablations.tasks.infill.samples import InfillBatches
-from tests.commands import QUICK, evaluate, finish, only_run, refusal, result_of, spawn, train
+from tests.commands import (
+    QUICK,
+    evaluate,
+    only_run,
+    refusal,
+    result_of,
+    train,
+    train_on_two_ranks,
+)
 from tests.data.fields import make_fields, printed, write_chips, write_scene
 from tests.spectral.building import initialised, mistake, run_of, task_of
 
@@ -36,7 +44,7 @@ def curves(run):
     return [point.value for point in read_curves(run)]
 
 
-@pytest.mark.parametrize("arm", sorted(SHIPPED_ARMS))
+@pytest.mark.parametrize("arm", sorted(BUILT_IN_ARMS))
 def test_every_arm_takes_a_step_with_different_bands_in_each_sample(arm):
     module = initialised("task=infill", f"attn={arm}", "finetune.batch_size=2", stage="finetune")
     batch = module.batches.first()
@@ -92,8 +100,7 @@ def test_a_stopped_run_ends_like_an_unbroken_one(scene, finished, tmp_path, caps
 
 
 def test_two_ranks_with_accumulation_change_only_rounding(scene, finished, tmp_path):
-    split = "trainer.devices=2", "trainer.accumulate=2"
-    finish(spawn(*QUICK, *scene, "attn=additive", *split, f"out={tmp_path}"))
+    train_on_two_ranks(tmp_path, *scene, "attn=additive", "trainer.accumulate=2")
     run = only_run(tmp_path)
     assert result_of(run)["fingerprints"]["consumed"] == result_of(finished)["fingerprints"]["consumed"]
     assert curves(run) == pytest.approx(curves(finished), rel=1e-3) and (run / "prediction.png").exists()

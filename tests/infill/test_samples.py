@@ -55,11 +55,11 @@ def test_something_is_always_masked_and_something_shown(share):
 
 def test_pixels_are_the_cubes_own_standardised_by_training_and_no_data_is_never_scored(holed):
     batches = task_of(*holed).batches("finetune")
-    imagery, every = batches.imagery, np.arange(12)
-    regions = imagery.regions("pretrain", "train")
-    trained = np.hstack([imagery.read(region, region.window, every).reshape(12, -1) for region in regions])
+    dataset, every = batches.dataset, np.arange(12)
+    regions = dataset.regions("pretrain", "train")
+    trained = np.hstack([dataset.read(region, region.window, every).reshape(12, -1) for region in regions])
     drawn = batches.held_out("test", range(0, 1024, 16))
-    raw = np.stack([imagery.read(place, place.window, every) for place in drawn.crops])
+    raw = np.stack([dataset.read(place, place.window, every) for place in drawn.crops])
     expected = (raw - np.nanmean(trained, 1)[:, None, None]) / np.nanstd(trained, 1)[:, None, None]
     np.testing.assert_allclose(drawn.pixels, expected, atol=1e-4)
     batch = batches.batch(drawn)
@@ -79,7 +79,7 @@ def test_the_splits_share_no_pixel_and_a_stray_window_is_found(holed, monkeypatc
     assert owners.sum(0).max() == 1 and task.leaks() == []
 
     inside = samples.inside
-    whole = samples.Region(task.imagery.image, None, task.imagery.image.extent)
+    whole = samples.Region(task.dataset.image, None, task.dataset.image.extent)
     monkeypatch.setattr(samples, "inside", lambda region, *place: inside(whole, *place))
     assert "window at row" in task.leaks()[0]
 
@@ -89,7 +89,7 @@ def test_labels_change_nothing_and_are_said_to_be_left_out(tmp_path):
     bare = run_of("task=infill", *write_chips(tmp_path / "elsewhere", labelled=False))
     assert labelled.folder == bare.folder and not bare.task.notices
     assert "labels is not read" in labelled.task.notices[0]
-    assert task_of().imagery.classes is None
+    assert task_of().dataset.classes is None
 
 
 def test_each_setting_and_pixel_has_a_folder_of_its_own(tmp_path):
@@ -110,10 +110,10 @@ def test_each_setting_and_pixel_has_a_folder_of_its_own(tmp_path):
 
 def test_the_references_are_their_definitions(holed):
     batches = task_of(*holed, "infill.bands=3", "data.window=4").batches("finetune")
-    imagery = batches.imagery
-    regions = imagery.regions("pretrain", "train")
-    cubes = [imagery.read(region, region.window, np.arange(12)) for region in regions]
-    cubes = [samples.standardise(imagery, cube, np.arange(12)) for cube in cubes]
+    dataset = batches.dataset
+    regions = dataset.regions("pretrain", "train")
+    cubes = [dataset.read(region, region.window, np.arange(12)) for region in regions]
+    cubes = [samples.standardise(dataset, cube, np.arange(12)) for cube in cubes]
     counts = sum(np.isfinite(cube).sum((1, 2)) for cube in cubes)
     padded = [np.pad(np.nan_to_num(cube).astype(float), [(0, 0), (3, 3), (3, 3)]) for cube in cubes]
     views = (np.lib.stride_tricks.sliding_window_view(cube, (12, 4, 4)) for cube in padded)
@@ -144,8 +144,8 @@ def test_validation_references_read_no_test_pixel(holed, monkeypatch):
         return read(image, window, bands)
 
     monkeypatch.setattr(MemoryImage, "read", watched)
-    covariances((batches.imagery, 1))
-    held_out = {split: batches.imagery.regions("pretrain", split) for split in ("val", "test")}
+    covariances((batches.dataset, 1))
+    held_out = {split: batches.dataset.regions("pretrain", split) for split in ("val", "test")}
     assert not any(touched[region.window.slices].any() for region in held_out["val"])
     reference_scores(batches, "val", list(range(0, 512, 16)))
     assert not any(touched[region.window.slices].any() for region in held_out["test"])
@@ -159,7 +159,7 @@ def test_a_large_window_does_without_the_window_linear_reference():
 
 def test_a_band_without_a_scale_in_training_is_dropped(tmp_path):
     cube, _ = make_fields(36, 36)
-    for region in task_of(*write_scene(tmp_path / "a", cube)).imagery.regions("pretrain", "train"):
+    for region in task_of(*write_scene(tmp_path / "a", cube)).dataset.regions("pretrain", "train"):
         cube[3, *region.window.slices], cube[7, *region.window.slices] = 5, NO_DATA
     task = task_of(*write_scene(tmp_path / "b", cube, nodata=NO_DATA))
     assert task.bands == 10 and "[3, 7]" in task.notices[-1]
@@ -170,6 +170,6 @@ def test_references_are_kept_apart_by_split_and_mask(holed):
     few = SimpleNamespace(samples=lambda split, count: [0, 300])
     cells, bands = (task_of(*holed, f"infill.hide={hide}") for hide in ("cells", "bands"))
     for task in (cells, bands):
-        assert task.validation_baselines(few) == reference_scores(task.batches("finetune"), "val", [0, 300])
+        assert task.references("val", few) == reference_scores(task.batches("finetune"), "val", [0, 300])
         assert task.baselines(few) == reference_scores(task.batches("finetune"), "test", [0, 300])
     assert cells.baselines(few) is task_of(*holed, "seed=1", "attn=full").baselines(few)

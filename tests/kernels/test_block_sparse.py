@@ -90,7 +90,7 @@ def test_bad_input_is_refused(change, message):
         block_sparse_attention(**valid | change)
 
 
-FITTING = {"device": "cuda", "dtype": torch.bfloat16, "head_dim": 72, "tile_slots": 64, "batch": 3}
+FITTING = {"device": "cuda", "dtype": torch.bfloat16, "head_dim": 72, "tile_slots": 64}
 
 
 def test_auto_takes_triton_on_a_gpu_and_torch_on_a_cpu(h100):

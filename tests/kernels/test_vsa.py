@@ -24,7 +24,7 @@ HOMES = {
     "vsa": ("block_sparse_wrapper.py", "block_sparse_attn_SM90"),
     "fastvideo_kernel": ("block_sparse_attn.py", "block_sparse_attn"),
 }
-FITTING = {"device": "cuda", "dtype": torch.bfloat16, "head_dim": 128, "tile_slots": 64, "batch": 8}
+FITTING = {"device": "cuda", "dtype": torch.bfloat16, "head_dim": 128, "tile_slots": 64}
 
 
 @pytest.fixture

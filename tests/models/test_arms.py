@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ablations.models import build_attention
 from ablations.models.attention import ARMS
-from ablations.operators.settings import SHIPPED_ARMS
+from ablations.operators.settings import BUILT_IN_ARMS
 from tests.models.building import ARM_FILES, arm_factory, noise, random_rope, scrambled
 from tests.models.literal import literal_forward, pool
 
@@ -179,7 +179,7 @@ def test_linear_attention_equals_its_quadratic_form():
 
 
 def test_the_schema_knows_the_built_in_arms():
-    assert {name: f"{arm.__module__}.{arm.__name__}" for name, arm in ARMS.items()} == SHIPPED_ARMS
+    assert {name: f"{arm.__module__}.{arm.__name__}" for name, arm in ARMS.items()} == BUILT_IN_ARMS
 
 
 @pytest.mark.parametrize(

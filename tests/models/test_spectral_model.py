@@ -6,7 +6,7 @@ from ablations.models import load_encoder
 from ablations.models.spectral.autoencoder import reconstruction_loss
 from ablations.models.spectral.checkpoints import save_encoder
 from ablations.models.spectral.heads import Classifier, Segmenter, SubBatchNorm, UpsamplingHead
-from ablations.models.spectral.positions import Places, absolute_code, perception_field, rotary_tables
+from ablations.models.spectral.positions import Positions, absolute_code, perception_field, rotary_tables
 from ablations.models.spectral.transformer import GLOBAL_SUMMARY, PATCH_SUMMARIES, REAL_TOKENS
 from tests.models.building import ARM_FILES, autoencoder, encoder, noise, wavelengths
 from tests.models.test_arms import counted_flops
@@ -15,16 +15,24 @@ BANDS, PATCHES = torch.tensor([[0, 3], [1, 2]]), torch.tensor([[1, 4], [0, 5]]) 
 
 
 def test_positions_of_a_non_square_image():
-    places = Places.whole(torch.tensor([400.0, 1450.0]), (2, 3), resolution_m=10.0)
-    sin_hw, _, sin_c, cos_c = rotary_tables(places, (4, 2), 100.0, (400.0, 2500.0))
+    positions = Positions.unmasked(torch.tensor([400.0, 1450.0]), (2, 3), resolution_m=10.0)
+    sin_hw, _, sin_c, cos_c = rotary_tables(positions, (4, 2), 100.0, (400.0, 2500.0))
     row, column = 2 * 1.5 / 2 - 1, 2 * 0.5 / 3 - 1  # patch 3
     assert_close(sin_hw[0, 3], (2 * torch.pi * torch.tensor([row, column, row, column])).sin())
     assert_close((sin_c[0, 1], cos_c[0, 1]), (torch.zeros(2), torch.ones(2)))
     metres = torch.tensor([20.0, 10.0])  # patch 5: column 2, row 1
     assert_close(
-        absolute_code(places, 4)[0, 0, 6], torch.stack([metres.sin(), metres.cos()], 1).flatten() / 2
+        absolute_code(positions, 4)[0, 0, 6], torch.stack([metres.sin(), metres.cos()], 1).flatten() / 2
     )
-    assert perception_field(places, 2, 20.0)[0, 1].tolist() == [True, True, True, False, True, False, False]
+    assert perception_field(positions, 2, 20.0)[0, 1].tolist() == [
+        True,
+        True,
+        True,
+        False,
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("name", ARM_FILES)
@@ -93,9 +101,9 @@ def test_masked_pixels_cannot_reach_the_prediction(name):
 
 
 def test_visible_tokens_keep_their_true_positions():
-    places = Places.whole(wavelengths(4), (2, 3), 30.0)
-    whole = rotary_tables(places, (4, 4), 100.0, (400.0, 2500.0))
-    visible = rotary_tables(places.select(BANDS, PATCHES), (4, 4), 100.0, (400.0, 2500.0))
+    positions = Positions.unmasked(wavelengths(4), (2, 3), 30.0)
+    whole = rotary_tables(positions, (4, 4), 100.0, (400.0, 2500.0))
+    visible = rotary_tables(positions.select(BANDS, PATCHES), (4, 4), 100.0, (400.0, 2500.0))
     assert_close((visible[0], visible[2]), (whole[0][0, PATCHES], whole[2][0, BANDS]))
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from ablations.models.attention import ARMS, trusted_flops
 from ablations.models.attention.mixer import Mixer
 from ablations.models.decay import marked_matrices
-from ablations.models.spectral.positions import Places, rotary_tables
+from ablations.models.spectral.positions import Positions, rotary_tables
 from ablations.training.optimisers import Recipe
 from tests.outside.operators import Marked
 
@@ -27,11 +27,11 @@ def mixer(name, **settings):
 def test_softmax_attention_with_rotate_is_the_built_in_arm(over, name):
     custom, built_in = mixer("Rotary", over=over), ARMS[name](32, 4, qkv_bias=True)
     built_in.load_state_dict(dict(zip(built_in.state_dict(), custom.state_dict().values(), strict=True)))
-    whole = Places.whole(torch.linspace(450, 2400, 6), (2, 3), 1.0)
+    whole = Positions.unmasked(torch.linspace(450, 2400, 6), (2, 3), 1.0)
     drawn = whole.select(torch.tensor([[0, 2, 5], [1, 2, 3]]), torch.tensor([[0, 1, 4, 5], [1, 2, 3, 5]]))
-    for places in whole, drawn:
-        rope = rotary_tables(places, custom.rotary_widths, 100.0, (400.0, 2500.0))
-        grid = torch.randn(2, places.wavelengths_nm.shape[1] + 1, places.patches.shape[1] + 1, 32)
+    for positions in whole, drawn:
+        rope = rotary_tables(positions, custom.rotary_widths, 100.0, (400.0, 2500.0))
+        grid = torch.randn(2, positions.wavelengths_nm.shape[1] + 1, positions.patches.shape[1] + 1, 32)
         assert_close(custom(grid, None, rope), built_in(grid, None, rope))
     assert trusted_flops(custom, 6, 6, (2, 3)) == built_in.flops(6, 6)
 

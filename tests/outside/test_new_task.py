@@ -58,17 +58,7 @@ def test_it_goes_through_check_study_report_and_eval(capsys):
     checks = capsys.readouterr().out
     assert re.search(r"Order +passed +max: reversal", checks) and re.search("Leakage +unverified", checks)
 
-    call(
-        train_command.main,
-        "-m",
-        "-cd",
-        "mine",
-        *TASK,
-        "pooling=max,mean",
-        "seed=0,1,2",
-        "parallel=1",
-        "fit.steps=100",
-    )
+    call(train_command.main, "-m", "-cd", "mine", *TASK, "pooling=max,mean", "seed=0,1,2", "parallel=1")
     (study,) = Path("runs/studies").iterdir()
     assert (
         f"-cd {Path('mine').absolute()} task=largest"

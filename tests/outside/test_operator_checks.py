@@ -9,7 +9,7 @@ import torch
 import ablations
 from ablations import InputError
 from ablations.models.spectral.transformer import GLOBAL_SUMMARY
-from ablations.operators.reach import head_check
+from ablations.operators.checks import head_check
 from tests.commands import QUICK, arms, refusal, run_folders, train
 from tests.spectral.building import run_of, started
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ablations
-from ablations.identity.pinning import Source, load_own_code, pinning
+from ablations.identity.snapshot import Source, code_snapshot, load_user_code, user_files
 from tests.commands import QUICK, ROOT, result_of
 from tests.outside.test_own_operator import edit, folder_of
 from tests.spectral.building import run_of
@@ -68,7 +68,7 @@ def test_a_subclass_cannot_lose_a_setting_or_code_whatever_its_name():
         Path(f"conf/{name}.yaml").write_text(text or (ROOT / "conf/model/tiny/synthetic.yaml").read_text())
 
     def folder(*overrides):
-        with pinning():
+        with code_snapshot():
             return run_of("task=extended", *overrides, config_dir="conf").folder
 
     changes = [f"{key}=2" for key in ("finetune.backend", "trainer.mine", "precision", "more.epochs")]
@@ -101,24 +101,24 @@ def test_a_users_data_class_has_its_code_and_all_its_settings_hashed():
 def test_a_helper_is_seen_however_it_is_imported_and_whoever_imported_it_first(text):
     write(first=text, second=text, vendor__helper="VALUE = 1")
     imports = list(sys.path), list(sys.meta_path), importlib.import_module
-    with pinning():
+    with code_snapshot():
         for name in ("first", "second"):
-            sent = load_own_code(name).sources
+            sent = load_user_code(name).sources
             assert {Path(source.file).name for source in sent.values()} == {f"{name}.py", "helper.py"}
     assert (sys.path, sys.meta_path, importlib.import_module) == imports
     assert not {"first", "helper", "vendor", "vendor.helper"} & sys.modules.keys()
 
     write(second="raise SystemExit", vendor__helper="VALUE = 2")
-    with pinning(sent):  # as a queued job does
-        assert load_own_code("second").sources == sent and sys.modules["second"].VALUE == 1
+    with code_snapshot(sent):  # as a queued job does
+        assert load_user_code("second").sources == sent and sys.modules["second"].VALUE == 1
 
 
-def test_a_module_that_cannot_be_foreseen_is_named(capsys):
+def test_a_module_that_is_imported_only_as_the_code_runs_joins_the_snapshot():
     write(first="from importlib import import_module\ndef build(name):\n    import_module(name)", late="")
-    with pinning():
-        load_own_code("first")
+    with code_snapshot():
+        load_user_code("first")
         sys.modules["first"].build("late")
-    assert "first imports late only as it runs" in capsys.readouterr().out
+        assert {Path(file).name for file in user_files()} == {"first.py", "late.py"}
 
 
 def test_a_notebooks_own_modules_are_neither_run_nor_touched(tmp_path, monkeypatch):
@@ -127,8 +127,8 @@ def test_a_notebooks_own_modules_are_neither_run_nor_touched(tmp_path, monkeypat
     theirs, kit = importlib.import_module("sunau"), sys.modules["kit"]
     monkeypatch.setitem(sys.modules, "kit", kit)
     write(kit__part="VALUE = 22")
-    with pinning():
-        with pinning(load_own_code("sunau").sources):
+    with code_snapshot():
+        with code_snapshot(load_user_code("sunau").sources):
             ours = sys.modules["sunau"]
         assert ours.VALUE == 22 and sys.modules["sunau"] is ours
     assert sys.modules["sunau"] is theirs and kit.part is sys.modules["kit.part"] and kit.part.VALUE == 1
@@ -138,8 +138,8 @@ def test_a_notebooks_own_modules_are_neither_run_nor_touched(tmp_path, monkeypat
 
 def test_a_workers_jobs_share_a_module_until_its_source_differs():
     def module_of_job(text):
-        with pinning({"job": (source := Source("job.py", text))}):
-            assert load_own_code("job").sources == {"job": source}
+        with code_snapshot({"job": (source := Source("job.py", text))}):
+            assert load_user_code("job").sources == {"job": source}
             return sys.modules["job"]
 
     first, second, third = map(module_of_job, ["VALUE = 1", "VALUE = 1", "VALUE = 2"])

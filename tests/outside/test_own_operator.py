@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import ablations
-from ablations.identity.pinning import pinning
+from ablations.identity.snapshot import code_snapshot
 from ablations.launchers import worker
 from tests.commands import QUICK, ROOT, evaluate, finish, only_run, result_of, run_folders, spawn, train
 from tests.data.fields import make_fields, write_scene
@@ -43,7 +43,7 @@ def edit(file, old, new):
 
 
 def folder_of(*overrides):
-    with pinning():
+    with code_snapshot():
         return run_of(*overrides).folder
 
 
@@ -97,14 +97,14 @@ def test_the_identity_holds_the_path_every_option_and_each_imported_module(mine)
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     arm = ("attn=mixer", "attn.module=lab.layers.own.build")
-    assert list(run_of(*arm).code.arm.code.packages) == ["timm"]
+    assert list(run_of(*arm).code.operator.packages) == ["timm"]
     folders = [folder_of(*arm), *(folder_of(*arm, f"+attn.options.backend={name}") for name in "ab")]
     folders.append(folder_of(*arm, "attn.over=bands"))
     for file, old, new in (mine, "=5", "=7"), ("lab/layers/near.py", "one", "two"), ("lab/far.py", "3", "5"):
         edit(Path(file), old, new)
         folders.append(folder_of(*arm))
     assert len(set(folders)) == len(folders)
-    with pinning():
+    with code_snapshot():
         operator = run_of(*arm).task.module("finetune").network.encoder.operator
     assert operator.mixers["grid"].mix.kernel_size == (5,)
 
@@ -116,7 +116,7 @@ def test_the_identity_holds_the_path_every_option_and_each_imported_module(mine)
 def test_an_installed_package_is_known_by_its_version(monkeypatch):
     arm = ("attn=mixer", "attn.module=timm.layers.Attention")
     before = folder_of(*arm)
-    monkeypatch.setattr("ablations.identity.own_code.version_of", lambda package: "99.0")
+    monkeypatch.setattr("ablations.identity.user_code.version_of", lambda package: "99.0")
     assert folder_of(*arm) != before
 
 
@@ -169,7 +169,7 @@ def test_two_classes_are_two_arms_and_unseen_flops_are_marked_in_every_table(tmp
         ["Fourier", "StatedFourier"], "PerToken"
     )
     for name in ("table.tex", "table.md", "table.csv"):
-        rows = [row for row in (study.folder / name).read_text().splitlines() if "Caution" not in row]
+        rows = [row for row in (study.folder / name).read_text().splitlines() if "Warning" not in row]
         for mark, arm in ("unverified", "Fourier"), ("stated", "StatedFourier"):
             assert [re.search(r"\w*Fourier", row)[0] for row in rows if mark in row] == [arm]
     assert len(run_folders(tmp_path)) == 3

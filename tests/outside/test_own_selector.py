@@ -64,7 +64,7 @@ def test_its_source_names_the_run_and_goes_with_a_job(ranks, arm):
     edit(ranks, "return F", "return -F")
     after = folders()
     assert before[:2] == after[:2] and len({*before, *after}) == 4
-    assert "return -F" in run_of(*arm, "ltm.select=ranks.cosine").code.arm.code.sources["ranks"].text
+    assert "return -F" in run_of(*arm, "ltm.select=ranks.cosine").code.operator.sources["ranks"].text
 
 
 @pytest.mark.parametrize("arm", ARMS)

@@ -7,7 +7,7 @@ from pathlib import Path
 import ablations
 from ablations.api.train import compose_run
 from ablations.config.keys import with_values
-from ablations.identity.pinning import pinning
+from ablations.identity.snapshot import code_snapshot
 from ablations.runs.run import Run
 from ablations.task import forget_files
 from ablations.training.hardware import local_hardware
@@ -51,7 +51,7 @@ def check(*overrides, **values):
 
 
 def task_of(*overrides, **values):
-    with pinning():
+    with code_snapshot():
         config = composed(*OWN, *overrides).config
         config = with_values(config, {f"own.options.{name}": value for name, value in values.items()})
         forget_files()

@@ -128,7 +128,7 @@ def test_arms_that_differ_in_augmentation_or_initialisation_are_still_paired(cap
     assert set(assign_colours(labelled).values()) < set(PALETTE)  # and no shades of one
     shown = said(capsys)
     assert "Batches varies by plan" in shown and "Start warning 3 of 4 shared parameters" in shown
-    assert "Caution: The Start check before the study gave a warning" in shown and "failed" not in shown
+    assert "Warning: The Start check before the study gave a warning" in shown and "failed" not in shown
 
 
 def test_a_batch_has_the_form_of_the_samples():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import ablations
 from ablations.store.curves import read_curves
 from ablations.store.result import read_result
-from tests.commands import finish, only_run, spawn
+from tests.commands import only_run, train_on_two_ranks
 from tests.own.folder import OWN, said, task_of, train, write
 
 pytestmark = pytest.mark.usefixtures("few_cuts")
@@ -74,9 +74,7 @@ def test_a_weighted_run_with_augmentation_ignores_gradient_accumulation_and_rank
     write(PADDED + AUGMENTED)
     whole = train(*WORDS)
     assert_same_run(train(*WORDS, "out=cut", "trainer.accumulate=4", "evaluation.batch_size=5"), whole)
-    finish(
-        spawn(*OWN, *WORDS, "out=two", "trainer.devices=2", "trainer.accumulate=2", "trainer.accelerator=cpu")
-    )
+    train_on_two_ranks("two", *OWN, *WORDS, "trainer.accumulate=2")
     assert_same_run(two := read_result(only_run("two")), whole)
     assert two.provenance.hardware["devices"] == 2
 

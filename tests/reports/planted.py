@@ -59,7 +59,7 @@ def plant(out, groups, measure="accuracy", ladder=False, **plan):
         glossary=GLOSSARY,
         cautions=[],
         late_pairs=[],
-        heeds_rules=True,
+        covers_rules=True,
         factors=factors,
     )
     study.save()

@@ -19,7 +19,7 @@ from ablations.reports.wandb_verdict import Verdict
 from ablations.reports.wording import Digits, plain
 from ablations.store.manifest import TEST
 from ablations.store.study import StepTimes, find_study
-from ablations.studies.looks import as_far_as_needed
+from ablations.studies.pairing import as_far_as_needed
 from tests.reports.made_up import METRIC, SCORES, edit, make_study, run_of
 
 

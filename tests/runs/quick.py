@@ -7,7 +7,7 @@ import pytest
 from ablations.api.train import compose_run, train_run
 from ablations.config.settings import resolve
 from ablations.errors import InputError
-from ablations.identity.pinning import pinning
+from ablations.identity.snapshot import code_snapshot
 from tests.commands import QUICK
 
 SYNTHETIC = "task=synthetic", "attn=full", "model.depth=1"
@@ -20,7 +20,7 @@ def composed(*overrides):
 
 def run_in(out, *overrides):
     """`ablations.train` with exactly these overrides."""
-    with pinning():
+    with code_snapshot():
         settings = resolve(composed(*overrides).with_overrides({"out": (str(out), str(out))}))
         return train_run(settings).finished()
 

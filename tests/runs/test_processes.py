@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from ablations.store.curves import read_curves
-from ablations.store.state import read_state
+from ablations.store.result import read_state
 from ablations.training.ranks import Ranks
 from tests import commands
 from tests.commands import QUICK, evaluate, finish, only_run, result_of, spawn, wait_for

@@ -15,7 +15,7 @@ import ablations
 from ablations.models.attention import FullAttention
 from ablations.runs import measuring
 from ablations.tasks.own import samples
-from ablations.tasks.synthetic.module import SkillModule
+from ablations.tasks.synthetic.task import SkillModule
 from ablations.training import optimisers
 from tests.commands import QUICK, result_of, run_folders
 from tests.runs.quick import run_in
@@ -108,7 +108,11 @@ EDITS = {  # the command, the edit, and what the message names
     "our operator": (SYNTHETIC, wrapped(FullAttention, "forward", lambda x: 1.1 * x), "the model's"),
     "our schedule": (SYNTHETIC, wrapped(optimisers.Recipe, "lr_at", lambda lr: 0.9 * lr), "the schedule"),
     "our optimiser": (SYNTHETIC, lambda patch: patch.setattr(optimisers, "MOMENTUM", 0.9), "the optimiser"),
-    "our scoring": (SYNTHETIC, wrapped(SkillModule, "tally", lambda t: (*t[:2], t[2] + 1)), "the score"),
+    "our scoring": (
+        SYNTHETIC,
+        wrapped(SkillModule, "count_statuses", lambda t: (*t[:2], t[2] + 1)),
+        "the score",
+    ),
 }
 
 

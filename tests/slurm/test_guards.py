@@ -13,8 +13,8 @@ import torch
 from ablations.errors import InputError
 from ablations.launchers import local
 from ablations.launchers.worker import work
-from ablations.tasks.synthetic.module import SkillModule
-from ablations.training.network import point_gloo_at_other_nodes
+from ablations.tasks.synthetic.task import SkillModule
+from ablations.training.ranks import point_gloo_at_other_nodes
 from ablations.training.signals import JOB_MARK, await_requeue, in_slurm_job
 from ablations.training.stopwatch import busy_share
 from tests.commands import ROOT, refusal, result_of, run_folders, train

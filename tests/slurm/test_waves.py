@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ablations.launchers.queue import read_submissions
-from ablations.store.state import read_state
+from ablations.store.result import read_state
 from ablations.store.study import find_study
 from tests.own.folder import study, write
 from tests.slurm.cluster import (
@@ -42,7 +42,7 @@ def test_a_tuned_study_with_looks_outlives_its_command_and_its_code_and_equals_a
     # SLURM gets one trial, and then one run that must wait for its search.
     run, trial = (
         here.results[-1],
-        read_state(Path("runs", find_study(here.folder).pilots()[-1].folder_name)).result,
+        read_state(Path("runs", find_study(here.folder).trial_runs()[-1].folder_name)).result,
     )
     for folder in (
         here.folder,

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ablations.data.imagery import SPLITS, band_sets
+from ablations.data.dataset import SPLITS, band_sets
 from ablations.data.raster import MemoryImage, MemoryLabels
 from ablations.data.scene import Scene
 from ablations.tasks.spectral.batches import SpectralBatches
@@ -29,7 +29,7 @@ def test_enmap_gives_the_published_band_sets():
 
 
 def test_indian_pines_is_split_by_class_and_has_its_true_wavelengths():
-    scene = task_of().imagery
+    scene = task_of().dataset
     assert (np.diff(scene.wavelengths_nm) >= 0).all() and scene.wavelengths_nm[-1] == 2489.11
     counts = np.array(
         [
@@ -98,7 +98,7 @@ def test_each_epoch_visits_every_sample_in_a_new_order():
 
 def test_pretraining_draws_and_masks_bands_as_published():
     batches = task_of("data.window=8").batches("pretrain")
-    trained = batches.imagery.wavelengths_nm[batches.imagery.band_sets["id"]].astype(np.float32)
+    trained = batches.dataset.wavelengths_nm[batches.dataset.band_sets["id"]].astype(np.float32)
     counts = set()
     for step in range(100):
         batch = batches.training(step, range(2))

@@ -78,7 +78,7 @@ def test_the_decoder_knows_where_masked_tokens_lie(arm):
 )
 def test_a_run_says_when_patches_share_a_rotary_position(overrides, clash):
     task = task_of(*overrides.split())
-    encoder, side = task.network("finetune").encoder, task.imagery.window
+    encoder, side = task.network("finetune").encoder, task.dataset.window
     image = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
     shifted = [image.roll(shift, -1) for shift in range(2, side, 2)]
     with torch.no_grad():

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from ablations.errors import InputError
-from ablations.runs.fitting import possible_pieces
+from ablations.runs.accumulation import accumulation_options
 from tests.commands import only_run, result_of, train
 from tests.data.fields import evaluated, make_fields, write_scene
 from tests.spectral.building import initialised, run_of, task_of
@@ -70,4 +70,4 @@ def test_only_pretraining_drops(dropping):
 
 
 def test_auto_cuts_a_batch_no_finer_than_the_head_allows():
-    assert list(possible_pieces([run_of(*CONV)])) == [1, 2, 4]
+    assert list(accumulation_options([run_of(*CONV)])) == [1, 2, 4]

@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ablations.launchers.choice import launcher_for
+from ablations.api.study import launcher_for
 from ablations.studies.planning import make_plan
 from ablations.studies.record import new_study
 from ablations.studies.tuning import with_tuning

@@ -14,7 +14,7 @@ import ablations
 from ablations.store.records import encode, read_record
 from ablations.store.result import Result, StageResult
 from ablations.store.study import Study
-from ablations.studies.pilot_jobs import Timings
+from ablations.studies.timing_jobs import Timings
 from tests.commands import ROOT, arms, evaluate, result_of, run_folders
 
 HERE = Path(__file__).parent

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import ablations
 from ablations import models
-from ablations.identity.pinning import pinning
+from ablations.identity.snapshot import code_snapshot
 from ablations.models import attention
 from tests.commands import arms, call, evaluate, only_run, refusal, result_of, train_command
 from tests.outside.test_own_operator import edit
@@ -67,7 +67,7 @@ def test_a_subclass_resumes_once_its_import_is_changed_and_ends_like_its_unbroke
 
 @pytest.mark.parametrize(("name", "kind"), [("spectral", "AdditiveAttention"), ("tempered", "Tempered")])
 def test_an_encoder_opens(stored, name, kind):
-    with pinning():
+    with code_snapshot():
         assert type(models.load_encoder(only_run(stored / name) / "encoder").operator).__name__ == kind
 
 

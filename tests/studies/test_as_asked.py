@@ -7,7 +7,7 @@ from lightning.fabric.utilities import rank_zero_only
 
 import ablations
 from ablations.api.train import compose_run
-from ablations.tasks.synthetic.module import SkillModule
+from ablations.tasks.synthetic.task import SkillModule
 from tests.commands import QUICK, ROOT, grid_of, only_run, refusal, train
 
 TINY = ("task=synthetic", "model.depth=1")

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from ablations.data.imagery import Region
+from ablations.data.dataset import Region
 from ablations.data.raster import Window
 from ablations.data.scene import Scene
 from ablations.models.attention import AdditiveAttention, FullAttention, SparseAttention

@@ -6,7 +6,7 @@ import pytest
 from ablations.models.attention import FullAttention
 from ablations.store.study import find_study
 from ablations.studies.planning import make_plan
-from ablations.tasks.synthetic.module import SkillModule
+from ablations.tasks.synthetic.task import SkillModule
 from ablations.training.hardware import local_hardware
 from tests.commands import QUICK, arms, call, grid_of, refusal, result_of, run_folders, train, train_command
 

@@ -12,10 +12,10 @@ import pytest
 import ablations
 from ablations.errors import InputError
 from ablations.reports import write_report
-from ablations.reports.cautions import all_cautions
 from ablations.reports.findings import analyse
+from ablations.reports.warnings import all_warnings
 from ablations.store.study import Question, Trial, find_study
-from ablations.studies.looks import as_far_as_needed
+from ablations.studies.pairing import as_far_as_needed
 from ablations.studies.prespecification import with_late_pairs
 from ablations.studies.statistics import critical_value, decide, estimate, last_look, significance
 from ablations.studies.tuning import search
@@ -113,10 +113,10 @@ def test_a_missing_run_holds_its_arm_at_that_look(sequential):
 def test_a_look_that_an_earlier_release_never_launched_is_explained(sequential):
     for seed in range(3, 9):
         shutil.rmtree(run_of(sequential, "slow", seed))
-    for heeds_rules in (False, True):
-        study = replace(sequential, heeds_rules=heeds_rules)
-        said = " ".join(all_cautions(study, analyse(study), []))
-        assert ("The next look of slow was never launched" in said) is not heeds_rules
+    for covers_rules in (False, True):
+        study = replace(sequential, covers_rules=covers_rules)
+        said = " ".join(all_warnings(study, analyse(study), []))
+        assert ("The next look of slow was never launched" in said) is not covers_rules
 
 
 def test_an_arm_is_held_at_a_look_whose_pairs_the_report_leaves_out(sequential):
@@ -190,7 +190,7 @@ def test_scores_that_were_set_aside_are_still_known(tmp_path):
 
 def test_seeds_and_arms_may_change_only_before_the_scores(tmp_path):
     def cautions(study):
-        return " ".join(all_cautions(study, analyse(study), []))
+        return " ".join(all_warnings(study, analyse(study), []))
 
     study = make_study(tmp_path)
     assert "Not prespecified: full" in cautions(replanned(study, study.runs[:10]))

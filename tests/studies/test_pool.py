@@ -1,17 +1,20 @@
-"""Runs side by side. Each worker imports torch, so these few tests each ask a lot."""
+"""Runs side by side."""
 
+import multiprocessing
 import os
 import signal
 import threading
+from functools import partial
 from types import SimpleNamespace
 
+import loky
 import psutil
 import pytest
 import torch
 
 import ablations
-from ablations.launchers import slots
-from ablations.store.state import read_state
+from ablations.launchers import pool, slots
+from ablations.store.result import read_state
 from tests.commands import QUICK, ROOT, refusal, run_folders, train, wait_for
 from tests.own.folder import write
 from tests.spectral.building import run_of
@@ -30,7 +33,7 @@ from pathlib import Path
 usual = loss
 
 def loss(model, batch):
-    if len(list(Path("runs").glob("*/result.json"))) in (2, 3):  # the second run, and the third
+    if torch.is_grad_enabled() and len(list(Path("runs").glob("*/result.json"))) in (2, 3):  # in training
         torch.spoilt = True
     if getattr(torch, "spoilt", False):
         raise torch.AcceleratorError("CUDA error: device-side assert triggered")
@@ -43,10 +46,21 @@ def weights(result):
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "LokyProcess" in " ".join(child.cmdline())]
+    """The processes of a pool, whether they were spawned, or forked from a server."""
+    children = {child: " ".join(child.cmdline()) for child in psutil.Process().children()}
+    forked = [one for server, words in children.items() if "forkserver" in words for one in server.children()]
+    return [child for child, words in children.items() if "LokyProcess" in words] + forked
 
 
-def test_a_stop_costs_nothing_and_the_weights_equal_a_serial_studys(tmp_path):
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """A pool's processes are forked from one that has imported torch, which takes longer than their jobs."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ablations.runs.runner", "ablations.tasks.spectral.task"])
+    monkeypatch.setattr(pool, "ProcessPoolExecutor", partial(pool.ProcessPoolExecutor, context=context))
+
+
+def test_a_stop_costs_nothing_and_the_weights_equal_a_serial_studys(tmp_path, forked_workers, monkeypatch):
     out, study = tmp_path / "pool", (*SMALL, "attn=less,mean,none")
 
     def interrupt():
@@ -60,8 +74,9 @@ def test_a_stop_costs_nothing_and_the_weights_equal_a_serial_studys(tmp_path):
     assert {read_state(folder).status for folder in run_folders(out)} == {"interrupted"}
     assert list(out.glob("stages/*/resume.ckpt")) and not list(out.glob("none-*"))
 
-    pooled = ablations.study(*study, f"out={out}", "parallel=2", "trainer.workers=1").results
     serial = ablations.study(*study, f"out={tmp_path / 'serial'}").results
+    monkeypatch.setattr(pool, "ProcessPoolExecutor", loky.ProcessPoolExecutor)  # spawned, as for users
+    pooled = ablations.study(*study, f"out={out}", "parallel=2", "trainer.workers=1").results
     assert list(map(weights, pooled)) == list(map(weights, serial))
 
 
@@ -128,6 +143,7 @@ def test_a_gpu_that_admits_one_process_is_left_to_the_one_that_has_it(monkeypatc
     assert slots.visible_gpus() == ["1", "2"]
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_an_error_that_spoils_the_command_or_a_worker_fails_only_its_own_run(tmp_path, monkeypatch):
     """As after an assert on a GPU, every later call of that process fails too."""
     monkeypatch.chdir(tmp_path)
@@ -144,6 +160,7 @@ def test_parallel_is_refused_where_it_would_do_nothing(tmp_path):
     assert "array_parallelism" in refusal(train, tmp_path, "-m", "parallel=2", "hydra/launcher=slurm_h100")
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_no_worker_waits_for_a_shared_stage_and_a_lone_job_spares_the_parent(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(ROOT / "tests/outside")
     study = ("-m", "attn=mean,mixer", "attn.module=fatal.Fatal", "finetune.lr=1e-3,1e-2", "parallel=2")

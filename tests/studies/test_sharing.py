@@ -1,9 +1,8 @@
 """Which stages get jobs of their own, and what such a job leaves for its runs."""
 
-from ablations.runs.runner import execute
-from ablations.runs.untested import execute_untested
+from ablations.runs.runner import execute, execute_untested
 from ablations.studies.planning import make_plan
-from ablations.studies.sharing import shared_stages
+from ablations.studies.waves import shared_stages
 from ablations.training.hardware import local_hardware
 from tests.commands import QUICK, grid_of
 

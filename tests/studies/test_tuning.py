@@ -11,7 +11,7 @@ from ablations.launchers import local
 from ablations.runs.measuring import Sampling
 from ablations.store.study import Trial, find_study
 from ablations.studies.tuning import search
-from ablations.tasks.synthetic.module import SkillModule
+from ablations.tasks.synthetic.task import SkillModule
 from tests.commands import QUICK, arms, grid_of, refusal, result_of, run_folders, train
 
 TINY = ("task=synthetic", *QUICK, "model.depth=1", "trainer.validations=1")

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import ablations
-from ablations.operators.settings import SHIPPED_ARMS
+from ablations.operators.settings import BUILT_IN_ARMS
 from ablations.tasks.synthetic.skills import UNSCORED, Parity, Recall, Shift
 from tests.commands import QUICK
 from tests.spectral.building import initialised, mistake, task_of
@@ -45,7 +45,7 @@ def test_a_batch_does_not_depend_on_its_slicing_and_no_step_repeats():
     assert not torch.equal(whole, batches.training(4, range(16))["cells"])
 
 
-@pytest.mark.parametrize("arm", sorted(SHIPPED_ARMS))
+@pytest.mark.parametrize("arm", sorted(BUILT_IN_ARMS))
 def test_every_arm_takes_a_step(arm):
     module = initialised("task=synthetic", f"attn={arm}", "finetune.batch_size=2", stage="finetune")
     loss = module.loss(module.batches.first())

@@ -11,11 +11,10 @@ from omegaconf import OmegaConf
 from torch.autograd.graph import saved_tensors_hooks
 
 import ablations
-from ablations.runs.fitting import USABLE, estimate_of, fewest_pieces
+from ablations.runs.accumulation import USABLE, estimate_of, min_accumulation
 from ablations.studies.costs import measure_cost
 from ablations.training import loop, stopwatch
-from ablations.training.memory import peak_memory
-from ablations.training.memory_estimate import FusedKernels
+from ablations.training.memory import FusedKernels, peak_memory
 from ablations.training.module import StageModule
 from ablations.training.workers import count_workers
 from tests.commands import QUICK, arms, refusal
@@ -95,14 +94,14 @@ def test_auto_takes_the_fewest_micro_batches_in_which_every_arm_fits():
             run_of(*ON_GPU, f"attn={name}", f"trainer.gpu_memory_gb={memory / USABLE / 1e9}")
             for name in names
         ]
-        return fewest_pieces(runs, trains_here=False)
+        return min_accumulation(runs, trains_here=False)
 
     small, large = (estimate_of(run_of(*ON_GPU, f"attn={name}"), "finetune") for name in ("none", "axial"))
     memory = small.total(1) + 1
     assert large.total(1) > memory and micro_batches(memory, "none") == 1
     assert micro_batches(memory, "none", "axial") == min(n for n in (2, 4, 8) if large.total(n) <= memory)
     with pytest.raises(ablations.InputError, match="Even in 16 micro-batches, finetune of axial"):
-        micro_batches(small.lasting, "none", "axial")
+        micro_batches(small.lasting, "axial", "none")
 
 
 def test_a_study_that_cannot_fit_is_refused_before_submission_and_auto_makes_it_fit(capsys):

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 import ablations
-from ablations.reports.times import why_apart
-from ablations.tasks.synthetic.module import SkillModule
+from ablations.studies.gate import why_apart
+from ablations.tasks.synthetic.task import SkillModule
 from ablations.training.hardware import RUNS_PER_GPU
 from tests.commands import QUICK, refusal, train
 from tests.training.building import killed_at

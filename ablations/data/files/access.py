@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,10 +53,6 @@ def files_under(root: Path) -> Iterator[Path]:
         visible = sorted(path for path in root.iterdir() if not path.name.startswith("."))
     for path in visible:
         yield from files_under(path) if path.is_dir() else [path]
-
-
-def some(names: Collection[str] | Collection[Path]) -> str:
-    return min(map(str, names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def check_complete(path: Path, needed: int) -> None:

@@ -16,7 +16,7 @@ SCALE_KEYS = ("scalefactor", "reflectancescalefactor", "slope")
 LIST_ITEM = re.compile(r"[^\s,;{}\[\]()]+")
 
 
-def plain(name: str) -> str:
+def normalised(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -32,7 +32,7 @@ class Attributes:
 
     def named(self, *keys: str) -> list[str]:
         """The attributes that spell these keys in any way, in the order of the keys."""
-        return [name for key in keys for name in sorted(self.stated, reverse=True) if plain(name) == key]
+        return [name for key in keys for name in sorted(self.stated, reverse=True) if normalised(name) == key]
 
     def numbers(self, name: str, *counts: int, dtype: Any = None) -> np.ndarray:
         """`dtype` is the array's own type. With `_Unsigned`, its values are written in the signed one."""
@@ -58,7 +58,7 @@ class Attributes:
         """The scale and offset: each one number, or one for each band."""
         scales = {name: self.numbers(name, 1, bands).astype(float) for name in self.named(*SCALE_KEYS)}
         name = next((name for name, values in scales.items() if (values != 1).any()), "scale_factor")
-        scale, kind = scales.get(name, np.ones(1)), plain(name)
+        scale, kind = scales.get(name, np.ones(1)), normalised(name)
         if not (np.isfinite(scale).all() and scale.any()):
             raise self.wrong(name, f"is {scale[0]:g}")
         # Only CF's spelling is sure to multiply. NEON's Scale_Factor of 10000 divides, as ENVI's does.
@@ -66,7 +66,7 @@ class Attributes:
         divides = kind == "reflectancescalefactor" or (kind == "scalefactor" and not is_cf and min(scale) > 1)
         for other in self.named("addoffset", *(() if is_cf else ("offset", "intercept"))):
             if (offset := self.numbers(other, 1, bands)).any():
-                if divides or (plain(other) != "addoffset" and kind != "slope"):
+                if divides or (normalised(other) != "addoffset" and kind != "slope"):
                     raise InputError(
                         f"{self.where} has {name} and {other}, which programs combine in different ways. "
                         "State them as scale_factor and add_offset, for stored * scale_factor + add_offset."

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ablations.data.files.access import check_bands, check_complete, check_whole, pooled
-from ablations.data.files.attributes import LIST_ITEM, NO_DATA_KEYS, SCALE_KEYS, Attributes, plain
+from ablations.data.files.attributes import LIST_ITEM, NO_DATA_KEYS, SCALE_KEYS, Attributes, normalised
 from ablations.data.files.gdal import georeferencing_of, open_dataset
 from ablations.data.files.rasters import FileImage, RawCube, read_whole
 from ablations.data.files.units import StatedWavelengths, from_band_names
@@ -85,7 +85,7 @@ def open_geotiff(path: Path, wanted: Wanted) -> FileImage:
 
 def _describe_from_tags(image: FileImage, common: dict[str, str], tags: list[dict[str, str]]) -> None:
     """A conversion from HDF5 or ENVI leaves the scale and the fill value as text, where GDAL ignores them."""
-    if not {*map(plain, set(common).union(*tags))} & {*NO_DATA_KEYS, *SCALE_KEYS}:
+    if not {*map(normalised, set(common).union(*tags))} & {*NO_DATA_KEYS, *SCALE_KEYS}:
         return
     # In capitals, since not even a scale_factor is sure to follow the CF conventions here.
     capitals = ({key.upper(): text for key, text in (common | band).items()} for band in tags)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ablations.data.files import variables
 from ablations.data.files.access import check_whole
-from ablations.data.files.attributes import plain
+from ablations.data.files.attributes import normalised
 from ablations.data.files.rasters import Array, FileImage, read_whole
 from ablations.data.files.units import StatedWavelengths
 from ablations.data.files.variables import Load, Variable, Wanted
@@ -76,7 +76,7 @@ def _within(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
 def fold(found: list[Variable], load: Load) -> list[Variable]:
     """Where a file has nRow and nCol, a matrix with that many pixels on one side stands for an image."""
     scalars = (one for one in found if one.numeric and math.prod(one.shape) == 1)
-    names = {plain(scalar.base_name).removesuffix("s"): scalar.name for scalar in scalars}
+    names = {normalised(scalar.base_name).removesuffix("s"): scalar.name for scalar in scalars}
     if not {"nrow", "ncol"} <= names.keys():
         return found
     rows, columns = (int(load(names[key]).item()) for key in ("nrow", "ncol"))

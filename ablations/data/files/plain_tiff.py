@@ -30,7 +30,7 @@ SIDECARS = (".aux.xml", ".aux", ".msk", ".MSK", ".hdr", ".HDR", ".Hdr")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TiffLayout:
     """The tags that bear on a file's values. Files that agree in them are read alike."""
 
     tags: tuple[tuple[int, int, bytes], ...]  # each one's number, item size and values
@@ -59,7 +59,7 @@ def has_sidecar(path: Path) -> bool:
     return any(os.access(stem + suffix, os.F_OK) for stem in stems for suffix in SIDECARS)
 
 
-def _read_layout(path: Path, file: BinaryIO) -> Layout:
+def _read_layout(path: Path, file: BinaryIO) -> TiffLayout:
     """Also checks that the file holds all of its tags and strips."""
     size = os.fstat(file.fileno()).st_size
     signature, directory = struct.unpack("<4sI", file.read(8))
@@ -80,11 +80,11 @@ def _read_layout(path: Path, file: BinaryIO) -> Layout:
     if uncompressed := tags[COMPRESSION].item() == 1:  # else GDAL finds the strips of each file
         tags |= {STRIP_STARTS: starts - starts[0], STRIP_SIZES: sizes}
     key = tuple((tag, values.itemsize, values.tobytes()) for tag, values in tags.items())
-    return Layout(key, path, int(starts[0]) if uncompressed else None)
+    return TiffLayout(key, path, int(starts[0]) if uncompressed else None)
 
 
 @lru_cache(maxsize=256)
-def _open_first(layout: Layout) -> FileImage:
+def _open_first(layout: TiffLayout) -> FileImage:
     image = open_geotiff(layout.path, Wanted("data.image"))
     _require(isinstance(image.source, RawCube if layout.start else TiffSource))
     _require("complex" not in image.dtype)

@@ -28,7 +28,7 @@ SPLIT_HEADING = re.compile(r"train(ing)?|val(id|idation)?|test(ing)?|split", re.
 WIDEST_TABLE = 8  # columns; a few longer rows are lists written across the page
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -80,7 +80,7 @@ def read_names(path: str | Path) -> list[str]:
     if file.suffix.lower() in (".csv", ".tsv"):
         rows = _split(file, lines, _separator(lines.values()) or ",")
     else:  # a comma may be part of a name
-        rows = [Row(number, [line.strip().strip('"')]) for number, line in lines.items()]
+        rows = [TextRow(number, [line.strip().strip('"')]) for number, line in lines.items()]
     column = 0
     if table := list(dropwhile(lambda row: len(row.cells) == 1, rows)):  # without its titles
         column, rows = _name_column(file, table[0].cells), table[1:]
@@ -118,7 +118,7 @@ def _separator(lines: Collection[str]) -> str | None:
     return next(common, None)
 
 
-def _split(path: Path, lines: dict[int, str], separator: str | None) -> list[Row]:
+def _split(path: Path, lines: dict[int, str], separator: str | None) -> list[TextRow]:
     rows = []
     with reading(path):
         for number, line in lines.items():
@@ -129,18 +129,18 @@ def _split(path: Path, lines: dict[int, str], separator: str | None) -> list[Row
             cells = [cell.strip().strip("\"'") for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
-            rows.append(Row(number, cells))
+            rows.append(TextRow(number, cells))
     return [row for row in rows if row.cells]
 
 
-def _band_rows(path: Path, needs_widths: bool) -> list[Row]:
+def _band_rows(path: Path, needs_widths: bool) -> list[TextRow]:
     """A row for each band, beneath any titles and headings."""
     text = re.sub(rf"(?<=\d)[ \xa0]?{units.LENGTH_UNIT}\b", "", read_text(path), flags=re.I)
     # An ENVI header, or a list as Python or MATLAB prints it, perhaps over many lines.
     lists = re.findall(r"(?m)^([^\n={\[]*?)=?[ \t]*[{\[]([-+\d\s.,;eE]+)[}\]]", text)
     named = [pair for pair in lists if WAVELENGTH_HEADING.search(pair[0]) or WIDTH_HEADING.search(pair[0])]
     if named or (len(lists) == 1 and not re.search(r"\d", text.replace(lists[0][1], ""))):
-        across = [Row(1, [key, *re.findall(r"[^\s,;]+", body)]) for key, body in named or lists]
+        across = [TextRow(1, [key, *re.findall(r"[^\s,;]+", body)]) for key, body in named or lists]
         return _transposed(path, across)
     lines = _lines(text)
     with_digits = [line for line in lines.values() if re.search(r"\d", line)]
@@ -151,7 +151,7 @@ def _band_rows(path: Path, needs_widths: bool) -> list[Row]:
     for _, cells in rows:  # drop a spreadsheet's mark of thousands, where it cannot be a decimal mark
         cells[:] = [re.sub(r"\D", "", cell, count=1) if THOUSANDS.fullmatch(cell) else cell for cell in cells]
     if separator == "," and not needs_widths and _commas_are_decimal(path, rows, lines):
-        rows = [Row(line, [",".join(cells)]) for line, cells in rows]
+        rows = [TextRow(line, [",".join(cells)]) for line, cells in rows]
     across = [row for row in rows if row.numeric]
     widest = max((len(row.numeric) for row in across), default=0)
     is_list = len(across) == 1 and widest > (2 if needs_widths or len(rows[0].cells) == widest else 1)
@@ -160,7 +160,7 @@ def _band_rows(path: Path, needs_widths: bool) -> list[Row]:
     return _transposed(path, across) if across and is_list else rows
 
 
-def _commas_are_decimal(path: Path, rows: list[Row], lines: dict[int, str]) -> bool:
+def _commas_are_decimal(path: Path, rows: list[TextRow], lines: dict[int, str]) -> bool:
     """`400,02` is one number under one heading and two under two; with no heading, only an index tells."""
     pairs = [row for row in rows if row.numeric]
     if len(pairs) < 2 or not all(re.fullmatch(r"\d+(,\d+)?", lines[row.line].strip()) for row in pairs):
@@ -179,11 +179,11 @@ def _commas_are_decimal(path: Path, rows: list[Row], lines: dict[int, str]) -> b
     )
 
 
-def _transposed(path: Path, rows: list[Row]) -> list[Row]:
+def _transposed(path: Path, rows: list[TextRow]) -> list[TextRow]:
     lists = [row.cells if 0 not in row.numeric else ["", *row.cells] for row in rows]
     if len({len(cells) for cells in lists}) > 1:
         raise InputError(f"{path} has rows of different lengths. Write one band on each line.")
-    return [Row(rows[-1].line, list(cells)) for cells in zip(*lists, strict=True)]
+    return [TextRow(rows[-1].line, list(cells)) for cells in zip(*lists, strict=True)]
 
 
 def _is_index(values: np.ndarray) -> bool:
@@ -211,7 +211,7 @@ def _read_bands(path: Path, needs_widths: bool) -> tuple[np.ndarray, np.ndarray 
 
     def read(column: int) -> np.ndarray:
         for row in rows:
-            if column not in row.numeric or (width == 1 and len(row.cells) > 1):
+            if column not in row.numeric or row.numeric[-1] >= width or 1 == width < len(row.cells):
                 found = f"`{' '.join(row.cells)[:40]}` on line {row.line}"
                 raise InputError(f"{path} has {found}, where a number should be. Correct or remove it.")
         return np.array([float(row.cells[column].replace(",", ".")) for row in rows])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ablations.console import listing
 from ablations.data.files.access import check_complete
 from ablations.data.files.rasters import FileImage, RawCube, read_array, zeros_in
 from ablations.data.files.units import StatedWavelengths
@@ -24,7 +25,6 @@ LIKELY_WAVELENGTH_NAME = re.compile(r"bands?|(?!.*(good|fwhm|width|bandpass|unc|
 GOOD_BAND_NAMES = ("good_wavelengths", "bbl")
 ANCILLARY_NAME = re.compile(r"uncert|(?<![a-z])(unc|err(or)?|qual(ity)?|masks?|flags?|rgb)(?![a-z])", re.I)
 BAND_AXES = {"first": 0, "middle": 1, "last": 2}
-NAMED_IN_MESSAGES = 8
 
 Load = Callable[[str], np.ndarray]  # a whole array, by its name
 
@@ -109,10 +109,10 @@ def _times(shape: tuple[int, ...]) -> str:
 
 
 def _listing(variables: list[Variable]) -> str:
-    largest = sorted(variables, key=lambda variable: -math.prod(variable.shape))[:NAMED_IN_MESSAGES]
-    names = [f"{one.name} ({_times(one.shape) if one.numeric else 'not numbers'})" for one in largest]
-    more = len(variables) - len(largest)
-    return ", ".join(names) + (f" and {more} more" if more else "")
+    largest = sorted(variables, key=lambda variable: -math.prod(variable.shape))
+    return listing(
+        (f"{one.name} ({_times(one.shape) if one.numeric else 'not numbers'})" for one in largest), 9
+    )
 
 
 def vectors(variables: list[Variable]) -> list[Variable]:

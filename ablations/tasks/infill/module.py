@@ -5,19 +5,19 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ablations.models.spectral.positions import Places
-from ablations.operators.cell_task import CellModule
+from ablations.models.spectral.positions import Positions
+from ablations.operators.grid_task import GridModule
 from ablations.task import Batch, Evaluator, InputError
 from ablations.tasks.infill.samples import HELD_OUT, InfillBatches
 
 
-class InfillModule(CellModule):
+class InfillModule(GridModule):
     batches: InfillBatches
 
     def run(self, batch: Batch, network: nn.Module) -> Tensor:
-        grid, resolution_m = (self.batches.side,) * 2, self.batches.imagery.resolution_m
-        places = Places.whole(batch["wavelengths_nm"], grid, resolution_m)
-        return network(batch["cells"], places).float()
+        grid, resolution_m = (self.batches.side,) * 2, self.batches.dataset.resolution_m
+        positions = Positions.unmasked(batch["wavelengths_nm"], grid, resolution_m)
+        return network(batch["cells"], positions).float()
 
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each sample's sum of squared errors, and its number of scored pixels."""
@@ -35,8 +35,8 @@ class InfillModule(CellModule):
 
     def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
         samples = split, HELD_OUT[split], partial(self.batches.evaluation, split)
-        scores = pooled_error(split, evaluator.measure(*samples, self.totals))
-        return scores | self.tile_scores(evaluator, *samples)
+        recall = {f"{split}/{name}": value for name, value in self.tile_scores(evaluator, *samples).items()}
+        return pooled_error(split, evaluator.measure(*samples, self.totals)) | recall
 
 
 def pooled_error(split: str, totals: Iterable[tuple[float, int]]) -> dict[str, float]:

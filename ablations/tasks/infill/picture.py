@@ -34,7 +34,7 @@ def draw_infill(module: InfillModule, evaluator: Evaluator, path: Path) -> None:
         rearrange(values, "(down across) c h w -> c (down h) (across w)", across=math.isqrt(count))
         for values in (samples.pixels, samples.masked, windows)
     )
-    wavelengths_nm = batches.imagery.wavelengths_nm[samples.bands[0]]
+    wavelengths_nm = batches.dataset.wavelengths_nm[samples.bands[0]]
 
     # A row of the figure is a band, on one colour scale.
     shown = min(SHOWN_BANDS, len(truth))

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ablations.data.imagery import Imagery, Tiling
+from ablations.data.dataset import ImageDataset, TileIndex
 from ablations.store.result import Scores
 from ablations.task import shared
 from ablations.tasks.infill.module import pooled_error
@@ -20,7 +20,7 @@ MAX_COVARIANCES = 2**25
 
 def window_is_small(batches: InfillBatches) -> bool:
     """Whether the window linear reference can be had in seconds."""
-    size, usable = batches.imagery.window, len(batches.imagery.bands)
+    size, usable = batches.dataset.window, len(batches.dataset.bands)
     covariances = ((2 * size - 1) * usable) ** 2
     return batches.bands * size**2 <= MAX_WINDOW_VALUES and covariances <= MAX_COVARIANCES
 
@@ -28,8 +28,8 @@ def window_is_small(batches: InfillBatches) -> bool:
 def reference_scores(batches: InfillBatches, split: str, indices: list[int]) -> dict[str, Scores]:
     methods, reach = {"pixel mean": pixel_mean, "pixel linear": pixel_linear}, 0
     if window_is_small(batches):
-        methods["window linear"], reach = window_linear, batches.imagery.window - 1
-    table, totals = shared(covariances, (batches.imagery, reach)), defaultdict(list)
+        methods["window linear"], reach = window_linear, batches.dataset.window - 1
+    table, totals = shared(covariances, (batches.dataset, reach)), defaultdict(list)
     for index in indices:
         _, (bands,), (pixels,), (masked,) = batches.held_out(split, [index])
         truth, masked = pixels.reshape(len(bands), -1).astype(np.float64), masked.reshape(len(bands), -1)
@@ -41,18 +41,18 @@ def reference_scores(batches: InfillBatches, split: str, indices: list[int]) -> 
     return {name: pooled_error(split, found) for name, found in totals.items()}
 
 
-def covariances(source: tuple[Imagery, int]) -> np.ndarray:
+def covariances(source: tuple[ImageDataset, int]) -> np.ndarray:
     """[bands,bands,2r+1,2r+1]: of a band at some pixel with another at offsets of up to r pixels from it.
 
     Each offset's sum is divided by all the pixels, not by its pairs. Only that keeps the covariance of
     a window positive, and its equations stable.
     """
-    imagery, reach = source
-    bands, tiles = np.arange(len(imagery.bands)), Tiling(imagery.regions(ALL_GROUND, "train"), BLOCK_SIDE)
+    dataset, reach = source
+    bands, tiles = np.arange(len(dataset.bands)), TileIndex(dataset.regions(ALL_GROUND, "train"), BLOCK_SIDE)
     sums = np.zeros((2 * reach + 1, 2 * reach + 1, len(bands), len(bands)), np.float32)
     counts = np.zeros(len(bands), np.float32)
     for region, window in tiles.sample(FITTED_PIXELS // (tiles[0][1].height * tiles[0][1].width) + 1):
-        pixels = standardise(imagery, imagery.read(region, window, bands), bands)
+        pixels = standardise(dataset, dataset.read(region, window, bands), bands)
         counts += np.isfinite(pixels).sum((1, 2))
         block = np.ascontiguousarray(np.where(np.isfinite(pixels), pixels, 0).transpose(1, 2, 0))
         for down in range(min(reach + 1, window.height)):

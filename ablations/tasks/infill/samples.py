@@ -9,7 +9,7 @@ import torch
 from einops import rearrange
 from omegaconf import DictConfig
 
-from ablations.data.imagery import SPLITS, Imagery, Region, evenly
+from ablations.data.dataset import SPLITS, ImageDataset, Region, evenly
 from ablations.data.raster import Window
 from ablations.task import Batch, Batches, InputError, stream
 
@@ -35,12 +35,12 @@ class Samples(NamedTuple):
 
 
 class InfillBatches(Batches):
-    def __init__(self, imagery: Imagery, stage: str, config: DictConfig) -> None:
-        self.tiles = {split: imagery.tiles(ALL_GROUND, split) for split in SPLITS}  # those that hold data
+    def __init__(self, dataset: ImageDataset, stage: str, config: DictConfig) -> None:
+        self.tiles = {split: dataset.tiles(ALL_GROUND, split) for split in SPLITS}  # those that hold data
         super().__init__(config.seed, stage, config[stage].batch_size, len(self.tiles["train"]))
-        infill, self.imagery, self.patch_size = config.infill, imagery, config.model.patch_size
-        self.side = imagery.window // self.patch_size
-        self.hide, self.fraction, usable = infill.hide, infill.share, len(imagery.bands)
+        infill, self.dataset, self.patch_size = config.infill, dataset, config.model.patch_size
+        self.side = dataset.window // self.patch_size
+        self.hide, self.fraction, usable = infill.hide, infill.share, len(dataset.bands)
         self.bands = min(USUAL_BANDS, usable) if infill.bands == "auto" else infill.bands  # in one sample
         if self.bands > usable:
             raise InputError(f"infill.bands={self.bands}, but the data has {usable} usable bands. Lower it.")
@@ -66,9 +66,9 @@ class InfillBatches(Batches):
 
         A window lies up to half a side from its tile. Something is always masked, and something shown.
         """
-        count, size, parts = len(tiles), self.imagery.window, math.prod(self.mask_shape)
+        count, size, parts = len(tiles), self.dataset.window, math.prod(self.mask_shape)
         shifts = random.integers(size, size=(count, 2)) - size // 2
-        keys = random.random((count, len(self.imagery.bands)))
+        keys = random.random((count, len(self.dataset.bands)))
         bands = np.sort(keys.argpartition(self.bands - 1)[:, : self.bands])
         masked = np.arange(parts) < min(max(round(self.fraction * parts), 1), parts - 1)
         masks = random.permuted(np.tile(masked, (count, 1)), axis=1)
@@ -89,13 +89,13 @@ class InfillBatches(Batches):
 
     def adjoining(self, limit: int) -> Samples:
         """A square of test windows, up to that many a side, row by row and all with the same bands."""
-        size, tiles, usable = self.imagery.window, self.tiles["test"], len(self.imagery.bands)
+        size, tiles, usable = self.dataset.window, self.tiles["test"], len(self.dataset.bands)
         region, tile = tiles[len(tiles) // 2]
         across = min(limit, region.window.height // size, region.window.width // size)
         ground = inside(region, tile.row, tile.column, across * size).window
         crops = [Region(region.image, None, window) for window in ground.tiles(size, size)]
         bands = np.array(evenly(usable, self.bands)) + usable // (2 * self.bands)
-        pixels = [self.imagery.read(crop, crop.window, bands) for crop in crops]
+        pixels = [self.dataset.read(crop, crop.window, bands) for crop in crops]
         masks = self.draw(np.zeros(len(crops)), stream("infill", "picture")).masks
         return self.assemble(crops, np.tile(bands, (len(crops), 1)), pixels, masks)
 
@@ -105,8 +105,8 @@ class InfillBatches(Batches):
         for index, shift, sample_bands in zip(tiles.tolist(), shifts.tolist(), bands, strict=True):
             region, tile = self.tiles[split][index]
             for down, across in (shift, (0, 0)):  # a shift may leave all of the tile's data behind
-                crop = inside(region, tile.row + down, tile.column + across, self.imagery.window)
-                values = self.imagery.read(crop, crop.window, sample_bands)
+                crop = inside(region, tile.row + down, tile.column + across, self.dataset.window)
+                values = self.dataset.read(crop, crop.window, sample_bands)
                 if not np.isnan(values).all():
                     break
             crops.append(crop)
@@ -116,7 +116,7 @@ class InfillBatches(Batches):
     def assemble(
         self, crops: list[Region], bands: np.ndarray, pixels: list[np.ndarray], masks: np.ndarray
     ) -> Samples:
-        standard = standardise(self.imagery, np.stack(pixels), bands)
+        standard = standardise(self.dataset, np.stack(pixels), bands)
         for axis in (3, 2, 1):
             masks = masks.repeat(standard.shape[axis] // masks.shape[axis], axis)
         return Samples(crops, bands, standard, masks)
@@ -137,16 +137,16 @@ class InfillBatches(Batches):
         flag = np.einsum("bcnp->bcn", (~shown).astype(np.float32)) / size**2  # `mean` is slow on a short axis
         arrays = {
             "cells": np.concatenate([np.where(shown, pixels, 0), flag[..., None]], -1),
-            "wavelengths_nm": self.imagery.wavelengths_nm[samples.bands].astype(np.float32),
+            "wavelengths_nm": self.dataset.wavelengths_nm[samples.bands].astype(np.float32),
             "targets": np.where(scored, pixels, 0),
             "scored": scored,
         }
         return {name: torch.from_numpy(values) for name, values in arrays.items()}
 
 
-def standardise(imagery: Imagery, pixels: np.ndarray, bands: np.ndarray) -> np.ndarray:
+def standardise(dataset: ImageDataset, pixels: np.ndarray, bands: np.ndarray) -> np.ndarray:
     """Standardise pixels [...,C,H,W] of the bands [...,C] with the training regions' statistics."""
-    mean, std = (values[bands][..., None, None] for values in imagery.statistics)
+    mean, std = (values[bands][..., None, None] for values in dataset.statistics)
     return (pixels - mean) / std
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Collection
 
 from ablations.config.glossary import Glossary, Measure
+from ablations.config.keys import Values
 from ablations.config.rules import COUNT, NULL, number, one_of
-from ablations.config.schema import Values
-from ablations.data.settings import IMAGERY_KEYS, IMAGERY_RULES
+from ablations.data.settings import IMAGE_KEYS, IMAGE_RULES
 from ablations.errors import InputError
-from ablations.operators.grid_schema import grid_schema
-from ablations.operators.settings import CELL_RULES, settle_arm, unused_by_arm
+from ablations.operators.settings import CELL_RULES, grid_schema, resolve_arm, unused_by_arm
 
 CUBES = (
     "ablations.data.indian_pines.indian_pines",
@@ -33,7 +32,7 @@ RULES = {
         "share": number(lambda fraction: 0 < fraction < 1, "above 0 and below 1"),
         "bands": COUNT | one_of("auto"),
     },
-    "data": IMAGERY_RULES,
+    "data": IMAGE_RULES,
     MOSAIC: COUNT | NULL,
 }
 
@@ -49,7 +48,7 @@ def settle(values: Values, overridden: Collection[str]) -> None:
         if key not in LABEL_FILES or not data.get(key):
             data.pop(key, None)
     values["finetune"].pop("mosaic", None)
-    settle_arm(values)
+    resolve_arm(values)
 
 
 def unused(values: Values, interpolated: Collection[str]) -> dict[str, str]:
@@ -73,7 +72,7 @@ SCHEMA = grid_schema(
     rules=RULES,
     settle=settle,
     unused=unused,
-    fingerprinted=IMAGERY_KEYS,
+    fingerprinted=IMAGE_KEYS,
     sweep="infill",
     batch_keys=("infill", "model.patch_size"),
 )

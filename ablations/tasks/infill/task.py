@@ -1,22 +1,19 @@
 """The infill task: one stage, on windows of a cube."""
 
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 from omegaconf import DictConfig
 
-from ablations.config.constructors import building, construct
-from ablations.config.keys import plain
-from ablations.config.schema import Values
+from ablations.config.constructors import building
+from ablations.config.keys import Values, plain
 from ablations.data.chips import Chips
-from ablations.data.imagery import overlaps
-from ablations.data.scan import ScannedImagery
+from ablations.data.dataset import overlaps
+from ablations.data.scan import ScannedDataset
+from ablations.grouping import grouped
 from ablations.identity.hashing import fingerprint
-from ablations.models.attention.base import PatchGrid
 from ablations.models.spectral.cells import CellTransformer
-from ablations.models.spectral.transformer import Architecture
-from ablations.operators.cell_task import CellTask
+from ablations.operators.grid_task import CellTask
 from ablations.store.result import Scores
 from ablations.task import Check, Evaluator, Hardware, StageModule, build_data, shared
 from ablations.tasks.infill.module import InfillModule
@@ -37,9 +34,9 @@ class InfillTask(CellTask):
         super().__init__(config, hardware)
         data = plain(config.data)
         read = {key: value for key, value in data.items() if key not in NOT_READ}
-        self.imagery: ScannedImagery = build_data(read | {"self_supervised": True})
-        shared(make_ready, self.imagery)
-        self.notices = list(dict.fromkeys(self.imagery.notices))  # it may have been checked before
+        self.dataset: ScannedDataset = build_data(read | {"self_supervised": True})
+        shared(make_ready, self.dataset)
+        self.notices = list(dict.fromkeys(self.dataset.notices))  # it may have been checked before
         self.notices += [f"data.{key} is not read: {NOT_READ[key]}." for key in LABEL_FILES if data.get(key)]
         batches = self.batches(self.stages[0])
         self.bands = batches.bands
@@ -49,16 +46,7 @@ class InfillTask(CellTask):
                 "Lower data.window or infill.bands to have it."
             )
         self.try_settings(lambda: [self.network()])
-        self.notice_padding(self.bands)
-
-    @classmethod
-    def architecture(cls, config: DictConfig) -> Architecture:
-        return construct("model", Architecture, **plain(config.model))
-
-    @classmethod
-    def patch_grid(cls, config: DictConfig) -> PatchGrid:
-        side = config.data.window // config.model.patch_size
-        return side, side
+        self.note_padding(self.bands)
 
     @classmethod
     def bands_to_check(cls, config: DictConfig) -> int:
@@ -70,16 +58,16 @@ class InfillTask(CellTask):
             return CellTransformer(*self.architecture_and_arm(self.config), pixels + 1, pixels)
 
     def data_identity(self, stage: str) -> Values:
-        return self.imagery.identity(ALL_GROUND)
+        return self.dataset.identity(ALL_GROUND)
 
     def batches(self, stage: str) -> InfillBatches:
-        return InfillBatches(self.imagery, stage, self.config)
+        return InfillBatches(self.dataset, stage, self.config)
 
     def module(self, stage: str) -> InfillModule:
         return InfillModule(self.network(), self.batches(stage))
 
     def checks(self, module: StageModule) -> list[Check]:
-        warnings = self.imagery.shared_ground() if isinstance(self.imagery, Chips) else []
+        warnings = self.dataset.shared_ground() if isinstance(self.dataset, Chips) else []
         return [*super().checks(module), *(Check("Leakage", "warning", text) for text in warnings)]
 
     def leaks(self) -> list[str]:
@@ -87,23 +75,16 @@ class InfillTask(CellTask):
         batches = self.batches(self.stages[0])
         steps, positions = range(SEARCHED_SAMPLES // batches.batch_size + 1), range(batches.batch_size)
         drawn = [crop for step in steps for crop in batches.trained(step, positions).crops]
-        windows = defaultdict(list)
-        for region in (*self.imagery.regions(ALL_GROUND, "train"), *drawn):
-            windows[region.image.name].append(region.window)
+        regions = *self.dataset.regions(ALL_GROUND, "train"), *drawn
+        windows = grouped((region.image.name, region.window) for region in regions)
         trained = {name: np.array(found) for name, found in windows.items()}
-        return self.imagery.leaks([ALL_GROUND]) + [
+        return self.dataset.leaks([ALL_GROUND]) + [
             f"the {split} window at row {crop.window.row}, column {crop.window.column} of {name}"
             for split, count in HELD_OUT.items()
             for index in range(count)
             for crop in batches.held_out(split, [index]).crops
             if (name := crop.image.name) in trained and overlaps(crop.window, trained[name])
         ]
-
-    def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        return self.references("test", evaluator)
-
-    def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        return self.references("val", evaluator)
 
     def references(self, split: str, evaluator: Evaluator) -> dict[str, Scores]:
         batches, indices = self.batches(self.stages[0]), evaluator.samples(split, HELD_OUT[split])
@@ -117,6 +98,6 @@ class InfillTask(CellTask):
         draw_infill(module, evaluator, folder / "prediction.png")
 
 
-def make_ready(imagery: ScannedImagery) -> None:
-    imagery.check_trainable()
-    imagery.drop_bands_flat_in_training()
+def make_ready(dataset: ScannedDataset) -> None:
+    dataset.check_trainable()
+    dataset.drop_bands_flat_in_training()

@@ -13,11 +13,10 @@ import yaml
 from torch import nn
 from torch.optim import Optimizer
 
-from ablations.config.keys import suggestion
-from ablations.config.schema import Values, imported
-from ablations.errors import InputError
+from ablations.config.keys import Values, suggestion
+from ablations.config.schema import imported
 from ablations.models.attention.signatures import parameters_of, required
-from ablations.task import shared
+from ablations.task import InputError, shared
 from ablations.tasks.own.samples import Splits, size_of
 from ablations.tasks.own.weighted import Weighted, described
 from ablations.training.batches import Batch, cloned

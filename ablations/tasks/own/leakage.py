@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ablations.data.imagery import evenly
-from ablations.operators.soundness import Finding
+from ablations.data.dataset import evenly
+from ablations.operators.model_checks import Finding
 from ablations.tasks.own.samples import READ_TWICE, Splits, digest_of, tensors_of
 from ablations.training.batches import Batch
 
@@ -59,7 +59,7 @@ def leakage_check(splits: Splits) -> Finding:
     for split, found in held_out.items():
         for field, sequences in found.sequences.items():
             tried = [sequences[index] for index in evenly(len(sequences), MAX_WINDOWS)]
-            count = overlapping(tried, train.sequences[field])
+            count = count_overlaps(tried, train.sequences[field])
             if count > MAX_OVERLAPPING * len(tried) + len(tried) ** 0.5:  # with two standard errors
                 return "failed", (
                     f"Of {len(tried)} samples of {split}, {count} overlap a training sample in {field}. If "
@@ -84,7 +84,7 @@ def sequences_in(sample: Batch) -> Iterator[tuple[str, np.ndarray]]:
                 yield f"axis {axis} of {name}" if axis else name, (bits ^ (bits >> np.uint64(32))) @ factors
 
 
-def overlapping(held_out: list[np.ndarray], train: list[np.ndarray]) -> int:
+def count_overlaps(held_out: list[np.ndarray], train: list[np.ndarray]) -> int:
     """How many of the held-out sequences overlap a training sequence.
 
     Two windows of one sequence agree from the beginning of one to the end of the other. A stock phrase or a

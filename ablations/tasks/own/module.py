@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ablations.models.initialisation import derive_seed
+from ablations.task import Batch, Batches, Evaluator, StageModule
 from ablations.tasks.own.functions import Functions
 from ablations.tasks.own.samples import SAMPLE_DIGESTS, Splits
 from ablations.tasks.own.weighted import Weighted, divisor, refuse_ignored_targets
-from ablations.training.batches import Batch, Batches
-from ablations.training.evaluation import Evaluator
-from ablations.training.module import StageModule
 
 MAX_SHUFFLED = 2**24  # an order of more samples would take too much memory
 

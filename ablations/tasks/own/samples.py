@@ -18,11 +18,10 @@ from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path, tree_u
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from xxhash import xxh3_64
 
-from ablations.data.imagery import evenly
-from ablations.errors import InputError
+from ablations.data.dataset import evenly
+from ablations.errors import InputError, shortage
 from ablations.identity.sketch import Sketch, watching
 from ablations.models.initialisation import derive_seed
-from ablations.shortages import shortage
 from ablations.tasks.own.weighted import described
 from ablations.training.batches import Batch
 from ablations.training.randomness import seed_all, seeded

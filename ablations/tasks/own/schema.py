@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection
 
 from ablations.config.glossary import Direction, Glossary, Measure
+from ablations.config.keys import Values
 from ablations.config.rules import SWITCH, TEXT, Rule, list_of
-from ablations.config.schema import Schema, Values
+from ablations.config.schema import Schema
 from ablations.errors import InputError
 
 # Words in the name of a score that leave no doubt about it. Any other needs `plan.direction`.

@@ -9,25 +9,20 @@ import torch
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from ablations.config.glossary import Glossary, Measure, Subset
-from ablations.config.keys import flatten, plain, with_values
-from ablations.config.schema import CONF, Values, imported
-from ablations.data.imagery import evenly
-from ablations.errors import InputError
+from ablations.config.keys import Values, flatten, plain, with_values
+from ablations.config.schema import CONF, imported
+from ablations.data.dataset import evenly
 from ablations.identity.hashing import fingerprint
 from ablations.identity.sketch import first_digest
 from ablations.models.initialisation import digests
-from ablations.operators.soundness import SOUNDNESS, judge_flops
-from ablations.store.study import Check
-from ablations.task import Task, shared
+from ablations.operators.model_checks import MODEL_CHECKS, judge_flops
+from ablations.task import Check, Glossary, Hardware, InputError, Measure, StageModule, Subset, Task, shared
 from ablations.tasks.own.causality import Lookahead, causality_checks, measure_lookahead
 from ablations.tasks.own.leakage import leakage_check
 from ablations.tasks.own.module import OwnBatches, OwnModule
 from ablations.tasks.own.samples import SPLITS
 from ablations.tasks.own.schema import SCHEMA, direction_of
 from ablations.tasks.own.under_test import OwnUnderTest
-from ablations.training.hardware import Hardware
-from ablations.training.module import StageModule
 from ablations.training.signals import process_rank
 
 HOW_TO_STATE = "write flops(model), for one sample"
@@ -121,7 +116,7 @@ class OwnTask(Task):
     def model_checks(self) -> list[Check]:
         stated_by = "flops" if self.functions.has("flops") else None
         checks = self.subject.run_checks(
-            **SOUNDNESS,
+            **MODEL_CHECKS,
             FLOPs=lambda subject: judge_flops(subject.count.unseen, stated_by, HOW_TO_STATE),
             Causality=lambda subject: (self.lookahead.outcome, self.lookahead.detail),
         )

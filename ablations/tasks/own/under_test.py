@@ -14,16 +14,15 @@ import yaml
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ablations.data.imagery import evenly
-from ablations.errors import InputError
+from ablations.data.dataset import evenly
 from ablations.identity.corrections import model_corrections
 from ablations.kernels.interception import SDPA, AttentionCall
 from ablations.models.counting import Count, count_flops
-from ablations.operators.soundness import ModelUnderTest
+from ablations.operators.model_checks import ModelUnderTest
+from ablations.task import Batch, InputError
 from ablations.tasks.own.functions import Functions
 from ablations.tasks.own.samples import tensors_of
 from ablations.tasks.own.weighted import CROSS_ENTROPIES, DILUTED, Weighted, refuse_ignored_targets
-from ablations.training.batches import Batch
 
 SAMPLES = 4
 WEIGHT_SCALES = 1, 0.01, 30, 1000  # of the random weights under which no task stays solved

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ablations.data.imagery import Classes, Imagery, Region, Statistics, Tiling
+from ablations.data.dataset import Classes, ImageDataset, Region, Statistics, TileIndex
 from ablations.data.raster import Window
 from ablations.data.sensors import Sensor
 from ablations.errors import InputError
 
 
-class AdaptedImagery(Imagery):
+class AdaptedDataset(ImageDataset):
     def __init__(
-        self, source: Imagery, stage: str, split: str, classes: Classes | None, statistics: Statistics
+        self, source: ImageDataset, stage: str, split: str, classes: Classes | None, statistics: Statistics
     ) -> None:
         """Whatever is asked for, it offers the source's samples of that stage and split."""
         self.source, self.stage, self.split = source, stage, split
@@ -60,7 +60,7 @@ class AdaptedImagery(Imagery):
     def regions(self, stage: str, split: str) -> Sequence[Region]:
         return self.source.regions(self.stage, self.split)
 
-    def tiles(self, stage: str, split: str) -> Tiling:
+    def tiles(self, stage: str, split: str) -> TileIndex:
         return self.source.tiles(self.stage, self.split)
 
     def sample_side(self, stage: str) -> int:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy.spatial import KDTree
 from torch.optim import LBFGS
 
-from ablations.data.imagery import UNLABELLED, Imagery, Region, evenly
+from ablations.data.dataset import UNLABELLED, ImageDataset, Region, evenly
 from ablations.data.raster import Window
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores
 
@@ -19,31 +19,31 @@ TRAINING_TILES = 10_000
 Rule = Callable[[np.ndarray, np.ndarray], np.ndarray]  # spectra [n,C], positions [n,2] -> classes [n]
 
 
-def baselines(imagery: Imagery, split: str, samples: list[int]) -> dict[str, dict[str, float]]:
+def baselines(dataset: ImageDataset, split: str, samples: list[int]) -> dict[str, dict[str, float]]:
     """Scores on those tiles of the split. The regression is fitted to the band set that it is scored on."""
-    assert imagery.classes is not None
-    training = imagery.tiles("finetune", "train")
-    tiles = training.sample(min(TRAINING_TILES, 20 * POSITIONS // imagery.window**2))
+    assert dataset.classes is not None
+    training = dataset.tiles("finetune", "train")
+    tiles = training.sample(min(TRAINING_TILES, 20 * POSITIONS // dataset.window**2))
     kept_spectra, kept_positions = [], []
     for index, tile in enumerate(tiles):
-        spectra, positions, labels = labelled_pixels(imagery, *tile)
+        spectra, positions, labels = labelled_pixels(dataset, *tile)
         order = np.random.default_rng(index).permutation(len(labels))
         few, many = order[: 5 * SPECTRA // len(tiles) + 1], order[: POSITIONS // len(tiles) + 1]
         kept_spectra.append((spectra[few], labels[few]))
         kept_positions.append((positions[many], labels[many]))
     spectra, labels = (np.concatenate(part) for part in zip(*kept_spectra, strict=True))
-    fitted, sets, count = evenly(len(labels), SPECTRA), imagery.band_sets, len(imagery.classes.names)
+    fitted, sets, count = evenly(len(labels), SPECTRA), dataset.band_sets, len(dataset.classes.names)
     rules = {
         ("logistic regression", name): logistic_regression(spectra[fitted], labels[fitted], sets[name], count)
         for name in ("id", "all")
     }
-    tested = imagery.tiles("finetune", split)
+    tested = dataset.tiles("finetune", split)
     if tested.regions[0].image is training.regions[0].image:  # positions mean something only within one image
         rules["nearest label", "id"] = nearest_label(*map(np.concatenate, zip(*kept_positions, strict=True)))
 
     confusions = {key: np.zeros((count, count), dtype=np.int64) for key in rules}
     for index in samples:
-        spectra, positions, labels = labelled_pixels(imagery, *tested[index])
+        spectra, positions, labels = labelled_pixels(dataset, *tested[index])
         for key, rule in rules.items():
             confusions[key] += confusion_matrix(labels, rule(spectra, positions), count)
     scores: dict[str, dict[str, float]] = {}
@@ -53,13 +53,13 @@ def baselines(imagery: Imagery, split: str, samples: list[int]) -> dict[str, dic
     return scores
 
 
-def labelled_pixels(imagery: Imagery, region: Region, window: Window) -> tuple[np.ndarray, ...]:
+def labelled_pixels(dataset: ImageDataset, region: Region, window: Window) -> tuple[np.ndarray, ...]:
     """Their spectra [n,C], positions [n,2] and classes [n]."""
-    assert imagery.classes is not None and region.labels is not None
-    pixels = imagery.read_stored(region, window, imagery.bands)
-    labels = imagery.classes.indices(region.labels.read(window))
+    assert dataset.classes is not None and region.labels is not None
+    pixels = dataset.read_stored(region, window, dataset.bands)
+    labels = dataset.classes.indices(region.labels.read(window))
     usable = (labels != UNLABELLED) & np.isfinite(pixels).any(0)
-    mean, std = imagery.normalisation(["finetune"])
+    mean, std = dataset.normalisation(["finetune"])
     spectra = np.nan_to_num((pixels[:, usable].T - mean) / std)
     return spectra, np.argwhere(usable) + window[:2], labels[usable]
 

@@ -1,4 +1,4 @@
-"""Windows of imagery as model inputs: bands, crops, mosaics, flips and masks."""
+"""Windows of a data set as model inputs: bands, crops, mosaics, flips and masks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
+from ablations.data.dataset import UNLABELLED, Classes, ImageDataset, Region, Statistics, TileIndex
 from ablations.data.files.rasters import CACHED_VALUES
-from ablations.data.imagery import UNLABELLED, Classes, Imagery, Region, Statistics, Tiling
 from ablations.data.raster import NO_CODE, Window
 from ablations.task import Batch, Batches, stream
 
@@ -32,14 +32,14 @@ class SpectralBatches(Batches):
 
     shared = ("wavelengths_nm",)
 
-    def __init__(self, imagery: Imagery, stage: str, config: DictConfig, statistics: Statistics) -> None:
-        settings, self.tiles = config[stage], imagery.tiles(stage, "train")
+    def __init__(self, dataset: ImageDataset, stage: str, config: DictConfig, statistics: Statistics) -> None:
+        settings, self.tiles = config[stage], dataset.tiles(stage, "train")
         super().__init__(config.seed, stage, settings.batch_size, len(self.tiles))
-        self.imagery, self.statistics, self.scaling = imagery, statistics, config.model.input_scaling
-        self.size, self.patches = imagery.sample_side(stage), (imagery.window // config.model.patch_size) ** 2
+        self.dataset, self.statistics, self.scaling = dataset, statistics, config.model.input_scaling
+        self.size, self.patches = dataset.sample_side(stage), (dataset.window // config.model.patch_size) ** 2
         self.random_crops, self.flips, self.mosaic = settings.random_crops, settings.flips, settings.mosaic
         self.mask_ratios = (settings.hidden_bands, settings.hidden_patches) if stage == "pretrain" else ()
-        self.trained_bands = imagery.band_sets.get("id", imagery.band_sets["all"])
+        self.trained_bands = dataset.band_sets.get("id", dataset.band_sets["all"])
         count = len(self.trained_bands)
         self.band_counts = [min(count, max(MIN_BANDS, int(part * count))) for part in settings.band_share]
 
@@ -50,7 +50,7 @@ class SpectralBatches(Batches):
         samples = [self.augmented(step, position) for position in positions]
         return self.assemble(samples, bands, [(self.seed, "masks", step, position) for position in positions])
 
-    def evaluation(self, tiles: Tiling, bands: np.ndarray, indices: list[int]) -> Batch:
+    def evaluation(self, tiles: TileIndex, bands: np.ndarray, indices: list[int]) -> Batch:
         samples = [Sample([tiles[index]], self.size) for index in indices]
         # Every run masks the same tokens, whatever its seed.
         return self.assemble(samples, bands, [("evaluation masks", index) for index in indices])
@@ -63,7 +63,7 @@ class SpectralBatches(Batches):
         if self.random_crops or self.mosaic:
             shifts = random.random((len(crops), 2)).tolist()
             crops = [crop_near(*tile, side, *shift) for tile, shift in zip(crops, shifts, strict=True)]
-        crops = [(self.imagery.on_some_date(region, random), window) for region, window in crops]
+        crops = [(self.dataset.on_some_date(region, random), window) for region, window in crops]
         return Sample(crops, side, *divmod(int(random.integers(8)) if self.flips else 0, 2))
 
     def lay_out(
@@ -83,7 +83,7 @@ class SpectralBatches(Batches):
     def pixels(self, samples: list[Sample], bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The normalised values and where they are valid, both [B,C,H,W]."""
         image = np.empty((len(samples), len(bands), self.size, self.size), np.float32)
-        valid, read = np.empty(image.shape, bool), partial(self.imagery.read, bands=bands)
+        valid, read = np.empty(image.shape, bool), partial(self.dataset.read, bands=bands)
         mean, std = (values[bands, None, None] for values in self.statistics)
         # A few samples at a time stay in the processor's cache from their reading to the last pass.
         count = max(1, CACHED_VALUES // image[0].size)
@@ -104,13 +104,13 @@ class SpectralBatches(Batches):
 
     def assemble(self, samples: list[Sample], bands: np.ndarray, mask_streams: list[tuple]) -> Batch:
         image, valid = self.pixels(samples, bands)
-        batch = {"image": image, "wavelengths_nm": self.imagery.wavelengths_nm[bands].astype(np.float32)}
+        batch = {"image": image, "wavelengths_nm": self.dataset.wavelengths_nm[bands].astype(np.float32)}
         if self.mask_ratios:
             batch["valid"], streams = valid, [stream(*path) for path in mask_streams]
             counts = {"visible_bands": len(bands), "visible_patches": self.patches}
             for (name, count), kept in zip(counts.items(), self.visible_counts(len(bands)), strict=True):
                 batch[name] = np.sort([random.permutation(count)[:kept] for random in streams])
-        elif classes := self.imagery.classes:
+        elif classes := self.dataset.classes:
             codes = np.empty((len(samples), self.size, self.size), np.int64)
             for sample, out in zip(samples, codes, strict=True):
                 self.lay_out(sample, read_codes, out, NO_CODE)

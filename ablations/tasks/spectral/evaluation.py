@@ -1,6 +1,7 @@
 """A finished spectral run, set up to be scored on the data and bands that `eval.py` was asked for."""
 
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,22 +9,24 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig
 
-from ablations.config.keys import with_values
-from ablations.config.schema import Values
+from ablations.config.keys import Values, with_values
+from ablations.console import listing
+from ablations.data.dataset import TRANSFER, Classes, ImageDataset, Region, TileIndex, occupied
+from ablations.data.files import write_class_map
 from ablations.data.fixed_masks import MaskedScene
-from ablations.data.imagery import TRANSFER, Classes, Imagery, Tiling
+from ablations.data.raster import NO_CODE, Image, Window
 from ablations.data.scene import Scene
 from ablations.data.sensors import load_sensor
 from ablations.identity.hashing import fingerprint
 from ablations.store.result import Result
 from ablations.task import Evaluation, Evaluator, Hardware, InputError, StageModule
-from ablations.tasks.spectral.adapted import AdaptedImagery
-from ablations.tasks.spectral.class_map import map_scene
+from ablations.tasks.spectral.adapted import AdaptedDataset
 from ablations.tasks.spectral.modules import Segmentation
 from ablations.tasks.spectral.stored_encoder import Inputs, read_inputs
 
 SUSPICIOUS_STDS = 3  # between the means of the run's data and of other data
 SUSPICIOUS_RATIO = 10  # between their standard deviations
+BLOCK_SIDE = 128
 
 
 class SpectralEvaluation(Evaluation):
@@ -35,18 +38,18 @@ class SpectralEvaluation(Evaluation):
         if inputs is None:
             raise InputError(f"{result.folder}/encoder/config.json records no inputs. Restore the run's own.")
         stage = "finetune" if inputs.classes else "pretrain"
-        source = kind.build_imagery(config)
+        source = kind.build_dataset(config)
         self.changes = {}
         self.data_fingerprint = fingerprint(source.identity(stage if source.classes else "pretrain"))
         self.has_truth = not inputs.classes or source.classes is not None
         if self.data_fingerprint == result.fingerprints.data and self.has_truth:
             if options["normalise_by"] == "data":
                 raise InputError("normalise_by=data applies only to other data, and this is the run's own.")
-            adapted = AdaptedImagery(source, stage, "test", inputs.classes, inputs.statistics)
+            adapted = AdaptedDataset(source, stage, "test", inputs.classes, inputs.statistics)
         else:
             if config.data.get("gap"):  # nothing is split, so no pixel need be left out
                 config = with_values(config, {"data.gap": 0})
-                source = kind.build_imagery(config)
+                source = kind.build_dataset(config)
             config = with_values(config, {"evaluation.test_samples": None})
             adapted = other_data(source, inputs, options["normalise_by"])
             name = Path(config.data.get("image") or config.data.get("root") or "other").stem
@@ -77,13 +80,13 @@ class SpectralEvaluation(Evaluation):
             map_scene(module, self.scene, self.classes, evaluator, folder / "class_map.tif")
 
 
-def other_data(source: Imagery, inputs: Inputs, normalise_by: str) -> AdaptedImagery:
+def other_data(source: ImageDataset, inputs: Inputs, normalise_by: str) -> AdaptedDataset:
     stage = "finetune" if inputs.classes and source.classes else "pretrain"
     if not (regions := source.regions(stage, TRANSFER)):
         raise InputError("test.txt of data.splits holds nothing to score. List some labelled chips in it.")
     notices = list(source.notices)
     classes = inputs.classes and shared_classes(inputs.classes, source.classes, notices)
-    measured = source.measure(Tiling(regions, 64))
+    measured = source.measure(TileIndex(regions, 64))
     mean, std = measured if normalise_by == "data" else inputs.statistics
     # The run's statistics are exact on its bands, even where two share a wavelength.
     if normalise_by == "run" and inputs.statistics_for(source) is None:
@@ -97,7 +100,7 @@ def other_data(source: Imagery, inputs: Inputs, normalise_by: str) -> AdaptedIma
         )
     if inputs.same_pixels(source) and (source.classes or not inputs.classes):
         notices.append("The run trained on these images, so the scores include its training pixels.")
-    adapted = AdaptedImagery(source, stage, TRANSFER, classes, (mean, std))
+    adapted = AdaptedDataset(source, stage, TRANSFER, classes, (mean, std))
     adapted.notices += notices
     return adapted
 
@@ -111,13 +114,33 @@ def shared_classes(trained: Classes, given: Classes | None, notices: list[str]) 
     ours, theirs = trained.index_of_code, given.index_of_code
     if not ours.keys() & theirs.keys():
         raise InputError(
-            f"The labels have the codes {few(theirs)}, but the run knows only {few(ours)}. "
-            "Recode them, or leave them out to get only a class map."
+            f"The labels have the codes {listing(sorted(theirs), 20)}, but the run knows only "
+            f"{listing(sorted(ours), 20)}. Recode them, or leave them out to get only a class map."
         )
     if unknown := theirs.keys() - ours.keys():
-        notices.append(f"The run does not know the codes {few(unknown)}, so their pixels are not scored.")
+        notices.append(
+            f"The run does not know the codes {listing(sorted(unknown), 20)}, so their pixels are not scored."
+        )
     return replace(trained, index_of_code={code: index for code, index in ours.items() if code in theirs})
 
 
-def few(codes: Collection[int]) -> str:
-    return ", ".join(map(str, sorted(codes)[:20])) + (" and more" if len(codes) > 20 else "")
+def map_scene(module: Segmentation, image: Image, classes: Classes, evaluator: Evaluator, path: Path) -> None:
+    """All ranks call it; rank 0 writes."""
+    batches, size = module.batches, module.batches.size
+    unlimited = replace(evaluator, settings=with_values(evaluator.settings, {"test_samples": None}))
+    # Where several codes share a class, the first stands for it.
+    code_of = {index: code for code, index in reversed(classes.index_of_code.items())}
+    codes = np.array([code_of[index] for index in range(len(code_of))])
+
+    def blocks(side: int) -> Iterator[tuple[Window, np.ndarray]]:
+        for block in image.extent.tiles(side, side):
+            region = Region(image, None, block)
+            valid = np.isfinite(batches.dataset.read(region, block, batches.trained_bands)).any(0)
+            tiles = TileIndex([region], size, occupied(valid, size).ravel())
+            yield block, np.where(valid, codes[module.class_map(tiles, unlimited)], NO_CODE)
+
+    predicted = blocks(size * max(4, BLOCK_SIDE // size))
+    if evaluator.ranks.leads:
+        write_class_map(path, image, predicted)
+    else:
+        deque(predicted, maxlen=0)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from functools import cache, partial
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,47 +11,37 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ablations.data.imagery import UNLABELLED, Tiling
+from ablations.data.dataset import UNLABELLED, TileIndex
 from ablations.models.spectral.autoencoder import reconstruction_loss
-from ablations.models.spectral.encoder import SpectralEncoder
 from ablations.models.spectral.heads import SubBatchNorm
-from ablations.operators.recall import mass_recall, sparse_arms
-from ablations.store.confusion import Confusion
-from ablations.task import Batch, Evaluator, StageModule
+from ablations.operators.grid_task import GridModule
+from ablations.store.result import Confusion
+from ablations.task import Batch, Evaluator
 from ablations.tasks.spectral.batches import SpectralBatches, within
 from ablations.tasks.spectral.scores import confusion_matrix, map_scores, mean_average_precision
 
 
-class SpectralModule(StageModule):
+class SpectralModule(GridModule):
+    network: Any
     batches: SpectralBatches
 
     def __init__(self, network: nn.Module, batches: SpectralBatches) -> None:
         super().__init__(network, batches)
         # One object for each split, so that all validations keep their loader.
-        self.tiles = cache(partial(batches.imagery.tiles, batches.stage))
-
-    @property
-    def encoder(self) -> SpectralEncoder:
-        return cast(SpectralEncoder, self.network.encoder)
+        self.tiles = cache(partial(batches.dataset.tiles, batches.stage))
 
     def run(self, batch: Batch, network: nn.Module) -> Tensor:
         masks = [batch[name] for name in ("visible_bands", "visible_patches") if name in batch]
-        return network(batch["image"], batch["wavelengths_nm"], self.batches.imagery.resolution_m, *masks)
+        return network(batch["image"], batch["wavelengths_nm"], self.batches.dataset.resolution_m, *masks)
 
     def score(self, split: str, evaluator: Evaluator) -> dict[str, float]:
-        """Validation sees only the training bands."""
-        tiles, band_sets, scores = self.tiles(split), self.batches.imagery.band_sets, {}
-        names = ["id"] if split == "val" else list(band_sets)
-        for name in names:
-            make = partial(self.batches.evaluation, tiles, band_sets[name])
-            found = self.summarise(evaluator.measure(split, len(tiles), make, self.measure), split, name)
-            for metric, value in found.items():
-                scores[f"{split}/{name}/{metric}"] = value
-        if arms := sparse_arms(self.encoder):
-            run = partial(self.run, network=self.network)
-            make = partial(self.batches.evaluation, tiles, band_sets[names[0]])
-            recall = mass_recall(arms, run, evaluator, split, len(tiles), make)
-            scores[f"{split}/{names[0]}/mass_recall"] = recall
+        """Validation sees only the training bands. The mass recall is that on the first band set."""
+        tiles, band_sets, scores = self.tiles(split), self.batches.dataset.band_sets, dict[str, float]()
+        for name in ["id"] if split == "val" else band_sets:
+            samples = split, len(tiles), partial(self.batches.evaluation, tiles, band_sets[name])
+            found = self.summarise(evaluator.measure(*samples, self.measure), split, name)
+            found |= {} if scores else self.tile_scores(evaluator, *samples)
+            scores |= {f"{split}/{name}/{metric}": value for metric, value in found.items()}
         return scores
 
     @abstractmethod
@@ -102,7 +92,7 @@ class Segmentation(SpectralModule):
         labelled = (batch["labels"] != UNLABELLED).sum((1, 2))
         return (losses.sum((1, 2)) / labelled.clamp(min=1)).mean()
 
-    def class_map(self, tiles: Tiling, evaluator: Evaluator) -> np.ndarray:
+    def class_map(self, tiles: TileIndex, evaluator: Evaluator) -> np.ndarray:
         """The classes [H,W] of the tiles' one region, or UNLABELLED if not scored. All ranks call it."""
 
         def predict(batch: Batch) -> np.ndarray:
@@ -123,7 +113,7 @@ class Segmentation(SpectralModule):
 
     def summarise(self, parts: list[tuple], split: str, band_set: str) -> dict[str, float]:
         losses, confusions = zip(*parts, strict=True)
-        confusion, classes = np.sum(confusions, axis=0), self.batches.imagery.classes
+        confusion, classes = np.sum(confusions, axis=0), self.batches.dataset.classes
         names = classes.names if classes and split == "test" else ()
         if names:
             self.confusions[band_set] = Confusion(list(names), confusion.tolist())
@@ -134,7 +124,7 @@ class Tagging(SpectralModule):
     """Which classes occur in a tile. The labels hold for all of it, so its windows' logits are averaged."""
 
     def run(self, batch: Batch, network: nn.Module) -> Tensor:
-        image, side = batch["image"], self.batches.imagery.window
+        image, side = batch["image"], self.batches.dataset.window
         windows = rearrange(image, "b c (y h) (x w) -> (b y x) c h w", h=side, w=side)
         return super().run(batch | {"image": windows}, network).float().unflatten(0, (len(image), -1)).mean(1)
 

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ablations.data.imagery import UNLABELLED, Imagery, Region, Tiling
+from ablations.data.dataset import UNLABELLED, ImageDataset, Region, TileIndex
 from ablations.data.preview import false_colour
 from ablations.data.raster import MemoryImage, Window
 from ablations.store.files import atomically
@@ -22,40 +22,40 @@ MAX_LEGEND_ENTRIES = 40
 
 def draw_tags(module: Tagging, evaluator: Evaluator, path: Path) -> None:
     """One test sample, beside the probability that the model gives each class."""
-    imagery, tiles = module.batches.imagery, Tiling([module.batches.imagery.view()], module.batches.size)
+    dataset, tiles = module.batches.dataset, TileIndex([module.batches.dataset.view()], module.batches.size)
     make = partial(module.batches.evaluation, tiles, module.batches.trained_bands)
     ((logits, present),) = evaluator.measure("test", 1, make, module.measure)
     if not evaluator.ranks.leads:
         return
-    assert imagery.classes is not None
+    assert dataset.classes is not None
     page = Figure(figsize=(10.5, 4.5), layout="constrained")
     scene, bars = page.subplots(1, 2, width_ratios=(1, 1.2))
-    scene.imshow(false_colour(shown_scene(imagery, *tiles[0])), interpolation="nearest")
+    scene.imshow(false_colour(shown_scene(dataset, *tiles[0])), interpolation="nearest")
     scene.set(xticks=[], yticks=[], title="Scene")
     colours = ["tab:blue" if occurs else "lightgrey" for occurs in present[0]]
-    bars.barh(imagery.classes.names, logits[0].sigmoid().numpy(), color=colours)
+    bars.barh(dataset.classes.names, logits[0].sigmoid().numpy(), color=colours)
     bars.set(xlim=(0, 1), title="Predicted probability (blue classes are in the truth)")
     bars.invert_yaxis()
     with atomically(path) as temporary:
         page.savefig(temporary, dpi=110)
 
 
-def shown_scene(imagery: Imagery, region: Region, window: Window) -> MemoryImage:
-    cube = imagery.read(region, window, imagery.band_sets["all"])
-    return MemoryImage.of("", cube, wavelengths_nm=imagery.wavelengths_nm)
+def shown_scene(dataset: ImageDataset, region: Region, window: Window) -> MemoryImage:
+    cube = dataset.read(region, window, dataset.band_sets["all"])
+    return MemoryImage.of("", cube, wavelengths_nm=dataset.wavelengths_nm)
 
 
 def draw_prediction(module: Segmentation, evaluator: Evaluator, path: Path) -> None:
-    imagery, classes = module.batches.imagery, module.batches.imagery.classes
-    tiles = Tiling([view := imagery.view()], imagery.window)
+    dataset, classes = module.batches.dataset, module.batches.dataset.classes
+    tiles = TileIndex([view := dataset.view()], dataset.window)
     predicted, scored = module.class_map(tiles, evaluator), len(evaluator.samples("test", len(tiles)))
     if not evaluator.ranks.leads:
         return
     assert classes is not None
-    scene = shown_scene(imagery, view, view.window)
+    scene = shown_scene(dataset, view, view.window)
     truth = classes.indices(read_codes(view, view.window))
     opacity = np.full(predicted.shape, FADED)
-    for region in imagery.regions("finetune", "test"):
+    for region in dataset.regions("finetune", "test"):
         if region.image is view.image:
             opacity[within(view.window, region.window)] = 1
     colours = palette(len(classes.names))

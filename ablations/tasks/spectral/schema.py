@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ablations.config.glossary import Glossary, Measure, Subset
-from ablations.config.keys import assign, flatten
+from ablations.config.keys import Values, assign, flatten
 from ablations.config.rules import (
     BELOW_ONE,
     COUNT,
@@ -20,17 +20,16 @@ from ablations.config.rules import (
     one_of,
     whole,
 )
-from ablations.config.schema import Values
-from ablations.data.settings import FILES, IMAGERY_KEYS, IMAGERY_RULES
+from ablations.data.settings import FILES, IMAGE_KEYS, IMAGE_RULES
 from ablations.errors import InputError
-from ablations.operators.grid_schema import grid_schema
 from ablations.operators.settings import (
     ARM_EXEMPT,
     CELL_RULES,
     FUSION_KEYS,
     POSITION_RULES,
     WIDTHS,
-    settle_arm,
+    grid_schema,
+    resolve_arm,
     unused_by_arm,
 )
 
@@ -66,7 +65,7 @@ RULES = {
     **flatten({"model": CONVENTIONS | {"patch_size": COUNT, "mlp_drop": BELOW_ONE | NULL}}),
     "decoder": WIDTHS,
     "data": {
-        **IMAGERY_RULES,
+        **IMAGE_RULES,
         "quadrants": SWITCH | NULL,
         "statistics": Rule(TEXT.accepts, "pretraining, or a file") | NULL,
         "cache": PATH | NULL,
@@ -88,7 +87,7 @@ def settle(values: Values, overridden: Collection[str]) -> None:
         if "pretrain.steps" in overridden and values["pretrain"]["steps"] != 0:
             raise InputError("init_from replaces pretraining. Leave out pretrain.steps, or init_from.")
         values["pretrain"]["steps"] = 0
-    settle_arm(values)
+    resolve_arm(values)
     for key, value in flatten(values).items():
         if key in AS_NULL and value == AS_NULL[key]:
             assign(values, key, None)
@@ -174,7 +173,7 @@ SCHEMA = grid_schema(
         "init_from": "its weights are hashed",
         "data.train_bands": "it is hashed as `train_bands`",
     },
-    fingerprinted=IMAGERY_KEYS,
+    fingerprinted=IMAGE_KEYS,
     stage_of={"decoder": "pretrain"},
     sweep="abc",
     first_sweep="infill",

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torchmetrics.functional.classification import binary_average_precision
 
-from ablations.data.imagery import UNLABELLED
+from ablations.data.dataset import UNLABELLED
 
 
 def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from ablations.config.keys import as_typed
 from ablations.config.schema import imported
-from ablations.data.imagery import Classes, Imagery, Origin, Statistics
+from ablations.data.dataset import Classes, ImageDataset, Origin, Statistics
 from ablations.models.attention import ARMS
 from ablations.models.attention.mixer import Mixer
 from ablations.models.spectral.checkpoints import load_encoder, read_config
@@ -22,16 +22,16 @@ ARM_SHAPE = ("channel_head_dim", "spatial_head_dim", "rank", "skip_pool", "qkv_b
 MIXER_SHAPE = ("module", "over", "options")
 
 
-def describe_inputs(imagery: Imagery, statistics: Statistics) -> dict[str, Any]:
+def describe_inputs(dataset: ImageDataset, statistics: Statistics) -> dict[str, Any]:
     """`inputs` for an encoder's `config.json`."""
-    classes = imagery.classes
+    classes = dataset.classes
     return {
-        "wavelengths_nm": imagery.wavelengths_nm.tolist(),
+        "wavelengths_nm": dataset.wavelengths_nm.tolist(),
         "mean": statistics[0].tolist(),
         "deviation": statistics[1].tolist(),
-        "resolution_m": imagery.resolution_m,
+        "resolution_m": dataset.resolution_m,
         "classes": classes and asdict(classes) | {"index_of_code": [*classes.index_of_code.items()]},
-        "origin": imagery.origin and imagery.origin._asdict(),
+        "origin": dataset.origin and dataset.origin._asdict(),
     }
 
 
@@ -47,14 +47,14 @@ class Inputs:
             names, codes = tuple(classes["names"]), dict(classes["index_of_code"])
             self.classes = Classes(names, codes, bool(classes.get("multi_label")))
 
-    def statistics_for(self, imagery: Imagery) -> Statistics | None:
-        return self.statistics if np.array_equal(self.wavelengths_nm, imagery.wavelengths_nm) else None
+    def statistics_for(self, dataset: ImageDataset) -> Statistics | None:
+        return self.statistics if np.array_equal(self.wavelengths_nm, dataset.wavelengths_nm) else None
 
-    def same_pixels(self, imagery: Imagery) -> bool:
-        return bool(self.origin and imagery.origin and self.origin.pixels == imagery.origin.pixels)
+    def same_pixels(self, dataset: ImageDataset) -> bool:
+        return bool(self.origin and dataset.origin and self.origin.pixels == dataset.origin.pixels)
 
-    def split_anew(self, imagery: Imagery) -> bool:
-        return self.same_pixels(imagery) and self.origin != imagery.origin
+    def split_anew(self, dataset: ImageDataset) -> bool:
+        return self.same_pixels(dataset) and self.origin != dataset.origin
 
 
 def read_inputs(folder: Path) -> Inputs | None:
@@ -78,7 +78,7 @@ def stored_encoder(config: DictConfig) -> tuple[SpectralEncoder | None, Inputs |
         encoder = shared(load_encoder, folder)
     except ValueError as error:
         raise InputError(f"init_from: {error}") from error
-    if found := differences(encoder, config):
+    if found := mismatches(encoder, config):
         listed = ", ".join(f"{key} is {theirs} (here {ours})" for key, (ours, theirs) in found.items())
         fix = " ".join(f"{key}={theirs}" for key, (_, theirs) in found.items())
         if config.data.window % (patch := encoder.architecture.patch_size):
@@ -87,7 +87,7 @@ def stored_encoder(config: DictConfig) -> tuple[SpectralEncoder | None, Inputs |
     return encoder, read_inputs(folder)
 
 
-def differences(encoder: SpectralEncoder, config: DictConfig) -> dict[str, tuple[str, str]]:
+def mismatches(encoder: SpectralEncoder, config: DictConfig) -> dict[str, tuple[str, str]]:
     """The settings that differ -> the config's value and the checkpoint's, as a user types them."""
     stored, arm = encoder.architecture, type(encoder.operator)
     pairs: dict[str, tuple[object, object]] = {}

@@ -1,7 +1,6 @@
 """The spectral task: its stages, and how the config becomes their models."""
 
 import copy
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +10,20 @@ from omegaconf import DictConfig
 from ablations.config.constructors import building, construct
 from ablations.config.keys import plain, with_values
 from ablations.data.chips import Chips
+from ablations.data.dataset import ImageDataset, Statistics
 from ablations.data.fixed_masks import MaskedScene
-from ablations.data.imagery import Imagery, Statistics
-from ablations.data.scan import ScannedImagery
+from ablations.data.scan import ScannedDataset
 from ablations.identity.hashing import fingerprint
 from ablations.models.attention import SparseAttention
-from ablations.models.attention.base import PatchGrid
 from ablations.models.initialisation import digests, initialise
 from ablations.models.spectral.autoencoder import MaskedAutoencoder
-from ablations.models.spectral.calibration import Forward, calibrate_fusion
 from ablations.models.spectral.checkpoints import save_encoder
 from ablations.models.spectral.encoder import SpectralEncoder
 from ablations.models.spectral.heads import READOUTS, Classifier, Segmenter, UpsamplingHead
-from ablations.models.spectral.transformer import GLOBAL_SUMMARY, REAL_TOKENS, Architecture, GridTransformer
-from ablations.operators.checks import size_checks
+from ablations.models.spectral.transformer import GLOBAL_SUMMARY, REAL_TOKENS, GridTransformer
+from ablations.operators.checks import head_check, size_checks
 from ablations.operators.grid_task import GridTask
-from ablations.operators.reach import head_check
-from ablations.operators.shipped_checks import scale_checks, structure_checks
-from ablations.store.confusion import write_confusion
+from ablations.store.records import write_record
 from ablations.store.result import Scores
 from ablations.store.study import Check
 from ablations.task import Evaluator, Hardware, InputError, StageModule, build_data, load_weights, shared
@@ -47,19 +42,19 @@ class SpectralTask(GridTask):
     schema = SCHEMA
     evaluation = SpectralEvaluation
 
-    def __init__(self, config: DictConfig, hardware: Hardware, imagery: Imagery | None = None) -> None:
+    def __init__(self, config: DictConfig, hardware: Hardware, dataset: ImageDataset | None = None) -> None:
         super().__init__(config, hardware)
-        data = imagery or self.build_imagery(config)
-        self.hashes_all_data = isinstance(data, ScannedImagery)
+        data = dataset or self.build_dataset(config)
+        self.hashes_all_data = isinstance(data, ScannedDataset)
         if config.data.get("train_bands") == "all" and "id" in data.band_sets:
             data = shared(with_all_bands, data)
         shared(type(data).check_trainable, data)
-        self.imagery, self.multi_label = data, bool(data.classes and data.classes.multi_label)
+        self.dataset, self.multi_label = data, bool(data.classes and data.classes.multi_label)
         trained = {"pretrain": config.pretrain.steps != 0, "finetune": data.classes is not None}
         self.stages = [stage for stage in self.stages if trained[stage]]
         segments = trained["finetune"] and not self.multi_label
         self.has_conv_head = segments and config.finetune.get("head") == "conv"
-        self.refuse_misfits(trains=imagery is None)  # mere scoring brings adapted data
+        self.refuse_misfits(trains=dataset is None)  # mere scoring brings adapted data
         kinds = ["map"] if self.multi_label else ["miou", "oa", "aa", "kappa"] if data.classes else []
         self.metrics = [f"test/{name}/{kind}" for name in data.band_sets for kind in (*kinds, "loss")]
         # Data that other runs share may have been checked before, and so hold a note twice.
@@ -83,18 +78,18 @@ class SpectralTask(GridTask):
         self.try_settings(self.transformers, self.has_conv_head)
         if self.selects_tiles:
             self.metrics.append(f"test/{next(iter(data.band_sets))}/mass_recall")
-            self.notice_padding(sum(self.batches(self.stages[-1]).band_counts) // 2)
+            self.note_padding(sum(self.batches(self.stages[-1]).band_counts) // 2)
 
     @staticmethod
-    def build_imagery(config: DictConfig) -> Imagery:
+    def build_dataset(config: DictConfig) -> ImageDataset:
         # `train_bands` concerns training, and so is no argument of a data set.
         data = build_data({key: value for key, value in plain(config.data).items() if key != "train_bands"})
-        if not isinstance(data, Imagery):
+        if not isinstance(data, ImageDataset):
             raise InputError("task=spectral cannot use video or synthetic grids. Set data=scene or chips.")
         return data
 
     def refuse_misfits(self, trains: bool) -> None:
-        config, window = self.config, self.imagery.window
+        config, window = self.config, self.dataset.window
         if not self.stages:
             raise InputError("Without labels or pretraining, there is nothing to train. Set data.labels.")
         if self.multi_label and config.finetune.mosaic:
@@ -115,15 +110,6 @@ class SpectralTask(GridTask):
         parts = [part for stage in self.stages for part in self.network(stage).children()]
         return [part for part in parts if isinstance(part, GridTransformer)]
 
-    @classmethod
-    def architecture(cls, config: DictConfig) -> Architecture:
-        return construct("model", Architecture, **plain(config.model))
-
-    @classmethod
-    def patch_grid(cls, config: DictConfig) -> PatchGrid:
-        side = max(config.data.window // config.model.patch_size, 1)
-        return side, side
-
     def stacks(self) -> list[DictConfig]:
         return [self.config.model, self.config.decoder] if "pretrain" in self.stages else [self.config.model]
 
@@ -143,9 +129,9 @@ class SpectralTask(GridTask):
         if stage == "pretrain":
             with building("decoder", "attn"):
                 return construct("decoder", MaskedAutoencoder, encoder, **plain(config.decoder))
-        assert self.imagery.classes is not None
+        assert self.dataset.classes is not None
         encoder.requires_grad_(not config.finetune.freeze_encoder)
-        classes, head = len(self.imagery.classes.names), None
+        classes, head = len(self.dataset.classes.names), None
         if self.multi_label:
             return Classifier(encoder, classes)
         if self.has_conv_head:
@@ -155,20 +141,20 @@ class SpectralTask(GridTask):
         return Segmenter(encoder, classes, config.finetune.readout, head)
 
     def data_identity(self, stage: str) -> dict[str, Any]:
-        return self.imagery.identity(stage)
+        return self.dataset.identity(stage)
 
     def model_identity(self, stage: str) -> dict[str, Any]:
         return {
             "init_from": self.stored and shared(digests, self.stored),
             "train_bands": self.config.data.get("train_bands"),
-            "statistics": self.imagery.statistics_identity(self.stages, self.stored_statistics),
+            "statistics": self.dataset.statistics_identity(self.stages, self.stored_statistics),
         }
 
     def statistics(self) -> Statistics:
-        return self.imagery.normalisation(self.stages, self.stored_statistics)
+        return self.dataset.normalisation(self.stages, self.stored_statistics)
 
     def batches(self, stage: str) -> SpectralBatches:
-        return SpectralBatches(self.imagery, stage, self.config, self.statistics())
+        return SpectralBatches(self.dataset, stage, self.config, self.statistics())
 
     def module(self, stage: str) -> SpectralModule:
         kind = Pretraining if stage == "pretrain" else Tagging if self.multi_label else Segmentation
@@ -191,22 +177,17 @@ class SpectralTask(GridTask):
             module.encoder.load_state_dict(self.stored.state_dict())
             module.initial_weights = digests(network)
         else:
-            with building("attn"):
-                module.notes["fusion_scales"] = calibrate_fusion(network, on_first_batch(module), seed)
+            self.calibrate(module)
 
     def checks(self, module: StageModule) -> list[Check]:
-        assert isinstance(module, SpectralModule)
-        arm, seed = module.encoder.operator, self.config.seed
-        scale = [] if self.stored else scale_checks(module.network, on_first_batch(module), arm, seed)
-        overlap = [Check("Leakage", "warning", text) for text in self.overlap()]
-        return [*scale, *structure_checks(arm), *overlap]
+        return [*super().checks(module), *(Check("Leakage", "warning", text) for text in self.overlap())]
 
     def head_checks(self) -> list[Check]:
         if self.selects_tiles:
             return []
         read = GLOBAL_SUMMARY if self.multi_label else READOUTS[self.config.finetune.readout]
         subject = self.under_test(self.config, self.hardware)
-        counts = {len(bands) for bands in self.imagery.band_sets.values()}  # the test shows each set whole
+        counts = {len(bands) for bands in self.dataset.band_sets.values()}  # the test shows each set whole
         for count in sorted(counts, reverse=True):
             if failure := next(size_checks(subject, count), None):
                 return [failure]
@@ -214,13 +195,13 @@ class SpectralTask(GridTask):
 
     def overlap(self) -> list[str]:
         """What fixed masks, or chips with `allow_leaks`, let training see of the held-out pixels."""
-        if isinstance(self.imagery, Chips) and self.imagery.allow_leaks:
-            return self.imagery.shared_ground()
-        if not isinstance(self.imagery, MaskedScene):
+        if isinstance(self.dataset, Chips) and self.dataset.allow_leaks:
+            return self.dataset.shared_ground()
+        if not isinstance(self.dataset, MaskedScene):
             return []
         stages = [self.config[stage] for stage in self.stages]
-        sides = [one.mosaic or (self.imagery.window if one.random_crops else 0) for one in stages]
-        if not (shown := self.imagery.shown_test_share(max(sides) // 2)):
+        sides = [one.mosaic or (self.dataset.window if one.random_crops else 0) for one in stages]
+        if not (shown := self.dataset.shown_test_fraction(max(sides) // 2)):
             return []
         advice = "Read the scores beside the nearest-label rule."
         return [f"Training windows show {shown:.1%} of the test pixels, though never their labels. {advice}"]
@@ -239,7 +220,7 @@ class SpectralTask(GridTask):
             passes = [(network.encoder, seen), (network.decoder, sample)]
         else:
             assert isinstance(network, Segmenter | Classifier)
-            windows = (module.batches.size // self.imagery.window) ** 2
+            windows = (module.batches.size // self.dataset.window) ** 2
             flops, passes = network.flops(bands, grid), [(network.encoder, sample)]
         costs = {"flops": float(windows * flops)}
         if isinstance(arm, SparseAttention):
@@ -248,44 +229,36 @@ class SpectralTask(GridTask):
         return costs
 
     def leaks(self) -> list[str]:
-        inherited = self.source and self.source.classes and self.source.split_anew(self.imagery)
+        inherited = self.source and self.source.classes and self.source.split_anew(self.dataset)
         labels = ["the labels that init_from was trained on, under another split"] if inherited else []
-        return self.imagery.leaks(self.stages) + labels
+        return self.dataset.leaks(self.stages) + labels
 
     def draw(self, module: StageModule, evaluator: Evaluator, folder: Path) -> None:
         if isinstance(module, Segmentation):
             draw_prediction(module, evaluator, folder / "prediction.png")
             if evaluator.ranks.leads and module.confusions:
-                write_confusion(folder, next(iter(module.confusions.values())))
+                write_record(folder / "confusion.json", next(iter(module.confusions.values())))
         elif isinstance(module, Tagging):
             draw_tags(module, evaluator, folder / "prediction.png")
 
     def export(self, module: StageModule, folder: Path) -> None:
         assert isinstance(module, SpectralModule)
-        save_encoder(module.encoder, folder / "encoder", describe_inputs(self.imagery, self.statistics()))
-
-    def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        return self.references("test", evaluator)
-
-    def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        return self.references("val", evaluator)
+        save_encoder(
+            module.network.encoder, folder / "encoder", describe_inputs(self.dataset, self.statistics())
+        )
 
     def references(self, split: str, evaluator: Evaluator) -> dict[str, Scores]:
-        if self.imagery.classes is None or self.multi_label:
+        if self.dataset.classes is None or self.multi_label:
             return {}
-        samples = evaluator.samples(split, len(self.imagery.tiles("finetune", split)))
+        samples = evaluator.samples(split, len(self.dataset.tiles("finetune", split)))
         statistics = [values.tolist() for values in self.statistics()]
-        key = fingerprint([self.data_fingerprint(), split, samples, list(self.imagery.band_sets), statistics])
+        key = fingerprint([self.data_fingerprint(), split, samples, list(self.dataset.band_sets), statistics])
         if key not in BASELINES:
-            BASELINES[key] = baselines(self.imagery, split, samples)
+            BASELINES[key] = baselines(self.dataset, split, samples)
         return BASELINES[key]
 
 
-def on_first_batch(module: SpectralModule) -> Forward:
-    return partial(module.run, module.on_device(module.batches.first()))
-
-
-def with_all_bands(imagery: Imagery) -> Imagery:
-    trained_on_all = copy.copy(imagery)  # other runs share the original
-    trained_on_all.band_sets = dict.fromkeys(["id", "all"], imagery.band_sets["all"])
+def with_all_bands(dataset: ImageDataset) -> ImageDataset:
+    trained_on_all = copy.copy(dataset)  # other runs share the original
+    trained_on_all.band_sets = dict.fromkeys(["id", "all"], dataset.band_sets["all"])
     return trained_on_all

@@ -3,11 +3,10 @@
 from collections.abc import Collection
 
 from ablations.config.glossary import Glossary, Measure
+from ablations.config.keys import Values
 from ablations.config.rules import COUNT, SWITCH, one_of, whole
-from ablations.config.schema import Values
 from ablations.errors import InputError
-from ablations.operators.grid_schema import grid_schema
-from ablations.operators.settings import ARM_EXEMPT, CELL_RULES, settle_arm, unused_by_arm
+from ablations.operators.settings import ARM_EXEMPT, CELL_RULES, grid_schema, resolve_arm, unused_by_arm
 
 SKILLS = "ablations.tasks.synthetic.skills"
 NEEDS_SKILL = "task=synthetic generates its grids. Set data=recall, shift or parity."
@@ -29,7 +28,7 @@ def settle(values: Values, overridden: Collection[str]) -> None:
         model["bare"] = data["_target_"] == f"{SKILLS}.Parity"
     if model["bare"]:
         model |= {"depth": 1, "mlp_ratio": 0}
-    settle_arm(values)
+    resolve_arm(values)
 
 
 def unused(values: Values, interpolated: Collection[str]) -> dict[str, str]:

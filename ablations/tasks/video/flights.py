@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from einops import rearrange
 
-from ablations.data.imagery import SPLITS
+from ablations.data.dataset import SPLITS
 from ablations.data.indian_pines import load_rasters
 from ablations.data.preview import COLOUR_INFRARED_NM
 from ablations.data.raster import Window

@@ -14,7 +14,7 @@ from ablations.models.video.memories import TileMemory
 from ablations.models.video.transformer import Camera, VideoTransformer
 from ablations.task import Batch, Batches, Evaluator, StageModule, stream
 from ablations.tasks.video.episodes import Episode, VideoDataset
-from ablations.tasks.video.scores import Attempt, Choices, Totals, pooled, totals_of
+from ablations.tasks.video.scores import Attempt, Choices, Totals, pooled_scores, totals_of
 
 
 class VideoBatches(Batches):
@@ -75,7 +75,7 @@ class VideoModule(StageModule):
         for prefix, data in lengths.items():
             make = partial(self.batches.evaluation, data, split)
             batches = evaluator.measure(split, data.count(split), make, partial(self.totals, data))
-            scores |= pooled([totals for batch in batches for totals in batch], data, prefix)
+            scores |= pooled_scores([totals for batch in batches for totals in batch], data, prefix)
         return scores
 
     def totals(self, data: VideoDataset, batch: Batch) -> list[Totals]:

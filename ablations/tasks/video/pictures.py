@@ -35,7 +35,7 @@ def draw_attempt(attempt: Attempt, data: VideoDataset, folder: Path) -> None:
         first.save(temporary, save_all=True, append_images=others, duration=durations, loop=0)
 
 
-def spread(start: int, stop: int, limit: int) -> list[int]:
+def spaced(start: int, stop: int, limit: int) -> list[int]:
     return np.linspace(start, stop - 1, min(limit, stop - start)).round().astype(int).tolist()
 
 
@@ -80,7 +80,7 @@ class Sheet:
 
 
 def strip(attempt: Attempt, context: int, revisit: np.ndarray) -> Figure:
-    frames = spread(0, context, MAX_COLUMNS // 2) + spread(context, len(revisit), MAX_COLUMNS // 2)
+    frames = spaced(0, context, MAX_COLUMNS // 2) + spaced(context, len(revisit), MAX_COLUMNS // 2)
     title = f"Frames before {context} are given."
     if revisit.any():
         title += " Revisited ground is outlined."
@@ -96,7 +96,7 @@ def strip(attempt: Attempt, context: int, revisit: np.ndarray) -> Figure:
 def chosen_tiles(attempt: Attempt, choices: Choices, context: int, revisit: np.ndarray) -> Figure:
     """Some generated frames, each by its tile with the most revisited pixels, or else the middle one."""
     tiles = choices.tiles.repeat(choices.patch, axis=1).repeat(choices.patch, axis=2)  # of each pixel
-    queries = spread(context, len(tiles), MAX_ROWS)
+    queries = spaced(context, len(tiles), MAX_ROWS)
     middle = tiles[:, tiles.shape[1] // 2, tiles.shape[2] // 2]
     query_tiles = [
         np.bincount(tiles[frame][revisit[frame]]).argmax() if revisit[frame].any() else middle[frame]

@@ -3,10 +3,11 @@
 from collections.abc import Collection
 
 from ablations.config.glossary import Glossary, Measure, Subset
+from ablations.config.keys import Values
 from ablations.config.rules import COUNT, NULL, PATH, POSITIVE, Rule, one_of, whole
-from ablations.config.schema import Schema, Values
+from ablations.config.schema import Schema
 from ablations.errors import InputError
-from ablations.operators.tiles import TILE_RULES, exempt_tiles, own_selector, settle_tiles, unused_tiles
+from ablations.operators.tiles import TILE_RULES, custom_selector, exempt_tiles, resolve_tiles, unused_tiles
 
 MEMORIES = {
     "window": "no_memory",
@@ -21,7 +22,7 @@ NEEDS_VIDEO = "task=video needs a video data set. Set data=flights or data=clips
 def settle(values: Values, overridden: Collection[str]) -> None:
     if "train_bands" in values["data"]:
         raise InputError(NEEDS_VIDEO)
-    settle_tiles(values, values["model"]["chunk"])
+    resolve_tiles(values, values["model"]["chunk"])
 
 
 SCHEMA = Schema(
@@ -70,7 +71,7 @@ SCHEMA = Schema(
         *("root", "splits", "split_seed", "skip", "stride", "absence", "positions", "pieces"),
     ),
     shipped_arms={name: f"ablations.models.video.memories.{kind}" for name, kind in MEMORIES.items()},
-    own_parts=own_selector,
+    own_parts=custom_selector,
     mlp_keys=("model.mlp_ratio", "model.dim"),
     baseline="window",
     sweep="memory",

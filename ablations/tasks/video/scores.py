@@ -112,7 +112,7 @@ def totals_of(attempt: Attempt, data: VideoDataset) -> Totals:
     return {name: (float(values.sum()), values.size) for name, values in scored.items()}
 
 
-def pooled(episodes: list[Totals], data: VideoDataset, prefix: str) -> Scores:
+def pooled_scores(episodes: list[Totals], data: VideoDataset, prefix: str) -> Scores:
     """Every score that has pixels behind it."""
     scores = {}
     for name in (*metric_names(data, selects_tiles=True), *absences(data).values()):
@@ -133,4 +133,4 @@ def reference_scores(data: VideoDataset, split: str, samples: tuple[int, ...]) -
             rollout = truth.copy()
             rollout[data.context :] = guess(truth[: data.context])
             totals[name].append(totals_of(Attempt(truth, rollout, episode.offsets), data))
-    return {name: pooled(episodes, data, f"{split}/") for name, episodes in totals.items()}
+    return {name: pooled_scores(episodes, data, f"{split}/") for name, episodes in totals.items()}

@@ -15,7 +15,7 @@ from ablations.config.schema import imported
 from ablations.models.video.memories import TileMemory
 from ablations.models.video.transformer import Architecture, VideoTransformer
 from ablations.operators.selector import selector_checks
-from ablations.operators.tiles import fill_notices, own_selector
+from ablations.operators.tiles import custom_selector, padding_notes
 from ablations.store.result import Scores, Series
 from ablations.task import Check, Evaluator, Hardware, InputError, StageModule, Task, build_data, shared
 from ablations.tasks.video.episodes import VideoDataset
@@ -70,7 +70,7 @@ class VideoTask(Task):
                 f"ltm.tile={as_typed(memory.tile)} is larger than a sample's {as_typed(self.grid)} frames, "
                 "rows and columns of tokens, so padding would fill the memory. Use a tile that fits."
             )
-        self.notices += fill_notices(self.grid, memory.tile, self.resized)
+        self.notices += padding_notes(self.grid, memory.tile, self.resized)
         if memory.tile_density(self.grid, self.config.model.chunk) == 1:
             self.notices.append(
                 f"ltm.topk={memory.topk} covers every tile of a sample, so this memory is the dense one"
@@ -97,19 +97,17 @@ class VideoTask(Task):
 
     @classmethod
     def check_arm(cls, config: DictConfig, hardware: Hardware, baseline: DictConfig | None) -> list[Check]:
-        memory, heads = plain(config.memory), config.model.num_heads
-        unverified = super().check_arm(config, hardware, baseline)
-        if not own_selector(memory):
+        memory, unverified = plain(config.memory), super().check_arm(config, hardware, baseline)
+        if not custom_selector(memory):
             return unverified
-        checks = selector_checks(memory["select"], memory["tile"], heads, config.model.dim // heads)
+        checks = selector_checks(memory, config.model)
         return checks if memory["_target_"] in SCHEMA.shipped_arms.values() else checks + unverified
 
     def backend(self, device: torch.device) -> str | None:
         config, precision, spec = self.config, self.hardware.precision, self.meta_network.architecture
         if "backend" not in config.memory:
             return None
-        batch = max(config.finetune.batch_size, config.evaluation.batch_size)
-        return verified_backend(config.memory, precision, device, spec.head_dim, batch, same_length=False)
+        return verified_backend(config.memory, precision, device, spec.head_dim)
 
     def costs(self, module: StageModule) -> dict[str, float]:
         spec, memory = self.meta_network.architecture, self.memory
@@ -122,13 +120,10 @@ class VideoTask(Task):
         return costs
 
     def unverified_costs(self, module: StageModule) -> list[str]:
-        return ["flops"] if own_selector(plain(self.config.memory)) else []
+        return ["flops"] if custom_selector(plain(self.config.memory)) else []
 
-    def baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        return reference_scores(self.data, "test", tuple(evaluator.samples("test", self.data.count("test"))))
-
-    def validation_baselines(self, evaluator: Evaluator) -> dict[str, Scores]:
-        return reference_scores(self.data, "val", tuple(evaluator.samples("val", self.data.count("val"))))
+    def references(self, split: str, evaluator: Evaluator) -> dict[str, Scores]:
+        return reference_scores(self.data, split, tuple(evaluator.samples(split, self.data.count(split))))
 
     def series(self, module: StageModule, evaluator: Evaluator, metrics: Scores) -> list[Series]:
         assert isinstance(module, VideoModule)

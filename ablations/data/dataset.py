@@ -55,7 +55,7 @@ class Region:
     window: Window
 
 
-class Tiling:
+class TileIndex:
     """The windows of one size that cover some regions, numbered without being listed."""
 
     def __init__(self, regions: Sequence[Region], size: int, kept: np.ndarray | None = None) -> None:
@@ -80,7 +80,7 @@ class Tiling:
         return [self[index] for index in evenly(len(self), limit)]
 
 
-class Imagery(ABC):
+class ImageDataset(ABC):
     window: int  # the side of a model input, in pixels
     resolution_m: float
     bands: np.ndarray  # the usable bands' indices in the files, by ascending wavelength
@@ -103,7 +103,7 @@ class Imagery(ABC):
         """What a picture of the predictions shows."""
 
     @abstractmethod
-    def tiles(self, stage: str, split: str) -> Tiling:
+    def tiles(self, stage: str, split: str) -> TileIndex:
         """The samples of a split."""
 
     @property
@@ -153,9 +153,9 @@ class Imagery(ABC):
     @cached_property
     def statistics(self) -> Statistics:
         """Each band's mean and standard deviation over the training regions."""
-        return self.measure(Tiling(self.regions("pretrain", "train"), MEASURED_SIDE))
+        return self.measure(TileIndex(self.regions("pretrain", "train"), MEASURED_SIDE))
 
-    def measure(self, tiles: Tiling, flat: float = 1) -> Statistics:
+    def measure(self, tiles: TileIndex, flat: float = 1) -> Statistics:
         """`flat` stands for the standard deviation of a band that is constant there, or has no data."""
         count, total, squares = np.zeros((3, len(self.bands)))
         typical = max(tiles[0][1].height * tiles[0][1].width, self.window**2)
@@ -193,7 +193,7 @@ def occupied(mask: np.ndarray, size: int) -> np.ndarray:
     return mask
 
 
-def digest(contents: list) -> str:
+def sha256_of(contents: list) -> str:
     return hashlib.sha256(str(contents).encode()).hexdigest()
 
 

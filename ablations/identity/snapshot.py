@@ -15,7 +15,6 @@ from importlib.util import resolve_name, spec_from_file_location
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 
-from ablations.console import say
 from ablations.errors import InputError
 from ablations.identity.sources import Source, UserCode, find, follow_imports, in_site_packages, parents
 from ablations.import_paths import advice_on_error, in_harness
@@ -102,26 +101,20 @@ class Snapshot:
 
     def record(self, name: str) -> None:
         """Record an import that the source does not show: by a computed name, or by a new `sys.path`."""
-        if not (importer := self.importer()) or not (code := follow_imports([name], self.sources)).sources:
+        if not self.is_asked_by_user() or not (code := follow_imports([name], self.sources)).sources:
             return
         if self.loading:
             self.unwritten[self.loading[-1]].add(name)
-        if (unseen := code.sources.keys() - self.sources.keys()) and not self.loading:
-            say(
-                f"{importer} imports {max(unseen)} only as it runs, in a way that cannot be foreseen, so "
-                f"edits to that are not noticed. Import it at the top of {self.sources[importer].file}.",
-                "yellow",
-            )
         self.add(code.sources)
 
-    def importer(self) -> str | None:
-        """The user's module that asks for the present import, if one does."""
+    def is_asked_by_user(self) -> bool:
+        """Whether a module of the user's asks for the present import."""
         frame: FrameType | None = sys._getframe(3) if self.sources else None
         while frame and (name := frame.f_globals.get("__name__", "")) not in self.sources:
             if name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith("hydra."):
-                return None
+                return False
             frame = frame.f_back
-        return name if frame else None
+        return frame is not None
 
     def load(self, path: str) -> UserCode:
         self.install()
@@ -141,7 +134,7 @@ class Snapshot:
 
 
 SNAPSHOT = Snapshot()
-DEPTH = 0  # of `pinning` blocks
+DEPTH = 0  # of `code_snapshot` blocks
 
 
 def import_module(name: str, package: str | None = None) -> ModuleType:
@@ -152,7 +145,7 @@ def import_module(name: str, package: str | None = None) -> ModuleType:
 
 
 @contextmanager
-def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
+def code_snapshot(sources: dict[str, Source] | None = None) -> Iterator[None]:
     """Snapshot the user's code for one command or job, and restore Python's imports afterwards.
 
     A job passes the `sources` that it was sent. A block inside another changes nothing. Jobs that follow each
@@ -178,7 +171,7 @@ def pinning(sources: dict[str, Source] | None = None) -> Iterator[None]:
             SNAPSHOT.remove()
 
 
-def load_own_code(*paths: str) -> UserCode:
+def load_user_code(*paths: str) -> UserCode:
     """Snapshot and import the user's modules behind these import paths. Their exceptions pass as they are."""
     code = UserCode()
     for path in paths:

@@ -8,7 +8,7 @@ from rich import filesize
 
 from ablations.errors import InputError
 from ablations.runs.run import Run
-from ablations.training.memory_estimate import MemoryEstimate, estimate_memory
+from ablations.training.memory import MemoryEstimate, estimate_memory
 
 H100_GB = 80
 USABLE = 0.85  # of a GPU: the rest is for its context, its allocator's gaps and the estimate's error
@@ -30,15 +30,15 @@ def gpu_bytes(run: Run, trains_here: bool) -> float:
     return torch.cuda.get_device_properties(0).total_memory if trains_here else H100_GB * 1e9
 
 
-def possible_pieces(runs: Collection[Run]) -> list[int]:
+def accumulation_options(runs: Collection[Run]) -> list[int]:
     """The numbers of micro-batches that cut every device's part of every batch evenly."""
     most = math.gcd(*(run.task.most_pieces(s) // run.hardware.ranks for run in runs for s in run.task.stages))
     return [accumulate for accumulate in range(1, most + 1) if most % accumulate == 0]
 
 
-def fewest_pieces(runs: Collection[Run], trains_here: bool) -> int:
+def min_accumulation(runs: Collection[Run], trains_here: bool) -> int:
     """`trainer.accumulate=auto`: one number for all these runs, since it changes which units drop out."""
-    options = possible_pieces(runs)
+    options = accumulation_options(runs)
     for run in (run for run in runs if run.hardware.accelerator == "gpu"):
         for stage in run.task.stages:
             if (estimate := estimate_of(run, stage)) is None:

@@ -1,6 +1,6 @@
 """The checks of any user's model, be it one operator or a whole network, over a function f(model, batch).
 
-A check is a function from the model under test to a finding. To add one, list it in `SOUNDNESS`.
+A check is a function from the model under test to a finding. To add one, list it in `MODEL_CHECKS`.
 """
 
 import copy
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ablations.models.initialisation import derive_seed, digests, scramble
+from ablations.console import listing
+from ablations.models.initialisation import derive_seed, digests, perturb
 from ablations.store.study import Check, Outcome
 from ablations.training.batches import Batch, cloned
 from ablations.training.randomness import seeded
@@ -68,7 +69,7 @@ class ModelUnderTest(ABC):
     @torch.no_grad()
     def perturbed(self) -> nn.Module:
         """The model with noise on its weights, since a gate that is initialised to 0 would hide a fault."""
-        scramble(model := self.build(0))
+        perturb(model := self.build(0))
         return model if self.run(model, self.batch()).isfinite().all() else self.build(0)
 
     def agree(self, first: Tensor, second: Tensor) -> bool:
@@ -112,8 +113,10 @@ def gradient_check(subject: ModelUnderTest) -> Finding:
     if not all(values.isfinite().all() for values in (output, *gradients)):
         return "failed", "its output or its gradients are not finite."
     if idle := list(dict.fromkeys(users_name(name) for name, value in wanted.items() if value.grad is None)):
-        names = ", ".join(idle[:3]) + (f" and {len(idle) - 3} more" if idle[3:] else "")
-        return "warning", f"no gradient reaches {names}. Unused parameters still count, and stop DDP."
+        return (
+            "warning",
+            f"no gradient reaches {listing(idle, 4)}. Unused parameters still count, and stop DDP.",
+        )
     return "passed", "every parameter gets a finite gradient."
 
 
@@ -182,7 +185,7 @@ def sample_check(subject: ModelUnderTest) -> Finding:
     return "passed", "samples stay apart."
 
 
-SOUNDNESS = {
+MODEL_CHECKS = {
     "Gradients": gradient_check,
     "Seed": seed_check,
     "Repeats": repeat_check,

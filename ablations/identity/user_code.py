@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from ablations.config.keys import flatten, plain
 from ablations.config.schema import HOOKS, Schema, find_schema, imported
 from ablations.identity.hashing import fingerprint
-from ablations.identity.pinning import load_own_code
+from ablations.identity.snapshot import load_user_code
 from ablations.identity.sources import UserCode, version_of
 from ablations.import_paths import LIBRARIES, in_harness
 from ablations.store.migrations import as_hashed
@@ -20,11 +20,11 @@ class RunCode:
     """All of the user's code in one run. Make it before the task, so that the hashed code is what runs."""
 
     def __init__(self, config: DictConfig) -> None:
-        self.arm = find_own_arm(config)
-        self.operator = load_own_code(*self.arm)  # empty if the arm is a built-in one, under whatever name
-        self.by_key = {key: path for key, path in import_paths(config).items() if load_own_code(path)}
-        self.sources = load_own_code(*self.by_key.values()).sources
-        self.identities = {path: code_identity(load_own_code(path)) for path in self.by_key.values()}
+        self.arm = find_custom_arm(config)
+        self.operator = load_user_code(*self.arm)  # empty if the arm is a built-in one, under whatever name
+        self.by_key = {key: path for key, path in import_paths(config).items() if load_user_code(path)}
+        self.sources = load_user_code(*self.by_key.values()).sources
+        self.identities = {path: code_identity(load_user_code(path)) for path in self.by_key.values()}
         self.fingerprints = Fingerprints(
             operator=fingerprint(code_identity(self.operator)) if self.operator else "",
             own_code={path: fingerprint(identity) for path, identity in self.identities.items()},
@@ -65,13 +65,13 @@ def arm_paths(section: Any, schema: Schema) -> dict[str, str]:
     return {key: values[key] for key in keys if key in values} | schema.own_parts(section)
 
 
-def find_own_arm(config: DictConfig) -> list[str]:
+def find_custom_arm(config: DictConfig) -> list[str]:
     """Import a custom arm, and return its import paths. A built-in arm under its usual name has none."""
     schema = find_schema(config.task)
     paths = arm_paths(plain(config.get(schema.arm_key)), schema)
     if list(paths.values()) == [schema.shipped_arms.get(config.arm)]:
         return []
-    load_own_code(*paths.values())
+    load_user_code(*paths.values())
     for key, path in paths.items():
         imported(key, path)
     return list(paths.values())

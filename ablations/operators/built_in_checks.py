@@ -5,7 +5,7 @@ import copy
 import torch
 
 from ablations.models.attention import AdditiveAttention, FullAttention, GridAttention, SparseAttention
-from ablations.models.spectral.calibration import Forward, fused_deviations, kronecker_twin
+from ablations.models.spectral.calibration import Forward, fused_stds, kronecker_twin
 from ablations.store.study import Check, Outcome
 
 SCALE_TOLERANCE = 0.1
@@ -18,8 +18,8 @@ def scale_checks(network: torch.nn.Module, forward: Forward, arm: GridAttention,
         return []
     if arm.channel_head_dim * arm.spatial_head_dim != arm.head_dim:
         return [Check("Scale", "warning", "less cannot have these branch widths, so nothing was compared.")]
-    ours = fused_deviations(network, forward)
-    theirs = fused_deviations(kronecker_twin(network, seed), forward)
+    ours = fused_stds(network, forward)
+    theirs = fused_stds(kronecker_twin(network, seed), forward)
     ratios = [ours[name] / theirs[name] for name in ours]
     close = all(abs(ratio - 1) <= SCALE_TOLERANCE for ratio in ratios)
     outcome: Outcome = "passed" if close else "failed" if arm.fusion_init_scale == "auto" else "warning"

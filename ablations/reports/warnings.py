@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from ablations.config.keys import flatten
-from ablations.console import printable
+from ablations.console import counted, listing, printable
+from ablations.grouping import distinct, grouped
 from ablations.reports.findings import Finding
-from ablations.reports.grouping import distinct, grouped
 from ablations.reports.reading import Tuning
 from ablations.reports.verdicts import seed_settings
-from ablations.reports.wording import counted, listing, name_seeds
-from ablations.store.migrations import unstored_cautions
+from ablations.reports.wording import name_seeds
+from ablations.store.migrations import unstored_warnings
 from ablations.store.result import MIN_BUSY
 from ablations.store.study import Check, Study
 
@@ -68,10 +68,10 @@ def study_warnings(study: Study, findings: list[Finding]) -> Warnings:
     if "debug=smoke" in study.command.split():
         yield warning("smoke")
     launched, planned = {run.seed for run in study.runs}, set(study.plan.seeds)
-    if launched != planned and not (study.heeds_rules and all(one.prespecified for one in findings)):
+    if launched != planned and not (study.covers_rules and all(one.prespecified for one in findings)):
         yield warning("seeds", planned=name_seeds(planned), launched=name_seeds(launched))
     results = (run.result for finding in findings for run in finding.finished)
-    for text in unstored_cautions(results) if study.cautions is None else study.cautions:
+    for text in unstored_warnings(results) if study.cautions is None else study.cautions:
         yield warning("task", text=printable(text))
 
 
@@ -79,7 +79,7 @@ def verdict_warnings(finding: Finding) -> Warnings:
     for label, comparison in finding.comparisons.items():
         arm, name = comparison.arm, label + finding.where
         begun = sum(run.status != "missing" for run in arm.runs.values())
-        if not finding.study.heeds_rules and begun in finding.looks and begun < len(arm.runs):
+        if not finding.study.covers_rules and begun in finding.looks and begun < len(arm.runs):
             yield warning("lax look", name)
         if comparison.cause:
             yield warning("withheld", name, cause=printable(comparison.cause))
@@ -166,7 +166,7 @@ def run_warnings(finding: Finding) -> Warnings:
         yield warning("curves", runs=counted(len(problems), "run"), problem=problems[0])
 
 
-def all_cautions(study: Study, findings: list[Finding], verification: list[Check]) -> list[str]:
+def all_warnings(study: Study, findings: list[Finding], verification: list[Check]) -> list[str]:
     """Every warning. Those of equal text become one, which names all their arms."""
     found = [warning("audit", text=check.detail) for check in verification if check.outcome == "failed"]
     found += study_warnings(study, findings)
