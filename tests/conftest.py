@@ -1,21 +1,28 @@
 import gc
+import io
 import os
+import pickle
+from functools import cache
+from unittest import mock
 
 import pytest
+from omegaconf import OmegaConf
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 # Tests run side by side, and bit-for-bit comparisons need one thread count throughout.
 os.environ["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(500_000)  # while the tests are imported
 
 
 def pytest_collection_finish():
     """The garbage collector would otherwise walk all of torch's modules again and again."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
-def own_code_read_anew():
-    """A run that a test builds by hand belongs to no command, so its code stays pinned until the next one."""
+def user_code_read_anew():
+    """A run that a test builds by hand belongs to no command, so its snapshot lasts until the next one."""
     from ablations.identity.snapshot import code_snapshot
 
     yield
@@ -40,3 +47,16 @@ def blank_plots(request, monkeypatch):
                 imsave(path, [[0]], format="png")
 
         monkeypatch.setattr(picture, "Figure", Blank)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def yaml_parsed_once():
+    """Hydra parses some twenty files for each composition, which takes longer than a smoke run's steps."""
+    load = OmegaConf.load
+    parsed = cache(lambda text: pickle.dumps(load(io.StringIO(text))))
+
+    def cached(file):
+        return pickle.loads(parsed(file.read())) if hasattr(file, "read") else load(file)
+
+    with mock.patch.object(OmegaConf, "load", cached):
+        yield

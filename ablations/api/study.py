@@ -18,6 +18,7 @@ from ablations.errors import InputError
 from ablations.identity.snapshot import code_snapshot
 from ablations.launchers.job import Conclude, Detached, Job, Launch, Launcher
 from ablations.launchers.local import LocalLauncher
+from ablations.launchers.worker import import_training
 from ablations.store.folders import check_writable
 from ablations.store.result import Result, read_state
 from ablations.store.study import Study
@@ -54,7 +55,7 @@ def run_study(grid: Grid, check_only: bool = False, time_jobs: bool = False) -> 
     if launches:
         check_writable(Path(grid.points[0].config.out))
 
-    # Only now, so that a mistake above need not wait for torch.
+    import_training()  # only now, so that a mistake above need not wait for torch
     from ablations.reports import write_report
     from ablations.studies.checks import checked
     from ablations.studies.planning import make_plan
@@ -95,6 +96,7 @@ def run_study(grid: Grid, check_only: bool = False, time_jobs: bool = False) -> 
 def take_up(folder: Path, env: dict, sources: dict, state: bytes, launch: Launch, wave: list[Job]) -> None:
     """Go on with a study whose command has gone, from the wave that was under way."""
     with env_override(env), code_snapshot(sources):
+        import_training()
         from ablations.studies.waves import Waves
 
         waves = Waves.thaw(folder, env, state)

@@ -16,6 +16,7 @@ from ablations.console import say
 from ablations.errors import InputError
 from ablations.identity.snapshot import code_snapshot
 from ablations.identity.user_code import find_custom_arm
+from ablations.launchers.worker import import_training
 from ablations.store.folders import check_writable
 from ablations.store.result import Result
 from ablations.store.study import Check
@@ -77,6 +78,7 @@ def train_run(settings: Settings, sweeper_direction: str | None = None) -> Train
     """
     config = settings.config
     check_writable(Path(config.out))
+    import_training()
     from ablations.runs.accumulation import min_accumulation
     from ablations.runs.display import require_valid, show_scores
     from ablations.runs.revisions import announce_stale, enter, revisions

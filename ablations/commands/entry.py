@@ -1,8 +1,6 @@
 """How a command begins and ends."""
 
 import argparse
-import atexit
-import gc
 import os
 import select
 import signal
@@ -37,7 +35,6 @@ Action = Callable[[DictConfig, DictConfig, ConfigLoader], Any]  # gets the confi
 @contextmanager
 def plain_exits() -> Iterator[None]:
     """What the user caused, or can fix, ends in a message and a non-zero status, not a traceback."""
-    atexit.register(gc.freeze)  # a last collection would walk all of torch, for over a second
     try:
         with interruptible():
             yield

@@ -21,6 +21,7 @@ from ablations.config.schema import Schema, find_schema
 from ablations.config.settings import make_paths_absolute, refuse_missing, restore_typed_paths
 from ablations.errors import InputError
 from ablations.identity.sources import find
+from ablations.launchers.worker import import_training
 from ablations.store.folders import check_writable
 from ablations.store.migrations import unused_settings
 from ablations.store.result import USER_CODE, Result, read_result
@@ -79,6 +80,7 @@ def evaluate(
         config_for(result, used_by(result, variant))  # so that a mistake is answered before any scoring
     out = Path(str(request["out"] or source.folder / "eval")).expanduser().absolute()
     check_writable(out)
+    import_training()
 
     from ablations.reports import write_report
     from ablations.runs.rescoring import Rescoring

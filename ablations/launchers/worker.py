@@ -3,12 +3,16 @@
 That process imports this before it listens for signals, so this must import nothing slow.
 """
 
+import atexit
+import gc
 import io
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from contextlib import redirect_stdout
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -31,6 +35,18 @@ UNSEEN_LOCK = (
 MAX_STALLS = 3
 
 
+def import_training() -> None:
+    """Import torch and Lightning. The garbage collector would make that, and the exit, a third slower."""
+    if gc.isenabled() and "lightning" not in sys.modules:
+        gc.disable()
+        try:
+            import_module("ablations.runs.runner")
+        finally:
+            gc.freeze()
+            gc.enable()
+            atexit.register(gc.freeze)
+
+
 def work(job: Job) -> Exception | None:
     """Run one job. A failure is recorded in its folder and returned, so that it stops no other job."""
     config = read_only(job.config)
@@ -47,6 +63,7 @@ def work(job: Job) -> Exception | None:
 
 
 def perform(job: Job, config: DictConfig) -> None:
+    import_training()
     from ablations.runs.run import Run
     from ablations.runs.runner import execute, execute_untested
     from ablations.training.hardware import local_hardware
@@ -104,6 +121,7 @@ def join_pool(study: Connection, cores: tuple[int, ...]) -> None:
 
 def work_in_pool(job: Job) -> tuple[str, int]:
     """Return what the job prints, so that runs' lines do not mix, and the signal that stopped it or 0."""
+    import_training()
     from ablations.runs.display import StageProgress
 
     StageProgress.in_pool = True

@@ -127,7 +127,7 @@ def test_changed_data_and_foreign_codes_are_refused(run, tmp_path):
     cube, codes = make_fields(seed=1)
     other = write_scene(tmp_path, cube, codes + 1)
     assert "The data has changed" in refusal(evaluate, f"run={run}", other[1])
-    assert "but the run knows only 7, 40, 3301090205" in refusal(evaluate, f"run={run}", *other)
+    assert "but the run knows only 7, 40 and 3301090205" in refusal(evaluate, f"run={run}", *other)
 
 
 def test_the_stored_encoder_loads_without_the_harness(run):

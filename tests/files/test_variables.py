@@ -22,7 +22,7 @@ LAST = CUBE.transpose(1, 2, 0)
 )
 def test_several_candidates_are_named_with_the_key_that_chooses(tmp_path, write):
     path = write(tmp_path / "a.mat", raw=LAST, clean=LAST[..., :4], train=CUBE[0], test=CUBE[1])
-    with pytest.raises(InputError, match=r"raw \(11 x 14 x 6\), clean \(11 x 14 x 4\).*data\.variable="):
+    with pytest.raises(InputError, match=r"raw \(11 x 14 x 6\) and clean \(11 x 14 x 4\).*data\.variable="):
         open_image(path)
     with pytest.raises(InputError, match=r"test \(11 x 14\).*data\.labels_variable="):
         open_labels(path)
@@ -34,7 +34,7 @@ def test_several_candidates_are_named_with_the_key_that_chooses(tmp_path, write)
 
 
 def test_a_file_without_a_cube_lists_what_it_has(tmp_path):
-    with pytest.raises(InputError, match=r"no cube.*a \(3 x 3\), b/c \(3 x 3\)"):
+    with pytest.raises(InputError, match=r"no cube.*a \(3 x 3\) and b/c \(3 x 3\)"):
         open_image(writers.write_hdf5(tmp_path / "a.h5", {"a": np.eye(3), "b/c": np.eye(3)}))
 
 

@@ -110,7 +110,7 @@ EDITS = {  # the command, the edit, and what the message names
     "our optimiser": (SYNTHETIC, lambda patch: patch.setattr(optimisers, "MOMENTUM", 0.9), "the optimiser"),
     "our scoring": (
         SYNTHETIC,
-        wrapped(SkillModule, "count_statuses", lambda t: (*t[:2], t[2] + 1)),
+        wrapped(SkillModule, "totals", lambda t: (*t[:2], t[2] + 1)),
         "the score",
     ),
 }

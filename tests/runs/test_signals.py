@@ -35,7 +35,7 @@ def signal_and_fail(number):
         (runner, "finish", just_signal, signal.SIGINT, ["finished"]),
         (runner, "trained_module", signal_and_fail, signal.SIGTERM, ["failed"]),
         (checks, "show_costs", swallow, signal.SIGTERM, []),
-        (checks, "probe", signal_and_fail, signal.SIGTERM, []),
+        (checks, "build_arm", signal_and_fail, signal.SIGTERM, []),
     ],
 )
 def test_no_further_run_begins(tmp_path, monkeypatch, module, moment, act, number, statuses):

@@ -22,6 +22,9 @@ def folder_names(sweep, scratch, seeds="0"):
     if sweep == "abc_spectral_earth":
         words += [f"data.root={write_spectral_earth(scratch / 'earth', side=128)}", "data.task=enmap_cdl"]
     grid = grid_of(scratch / "out", *words)
+    usual = 3 if sweep == "abc_spectral_earth" else 5
+    assert grid.planned_seeds == list(range((grid.points[0].config.plan.looks or [usual])[-1]))
+    assert len(grid.points) >= 3
     plan, runs = make_plan(grid, launcher_for(grid.hydra).hardware)
     study = new_study(grid, with_tuning(plan, grid), runs, checks=[])
     return sorted({study.folder.name, *(folder.name for each in runs for folder in each.run.folders)})

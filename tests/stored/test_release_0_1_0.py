@@ -102,7 +102,7 @@ def test_its_study_is_reported_as_it_was(finished, capsys):
     assert new["comparisons"][0]["prespecified"] is None and "mosaics" in " ".join(new["cautions"])
     assert holds(*(list(csv.DictReader(texts.pop("table.csv").splitlines())) for texts in (after, before)))
     for name, text in before.items():
-        assert all(line in after[name] for line in text.splitlines()), name
+        assert all(line in after[name] for line in text.replace("Caution", "Warning").splitlines()), name
     arms("status", finished)
     assert "multirun: 2 finished" in capsys.readouterr().out
 

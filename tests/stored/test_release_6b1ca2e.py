@@ -41,9 +41,10 @@ def repeat(name, out):
     call(train_command.main, *COMMANDS[name], *USUAL, f"out={out}")
 
 
-@pytest.mark.parametrize("sweep", sorted(FOLDERS))
-def test_a_built_in_study_keeps_the_names_of_its_folders(sweep, tmp_path):
-    assert sweep in STUDIES and folder_names(sweep, tmp_path) == FOLDERS[sweep]
+@pytest.mark.parametrize("sweep", sorted({*FOLDERS, *STUDIES}))
+def test_a_built_in_study_is_planned_with_its_seeds_and_keeps_the_names_of_its_folders(sweep, tmp_path):
+    names = folder_names(sweep, tmp_path)
+    assert names == FOLDERS.get(sweep, names)
 
 
 @pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"ladder", "inside"}))

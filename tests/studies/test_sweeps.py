@@ -1,4 +1,4 @@
-"""Every study in sweeps/ composes in full, and one for each feature runs to a report."""
+"""One study of sweeps/ for each feature runs to a report. `tests/stored` plans all of them in full."""
 
 import csv
 import math
@@ -8,10 +8,8 @@ import pytest
 
 import ablations
 from ablations.sweeps import associative_recall
-from tests.commands import QUICK, ROOT, grid_of
+from tests.commands import QUICK, grid_of
 
-# The SpectralEarth study runs among the data tests, on the files that they write.
-NAMES = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml") if path.stem != "abc_spectral_earth")
 SHORT = (*QUICK, "seed=0", "trainer.validations=1")
 THIN = ["model.dim=48", "model.num_heads=3", "decoder.dim=32", "decoder.num_heads=2", "decoder.depth=1"]
 NARROW = ["pretrain.steps=1", "pretrain.lr=1e-4", "finetune.band_share=[0.1,0.1]"]
@@ -28,13 +26,6 @@ TRAINED = {
         "plan.arms={tile8:[],dense:['own.options.select=null']}",
     ],
 }
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_every_arm_of_a_study_has_five_seeds_or_those_of_its_last_look(name, tmp_path):
-    grid = grid_of(tmp_path, f"sweep={name}", "seed=0")
-    seeds = (grid.points[0].config.plan.looks or [5])[-1]
-    assert grid.planned_seeds == list(range(seeds)) and len(grid.points) >= 3
 
 
 @pytest.fixture(scope="module")

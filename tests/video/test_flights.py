@@ -8,7 +8,7 @@ from ablations.kernels import tile_numbers
 from ablations.tasks.video import flights as flights_module
 from ablations.tasks.video.flights import Flights
 from ablations.tasks.video.module import VideoBatches
-from ablations.tasks.video.scores import Attempt, Choices, pooled, reference_scores, totals_of
+from ablations.tasks.video.scores import Attempt, Choices, pooled_scores, reference_scores, totals_of
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_each_psnr_counts_only_its_own_pixels(flights):
     truth, visits = episode.frames / 255, flights.visits(episode.offsets)
     errors = np.where(visits.revisit, 0.01, np.where(visits.first_visit, 0.1, 1.0))
     totals = totals_of(Attempt(truth, truth + errors[..., None], episode.offsets), flights)
-    scores = pooled([totals], flights, "")
+    scores = pooled_scores([totals], flights, "")
     assert scores["revisit/psnr"] == pytest.approx(40)
     assert scores["first_visit/psnr"] == pytest.approx(20)
     assert scores["psnr"] == pytest.approx(-10 * np.log10(np.square(errors[8:]).mean()))
@@ -103,7 +103,9 @@ def test_a_hit_is_a_given_tile_that_shows_the_same_ground(flights):
         for place, tile in zip(shown[revisit], of_pixel[revisit], strict=True)
     ]
     attempt = Attempt(episode.frames, episode.frames, episode.offsets, Choices(tiles, lists, 4, np.ones(1)))
-    assert 0 < np.mean(expected) == pooled([totals_of(attempt, flights)], flights, "")["revisit/hit_rate"]
+    assert (
+        0 < np.mean(expected) == pooled_scores([totals_of(attempt, flights)], flights, "")["revisit/hit_rate"]
+    )
 
 
 def test_ssim_is_that_of_torchmetrics_and_the_references_follow_their_names(flights):
@@ -139,7 +141,7 @@ def test_each_absence_is_scored_in_its_own_range(long_flights):
                 away[frame][np.isin(shown[frame], shown[earlier])] = frame - earlier
         errors = 2 ** -np.ceil(np.log2(away.clip(1)))[..., None].repeat(3, axis=3)
         totals.append(totals_of(Attempt(0 * errors, errors, episode.offsets, None), long_flights))
-    scores = pooled(totals, long_flights, "")
+    scores = pooled_scores(totals, long_flights, "")
     for longest in 8, 16, 32, 64:
         assert scores[f"revisit/absence/{longest}/psnr"] == pytest.approx(20 * np.log10(longest))
 
