@@ -33,32 +33,20 @@ if TYPE_CHECKING:
 if __name__ == "kernels":  # the checkout is on sys.path, and hides another package
     give_way(__name__)
 
-__all__ = [
-    "BACKENDS",
-    "SELECTORS",
-    "LTMAttentionProcessor",
-    "LtmCache",
-    "Tiles",
-    "attended_pairs",
-    "block_sparse_attention",
-    "build_ltm_metadata",
-    "check_settings",
-    "kernel_flops",
-    "ltm_attention",
-    "ranking_flops",
-    "resolve_backend",
-    "tile_boxes",
-    "tile_density",
-    "tile_numbers",
-    "use_ltm",
-    "verify_backend",
-]
-
-_NEED_TORCH = ("block_sparse", "ltm", "cache", "tiling", "switch", "processor", "verify")
+_HOMES = {
+    "LtmCache": "cache",
+    "ltm_attention": "ltm",
+    "use_ltm": "switch",
+    "verify_backend": "verify",
+    **dict.fromkeys(["block_sparse_attention", "resolve_backend"], "block_sparse"),
+    **dict.fromkeys(["LTMAttentionProcessor", "build_ltm_metadata"], "processor"),
+    **dict.fromkeys(["Tiles", "tile_numbers"], "tiling"),
+}
+__all__ = ["BACKENDS", "SELECTORS", "check_settings", "tile_boxes", "tile_density", *_HOMES]
+__all__ += ["attended_pairs", "kernel_flops", "ranking_flops"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'ablations.kernels' has no attribute {name!r}")
-    modules = (import_module(f"ablations.kernels.{module}") for module in _NEED_TORCH)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    return getattr(import_module(f"ablations.kernels.{_HOMES[name]}"), name)
