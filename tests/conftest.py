@@ -1,8 +1,6 @@
 import gc
-import io
 import os
 import pickle
-from functools import cache
 from unittest import mock
 
 import pytest
@@ -53,10 +51,15 @@ def blank_plots(request, monkeypatch):
 def yaml_parsed_once():
     """Hydra parses some twenty files for each composition, which takes longer than a smoke run's steps."""
     load = OmegaConf.load
-    parsed = cache(lambda text: pickle.dumps(load(io.StringIO(text))))
+    parsed = {}
 
     def cached(file):
-        return pickle.loads(parsed(file.read())) if hasattr(file, "read") else load(file)
+        if not hasattr(file, "read"):
+            return load(file)
+        if (text := file.read()) not in parsed:
+            file.seek(0)
+            parsed[text] = pickle.dumps(load(file))
+        return pickle.loads(parsed[text])
 
     with mock.patch.object(OmegaConf, "load", cached):
         yield

@@ -110,5 +110,5 @@ def test_a_name_loses_no_plan_keeps_its_table_and_is_listed(tmp_path, capsys):
     listed = capsys.readouterr().out
     date = r"\d{4}-\d\d-\d\d \d\d:\d\d"
     assert re.search(rf"/fusion-\w{{8}}\n  {date}  4 finished\n  mean and none; 2 seeds", listed)
-    assert re.search(rf"/fusion\n  {date}  6 finished\n  mean, none, linear; 2 seeds", listed)
+    assert re.search(rf"/fusion\n  {date}  6 finished\n  mean, none and linear; 2 seeds", listed)
     assert "plan.name" in refusal(train, tmp_path, "-m", "plan.name=../elsewhere")
