@@ -141,7 +141,7 @@ def shape_check(subject: OperatorUnderTest) -> Finding:
 
 
 @torch.no_grad()
-def size_checks(subject: OperatorUnderTest, bands: int) -> Iterator[Check]:
+def input_size_checks(subject: OperatorUnderTest, bands: int) -> Iterator[Check]:
     """Fail if the operator, which takes the checks' small grid, cannot take this many bands."""
     large = replace(subject, bands=bands, samples=1)
     try:

@@ -12,7 +12,7 @@ GREY = "#55606e"
 BLUE, RED, GREEN, PINK, ORANGE, SKY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
 INDIGO, WINE, OLIVE, SAND, BLACK = "#332288", "#882255", "#999933", "#ddcc77", "#000000"
 PALETTE = [BLUE, RED, GREEN, PINK, ORANGE, SKY, INDIGO, WINE, OLIVE, BLACK, SAND, "#bbbbbb"]
-BUILT_IN = {
+ARM_COLOURS = {
     "less": GREY,
     "full": BLUE,
     "additive": RED,
@@ -49,11 +49,13 @@ def assign_colours(study: Study) -> dict[str, str]:
     """The settings of a built-in arm get shades of its colour. Those of a user's may be unlike models."""
     labels = distinct(run.label for run in study.runs)
     families = grouped(
-        (family_of(label) if family_of(label) in BUILT_IN else label, label) for label in labels
+        (family_of(label) if family_of(label) in ARM_COLOURS else label, label) for label in labels
     )
-    colours = {name: BUILT_IN[name] for name in families if name in BUILT_IN}
+    colours = {name: ARM_COLOURS[name] for name in families if name in ARM_COLOURS}
     if GREY not in colours.values():
-        colours |= {name: GREY for name in families if name == study.plan.baseline and name not in BUILT_IN}
+        colours |= {
+            name: GREY for name in families if name == study.plan.baseline and name not in ARM_COLOURS
+        }
     others = [name for name in families if name not in colours]
     free = [colour for colour in PALETTE if colour not in colours.values()]
     if len(others) > len(free):

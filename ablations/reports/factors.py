@@ -12,7 +12,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from ablations.grouping import distinct, grouped
 from ablations.reports import charts, figures
-from ablations.reports.colours import BUILT_IN, family_of
+from ablations.reports.colours import ARM_COLOURS, family_of
 from ablations.reports.figures import BAND_ENTRY, INK, Drawing, Entries, draw_band, finish, mean_and_std, wrap
 from ablations.reports.findings import Arm, Finding
 from ablations.reports.ladders import UNITS, Ladder
@@ -37,7 +37,7 @@ def number(text: str) -> float:
 
 def varied_keys(finding: Finding) -> list[str]:
     """The keys whose overrides differ among the arms, except the key that names the operator."""
-    names = {family_of(arm.name) for arm in finding.arms} | BUILT_IN.keys()
+    names = {family_of(arm.name) for arm in finding.arms} | ARM_COLOURS.keys()
     by_key = grouped(item for arm in finding.arms for item in arm.settings.items())
     return [key for key, values in by_key.items() if len(set(values)) > 1 and not set(values) <= names]
 
@@ -73,9 +73,9 @@ def draw_curve(axes: Axes, finding: Finding, key: str, lines: Lines) -> None:
     entries, on_lines = Entries(), [arm for line in lines.values() for _, arm in line]
     for name, line in lines.items():
         curve = mean_and_std([(x, score) for x, arm in line for score in arm.scores(finding.metric)])
-        entries.append((draw_band(axes, curve, BUILT_IN.get(name, line[len(line) // 2][1].colour)), name))
+        entries.append((draw_band(axes, curve, ARM_COLOURS.get(name, line[len(line) // 2][1].colour)), name))
     for index, arm in enumerate([arm for arm in finding.scored if arm not in on_lines][:MAX_LEVELS]):
-        (mean, std), colour = spread(arm, finding), BUILT_IN.get(family_of(arm.name), arm.colour)
+        (mean, std), colour = spread(arm, finding), ARM_COLOURS.get(family_of(arm.name), arm.colour)
         dashes = (0, (5, 1.5, *(1, 1.5) * index)) if key in arm.settings else "-"
         axes.axhspan(mean - std, mean + std, color=colour, alpha=0.1, lw=0)
         entries.append((axes.axhline(mean, color=colour, lw=1.3, ls=dashes), arm.label))

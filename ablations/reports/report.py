@@ -92,7 +92,8 @@ def write_report(
     else:
         style = Style(style.names, list(columns))
     texts = paper_files(analysis, columns)
-    print_report(analysis)
+    with suppress(SystemExit):  # rich exits when `head` closes the pipe, which would leave the old files
+        print_report(analysis)
 
     gallery, record = Gallery(analysis), analysis.record()
     tables = [table for ladder in analysis.ladders for table in ladder.tables] or analysis.tables.values()

@@ -9,7 +9,7 @@ from ablations.reports.formats import Table
 from ablations.reports.verdicts import method
 from ablations.reports.wording import COSTS, TRAINING_COSTS, cost_of, headed, name_seeds, time_text
 
-RESULTS = ("seeds", "score", "difference", "verdict")  # the columns between an arm's name and its costs
+RESULTS = ("seeds", "score", "difference", "verdict")  # after an arm's name; the costs follow the verdict
 
 
 def column(finding: Finding, name: str) -> list[str]:

@@ -15,7 +15,7 @@ from ablations.store.result import MIN_BUSY
 from ablations.store.study import Check, Study
 
 MAX_WAIT = 0.1  # for data, as a fraction of the time from one step to the next
-ARMS = "\x00"  # where a warning names its arms. No printable text holds it
+ARMS_MARK = "\x00"  # where a warning names its arms. No printable text holds it
 TEMPLATES = {  # the most severe first
     "audit": "{text}",
     "check": "The {name} check before the study {ending}: {detail}",
@@ -58,7 +58,7 @@ Warnings = Iterator[tuple[tuple[int, str], str]]  # a rank and a text, and an ar
 
 
 def warning(kind: str, arm: str = "", **facts: object) -> tuple[tuple[int, str], str]:
-    return (list(TEMPLATES).index(kind), TEMPLATES[kind].format(arms=ARMS, **facts)), arm
+    return (list(TEMPLATES).index(kind), TEMPLATES[kind].format(arms=ARMS_MARK, **facts)), arm
 
 
 def study_warnings(study: Study, findings: list[Finding]) -> Warnings:
@@ -173,4 +173,4 @@ def all_warnings(study: Study, findings: list[Finding], verification: list[Check
     for source in verdict_warnings, list_warnings, search_warnings, arm_warnings, run_warnings:
         found += (one for finding in findings for one in source(finding))
     ranked = grouped(sorted(found, key=lambda one: one[0][0]))
-    return [text.replace(ARMS, listing(distinct(arms))) for (_, text), arms in ranked.items()]
+    return [text.replace(ARMS_MARK, listing(distinct(arms))) for (_, text), arms in ranked.items()]

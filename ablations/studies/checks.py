@@ -51,7 +51,7 @@ class BuiltArm(NamedTuple):
     task: Task
     initial_weights: dict[str, str]  # their digests
     batches: list[str]
-    costs: dict[str, Cost]
+    costs: dict[str, Cost]  # by stage
     cost_names: list[str]  # of what its runs will record
     checks: list[Check]  # its task's
 

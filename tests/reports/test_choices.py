@@ -12,7 +12,7 @@ import ablations
 from ablations.console import console
 from ablations.errors import InputError
 from ablations.reports import write_report
-from ablations.reports.colours import BUILT_IN, assign_colours
+from ablations.reports.colours import ARM_COLOURS, assign_colours
 from tests.commands import arms
 from tests.reports.made_up import edit
 from tests.reports.planted import arm, around, plant, record_of, with_searches
@@ -149,7 +149,7 @@ def test_one_number_gets_a_curve_and_other_arms_are_levels(tmp_path):
     assert (less.get_ydata()[0], auto.get_ydata()[0]) == pytest.approx((0.5, 0.55))
     assert (axes.get_xscale(), axes.get_xlabel(), axes.get_ylabel()) == ("symlog", "scale", "test accuracy")
     assert legend_of(figure)[:3] == ["additive", "less", "additive scale=auto"]
-    assert to_hex(curve.get_color()) == BUILT_IN["additive"]
+    assert to_hex(curve.get_color()) == ARM_COLOURS["additive"]
 
 
 def test_two_keys_get_a_heat_map_and_costs_a_front_with_every_name(tmp_path):
@@ -175,7 +175,7 @@ def test_a_built_in_arm_has_one_colour_in_every_study(tmp_path):
     for index, labels in enumerate(studies):
         colours = assign_colours(plant(tmp_path / str(index), {"": dict.fromkeys(labels, arm([0.5]))}))
         assert len(set(colours.values())) == 4
-        assert (colours["less"], colours["axial"]) == (BUILT_IN["less"], BUILT_IN["axial"])
+        assert (colours["less"], colours["axial"]) == (ARM_COLOURS["less"], ARM_COLOURS["axial"])
 
 
 def test_names_that_print_alike_keep_their_own_rows(tmp_path):

@@ -5,8 +5,10 @@ import csv
 import html
 import io
 import json
+import os
 import re
 import shutil
+import sys
 from dataclasses import replace
 from functools import cache, partial
 from xml.etree import ElementTree
@@ -14,6 +16,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from ablations.console import console
 from ablations.errors import InputError
 from ablations.reports import figures, write_report
 from ablations.store.curves import Point, write_curves
@@ -179,6 +182,16 @@ def test_a_plan_that_the_runs_cannot_answer_is_an_error_after_the_files_are_writ
     with pytest.raises(InputError, match=message):
         write_report(study)
     assert message in html.unescape(read(study, "report.html"))
+
+
+def test_the_files_are_written_when_the_reader_of_the_output_has_left(tmp_path, monkeypatch):
+    study, (reader, writer) = make_study(tmp_path), os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(console, "quiet", False)  # the broken pipe silences it
+        write_report(study)
+    assert {path.name for path in study.folder.iterdir()} == FILES
 
 
 def test_a_video_study_shows_its_own_curves_and_scores(tmp_path, svg_only):

@@ -21,7 +21,7 @@ from ablations.models.spectral.checkpoints import save_encoder
 from ablations.models.spectral.encoder import SpectralEncoder
 from ablations.models.spectral.heads import READOUTS, Classifier, Segmenter, UpsamplingHead
 from ablations.models.spectral.transformer import GLOBAL_SUMMARY, REAL_TOKENS, GridTransformer
-from ablations.operators.checks import head_check, size_checks
+from ablations.operators.checks import head_check, input_size_checks
 from ablations.operators.grid_task import GridTask
 from ablations.store.records import write_record
 from ablations.store.result import Scores
@@ -189,7 +189,7 @@ class SpectralTask(GridTask):
         subject = self.under_test(self.config, self.hardware)
         counts = {len(bands) for bands in self.dataset.band_sets.values()}  # the test shows each set whole
         for count in sorted(counts, reverse=True):
-            if failure := next(size_checks(subject, count), None):
+            if failure := next(input_size_checks(subject, count), None):
                 return [failure]
         return [] if "finetune" not in self.stages or read == REAL_TOKENS else [head_check(subject, read)]
 
