@@ -12,6 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 T = TypeVar("T")
+Titles = Container[str]
+Style = Callable[[str, str], str]  # of a cell, from its title and its text
 
 SECONDS_BETWEEN_LINES = 3
 
@@ -50,17 +52,11 @@ def plain_table(*columns: Column | str) -> Table:
     return table
 
 
-def print_columns(
-    header: list[str],
-    rows: list[list[str]],
-    name: int,
-    left: Container[str],
-    style: Callable[[str, str], str],
-) -> None:
+def print_columns(header: list[str], rows: list[list[str]], name: int, left: Titles, style: Style) -> None:
     """Print a table in which no word or number is cut. Rich cuts both, and is slow over long tables.
 
     Where it is too wide, titles wrap, and a long text in the column `name` gets a line of its own. `left` has
-    the titles of the columns of text, and `style` takes a title and a cell. A short row's last cell runs on.
+    the titles of the columns of text. A short row's last cell runs on.
     """
     aligned = [row if len(row) == len(header) else row[:-1] for row in rows]
     widths = [max(map(len, column)) for column in zip_longest(*aligned, [""] * len(header), fillvalue="")]
@@ -97,6 +93,13 @@ def print_columns(
             row = [""] * (name + 1) + row[name + 1 :]
         add(row)
     console.print("\n", table, sep="", end="")
+
+
+def print_rows(rows: list[dict[str, str]], name: str, left: Titles, style: Style) -> None:
+    """Print the columns that any row fills, from rows that give each cell's title."""
+    if header := [title for title in max(rows, key=len, default=()) if any(row.get(title) for row in rows)]:
+        table = [[printable(row[title]) for title in header if title in row] for row in rows]
+        print_columns(header, table, header.index(name), left, style)
 
 
 def listing(items: Iterable[object], most: int = 5) -> str:

@@ -16,7 +16,7 @@ from ablations.identity.snapshot import code_snapshot
 from ablations.import_paths import advice_on_path
 from ablations.kernels.settings import BACKENDS, check_selector, topk_for
 from ablations.probing import settings
-from ablations.probing.settings import FRACTIONS, MAX_ERROR, MAX_RISE, SELECTORS, TEXT_TILES, TEXT_TOKENS
+from ablations.probing.settings import FRACTIONS, MAX_ERROR, MAX_RISE, SELECTORS, TEXT_TOKENS
 from ablations.training.signals import Stopped
 
 
@@ -49,12 +49,12 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     inputs("--images", metavar="DIR", type=Path, help="a folder of images, for a timm model")
     inputs("--inputs", metavar="FUNCTION", help="the module.function that returns or yields the batches")
     inputs("--text", metavar="DIR", type=Path, help="a folder of .txt or .md files, for hf:NAME")
-    add("--tokens", metavar="N", type=count, help=f"of each text; by default {TEXT_TOKENS}")
+    add("--tokens", metavar="N", type=count, help=f"of each text; by default up to {TEXT_TOKENS}")
     add("--size", metavar="PIXELS", type=count, help="the images' side; by default the model's own")
     add("--max-images", "--max-texts", metavar="N", type=count, default=32, help="by default %(default)s")
     add("--grid", metavar="F,R,C", type=shape, help="frames, rows and columns of tokens; timm gives its own")
     add("--prefix", metavar="N", type=int, help="the tokens before the grid, such as 1 for a CLS")
-    add("--tiles", metavar="F,R,C", type=tile, nargs="+", help="for text, tokens. By default two that suit")
+    add("--tiles", metavar="TILE", type=tile, nargs="+", help="F,R,C, or for text a number of tokens")
     keep, select = (f"by default {' '.join(map(str, values))}" for values in (FRACTIONS, SELECTORS))
     add("--keep", metavar="FRACTION", type=fractions, nargs="+", help=f"{keep}; for text, the first two")
     add("--select", metavar="SELECTOR", nargs="+", help=f"{select}; for text, the first")
@@ -131,16 +131,16 @@ def run_on_text(arguments: argparse.Namespace, keep: list[float], select: list[s
     from ablations.kernels.selectors import find_selector
     from ablations.probing import language_models, output
 
-    tokens, out = arguments.tokens or TEXT_TOKENS, arguments.out and arguments.out.expanduser()
+    texts = language_models.read_texts(arguments.text.expanduser())
+    output.check_writable(out := arguments.out and arguments.out.expanduser())
+    tokens = language_models.context_length(hub_name := arguments.model.removeprefix("hf:"), arguments.tokens)
     if tokens < (least := language_models.TOKENS_PER_QUOTE) or arguments.max_images < 2:
         raise InputError(f"A probe needs at least 2 texts, and --tokens of at least {least}.")
     with settings.as_input_errors(ValueError):
-        planned = settings.plan_text_settings(tokens, arguments.tiles or TEXT_TILES, keep, select)
+        planned = settings.plan_text_settings(tokens, arguments.tiles, keep, select)
         for name in select:
             find_selector(name)
-    texts = language_models.read_texts(arguments.text.expanduser())
-    output.check_writable(out)
-    model, tokenizer = language_models.load_language_model(arguments.model.removeprefix("hf:"), tokens)
+    model, tokenizer = language_models.load_language_model(hub_name)
     batches = language_models.quoting_documents(texts, tokenizer, tokens, arguments.max_images)
     with on_device(model, arguments.device):
         language_models.probe_text(model, batches, planned, arguments.max_error, arguments.model, out)

@@ -23,6 +23,9 @@ from ablations.config.schema import CONF
 from ablations.errors import InputError
 
 LAST = "schema"  # Hydra puts a user's -cd before the providers of this name
+# On import, since a follow-up job resolves configs without setting Hydra up.
+OmegaConf.register_new_resolver("tiles_holding", lambda n, tile: n // math.prod(tile), replace=True)
+OmegaConf.register_new_resolver("product", lambda *factors: math.prod(factors), replace=True)
 
 
 class SweepSource(ConfigSource):
@@ -75,8 +78,6 @@ def new_hydra(
     for folder in filter(None, (config_dir, config_path)):
         if not Path(folder).is_dir():
             raise InputError(f"The config directory {folder} is not a folder. Check its path.")
-    OmegaConf.register_new_resolver("tiles_holding", lambda n, tile: n // math.prod(tile), replace=True)
-    OmegaConf.register_new_resolver("product", lambda *factors: math.prod(factors), replace=True)
     ConfigStore.instance().store("study", {"params": None}, "hydra/sweeper")  # only data: we launch
     for plugin in (SweepSource, BuiltInLast):
         Plugins.instance().register(plugin)

@@ -23,7 +23,7 @@ NEVER = "it will never start. Cancel it, and"
 # A pattern in SLURM's reason for a pending job -> what it means. The first that fits is taken.
 REASONS = {
     "Priority": "other jobs go first",
-    "Resources": "it is next, once enough is free",
+    "Resources": "no node has enough free cores, memory or GPUs yet",
     "DependencyNeverSatisfied": "it will never start, since a job that it needs has failed",
     "Dependency": "it waits for earlier jobs",
     "JobArrayTaskLimit": "hydra.launcher.array_parallelism holds it back",

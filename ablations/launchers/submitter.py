@@ -282,6 +282,7 @@ class FollowUp(Checkpointable):
         except Exception as error:
             traceback.print_exc()
             stall = str(error).splitlines()[0] if isinstance(error, sbatch.Refused) else cause_of(error)
+            stall += f" See {queue.job_log(submitter.folder, os.environ['SLURM_JOB_ID'])}"
         with suppress(InputError), lock_of(submitter.submitting):
             if submitter.is_latest:
                 submitter.replace_follow_up(stall=stall)

@@ -16,7 +16,7 @@ from ablations.probing.measuring import Probe
 from ablations.probing.output import publish
 from ablations.probing.passes import evaluating, loading
 from ablations.probing.result import Measurement, ProbeResult, TextMeasurement
-from ablations.probing.settings import Layout, Setting
+from ablations.probing.settings import TEXT_TOKENS, Layout, Setting
 
 SUFFIXES = (".txt", ".md")
 SPAN, CUE = 32, 4  # the tokens of a quote, and those at its start that nothing could predict
@@ -72,16 +72,24 @@ class Losses(nn.Module):
         return torch.stack([text.mean(), quotes.mean()]).double()
 
 
-def load_language_model(name: str, tokens: int) -> tuple[Any, Any]:
-    """The model and its tokenizer, from the Hugging Face Hub or a folder."""
+def context_length(name: str, asked: int | None) -> int:
+    """The tokens of each document: those asked for, or the default as far as the model takes it."""
     try:
-        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoConfig
     except ModuleNotFoundError as error:
         raise InputError(f"hf:{name} needs transformers.\nInstall it: pip install transformers") from error
     with loading(name, "hf:FOLDER"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if tokens > (limit := getattr(config, "max_position_embeddings", None) or tokens):
-        raise InputError(f"{name} takes up to {limit:,} tokens, not {tokens:,}.\nGive --tokens {limit}.")
+    limit = getattr(config, "max_position_embeddings", None) or asked or TEXT_TOKENS
+    if asked and asked > limit:
+        raise InputError(f"{name} takes up to {limit:,} tokens, not {asked:,}.\nGive --tokens {limit}.")
+    return asked or min(TEXT_TOKENS, limit)
+
+
+def load_language_model(name: str) -> tuple[Any, Any]:
+    """The model and its tokenizer, from the Hugging Face Hub or a folder."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     with loading(name, "hf:FOLDER"):
         options = {"attn_implementation": "sdpa", "dtype": torch.float32, "use_safetensors": True}
         model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -18,7 +18,7 @@ from ablations.errors import InputError
 from ablations.probing import wording
 from ablations.probing.plots import illustrate
 from ablations.probing.result import ProbeResult
-from ablations.store.files import atomically, write_text
+from ablations.store.files import write_text
 from ablations.store.records import write_record
 
 PROBES = Path("runs/probes")
@@ -30,7 +30,8 @@ def publish(found: ProbeResult, out: Path | None, started: tuple[float, float]) 
     """Print the result and write its files. `started` is by the wall clock and in CPU time."""
     wall, cpu = time.perf_counter() - started[0], time.process_time() - started[1]
     found.facts["Took"] = f"{wall:,.0f} s, and {cpu:,.0f} s of CPU time"
-    print_result(found)
+    with suppress(SystemExit):  # rich exits when `head` closes the pipe
+        print_result(found)
     found.folder = out or default_folder(found)
     with writing_into(found.folder):
         write_tables(found, found.folder)
@@ -53,7 +54,7 @@ def print_result(found: ProbeResult) -> None:
         console.print(f"\n{wording.per_layer_detail(layers)}", soft_wrap=False)
         say(f"\n    {printable(found.code_for(layers.base, layers.topk))}")
     for warning in found.warnings:
-        console.print(f"\nCaution: {printable(warning)}", style="yellow", soft_wrap=False)
+        console.print(f"\nWarning: {printable(warning)}", style="yellow", soft_wrap=False)
 
 
 @contextmanager
@@ -105,11 +106,8 @@ def write_page(found: ProbeResult, folder: Path) -> None:
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     page, pictures = templates.get_template("probe.html.jinja"), illustrate(found)
     write_text(folder / "probe.html", page.render(found=found, pictures=pictures, wording=wording))
-    (folder / "figures").mkdir(exist_ok=True)
+    (figures := folder / "figures").mkdir(exist_ok=True)
     for stem, kind in product(FIGURES, ("pdf", "png")):
-        path = folder / "figures" / f"probe-{stem}.{kind}"
-        if stem in pictures:
-            with atomically(path) as temporary:
-                temporary.write_bytes(getattr(pictures[stem].plot, kind))
-        else:
-            path.unlink(missing_ok=True)  # an earlier probe's
+        (figures / f"probe-{stem}.{kind}").unlink(missing_ok=True)  # an earlier probe's
+    for stem, drawing in pictures.items():
+        drawing.save(figures, f"probe-{stem}")

@@ -12,7 +12,7 @@ from ablations.probing.wording import number
 from ablations.reports import figures
 from ablations.reports.charts import Dot, draw_heat_map, draw_pareto, heat_map_size, pareto_size
 from ablations.reports.colours import PALETTE
-from ablations.reports.gallery import Picture, embed
+from ablations.reports.figures import Drawing
 
 
 def percent_kept(trial: Measurement) -> str:
@@ -25,21 +25,21 @@ def families(found: ProbeResult) -> dict[str, str]:
     return {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(names)}
 
 
-def heat_map(found: ProbeResult, trials: list[Measurement], column: str, title: str) -> figures.Plot:
+def heat_map(found: ProbeResult, trials: list[Measurement], column: str, title: str) -> Drawing:
     rows = list(families(found))
     columns = list(dict.fromkeys(map(percent_kept, sorted(found.trials, key=lambda one: one.setting.keep))))
     draw = partial(
         draw_heat_map,
         row_title="tile and selector",
         column_title="fraction of the tiles kept",
-        value_title=title,
+        value_title=found.measure if column == "error" else "rise of the loss on quotes",
         direction="min",
         show=number,
         marked=[(found.chosen.setting.family, percent_kept(found.chosen))] if found.chosen else [],
         mark_title=f"the cheapest within {found.max_error:g}",
     )
     values = {(trial.setting.family, percent_kept(trial)): trial.row()[column] for trial in trials}
-    return figures.render(draw, rows, columns, values, size=heat_map_size(len(rows), len(columns)))
+    return Drawing(title, draw, rows, columns, values, size=heat_map_size(len(rows), len(columns)))
 
 
 def draw_costs(axes: Axes, found: ProbeResult, trials: list[Measurement]) -> None:
@@ -69,18 +69,16 @@ def draw_costs(axes: Axes, found: ProbeResult, trials: list[Measurement]) -> Non
     )
 
 
-def draw_recalls(axes: Axes, found: ProbeResult, shown: Measurement) -> None:
+def draw_recalls(axes: Axes, found: ProbeResult, family: str) -> None:
     """Plot mass recall by layer, for each kept fraction of one tile and selector."""
-    trials = [trial for trial in found.trials if trial.setting.family == shown.setting.family]
+    trials = [trial for trial in found.trials if trial.setting.family == family]
     entries = []
     for index, trial in enumerate(trials):
         layers = range(1, len(trial.recalls) + 1)
         (line,) = axes.plot(layers, trial.recalls, "o-", color=PALETTE[index % len(PALETTE)], lw=1.5, ms=3.5)
         entries.append((line, f"keep {percent_kept(trial)}"))
-    axes.set(title=shown.setting.family, xlabel="layer", ylabel="mass recall", ylim=(0, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
-    axes.grid(axis="y")
-    figures.add_legend(axes, entries)
+    figures.finish(axes, entries, title=family, xlabel="layer", ylabel="mass recall", ylim=(0, 1.03))
 
 
 def draw_layer_topk(axes: Axes, found: ProbeResult, base: Measurement, topk: list[int]) -> None:
@@ -90,27 +88,24 @@ def draw_layer_topk(axes: Axes, found: ProbeResult, base: Measurement, topk: lis
     axes.set(title=base.setting.family, xlabel="layer", ylabel=f"tiles kept, of {tiles}", ylim=(0, tiles))
     for axis, ticks in (axes.xaxis, 12), (axes.yaxis, 5):
         axis.set_major_locator(MaxNLocator(ticks, integer=True))
-    axes.set_xlim(0.4, len(topk) + 0.6)
-    axes.grid(axis="y")
-    figures.add_legend(axes, [(bars, "a top-k for each layer"), (even, "one top-k for all")])
+    entries = [(bars, "a top-k for each layer"), (even, "one top-k for all")]
+    figures.finish(axes, entries, xlim=(0.4, len(topk) + 0.6))
 
 
-def illustrate(found: ProbeResult) -> dict[str, Picture]:
-    """The probe's pictures, by the stems of their files."""
-    pictures = {}
+def illustrate(found: ProbeResult) -> dict[str, Drawing]:
+    """The probe's plots, by the stems of their files."""
+    plots = {}
     if not found.layout.grid:  # dense attention's rises are 0
         found = replace(found, trials=found.trials[1:])
     if trials := [trial for trial in found.trials if isfinite(trial.error)]:
-        errors = heat_map(found, trials, "error", found.measure)
-        pictures["heat-map"] = embed("Error by tile, selector and fraction kept", errors)
+        plots["heat-map"] = heat_map(found, trials, "error", "Error by tile, selector and fraction kept")
         if not found.layout.grid:
-            errors = heat_map(found, trials, "quoted_error", "rise of the loss on quotes")
-            return pictures | {"quoted": embed("The same on quoted spans", errors)}
-        pareto = figures.render(draw_costs, found, trials, size=pareto_size(len(trials)))
-        pictures["pareto"] = embed("Error against density", pareto)
-    recalls = figures.render(draw_recalls, found, found.best_sparse or found.trials[0])
-    pictures["mass-recall"] = embed("Mass recall by layer", recalls)
+            return plots | {"quoted": heat_map(found, trials, "quoted_error", "The same on quoted spans")}
+        size = pareto_size(len(trials))
+        plots["pareto"] = Drawing("Error against density", draw_costs, found, trials, size=size)
+    family = (found.best_sparse or found.trials[0]).setting.family
+    plots["mass-recall"] = Drawing("Mass recall by layer", draw_recalls, found, family)
     if layers := found.per_layer:
-        plot = figures.render(draw_layer_topk, found, layers.base, layers.topk)
-        pictures["layer-shares"] = embed("Tiles kept in each layer", plot)
-    return pictures
+        title = "Tiles kept in each layer"
+        plots["layer-shares"] = Drawing(title, draw_layer_topk, found, layers.base, layers.topk)
+    return plots

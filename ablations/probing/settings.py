@@ -118,7 +118,7 @@ def plan_settings(layout: Layout, tiles: Any, keep: Any, select: Any, backend: s
 
 
 def plan_text_settings(
-    tokens: int, tiles: Sequence[Shape], keep: Sequence[float], select: Sequence[Select]
+    tokens: int, tiles: Sequence[Shape] | None, keep: Sequence[float], select: Sequence[Select]
 ) -> list[Setting]:
     """For each kept fraction, every tile with every selector, and then a window of as many tokens."""
 
@@ -126,12 +126,14 @@ def plan_text_settings(
         size = check_causal(tile if tile[1:] else tile[0], 2, True, "auto")
         if (topk := topk_for(fraction, (1, 1, tokens), (1, 1, size))) < 3:
             raise InputError(
-                f"Keeping {fraction:g} of {tokens:,} tokens leaves no tile of {size} to choose, beside a "
-                "query's own and the first.\nGive smaller --tiles, or a larger --keep or --tokens."
+                f"Keeping {fraction:g} of {tokens:,} tokens leaves no tile of {size} to choose, as a query "
+                "keeps the first tile and its own.\nGive smaller --tiles, or a larger --keep or --tokens."
             )
         pairs = sum(min(at // size, topk - 1) * size + at % size + 1 for at in range(tokens))
         return Setting(tile, selector, fraction, topk, 2 * pairs / (tokens * (tokens + 1)))
 
+    suitable = [tile for tile in TEXT_TILES if topk_for(min(keep), (1, 1, tokens), (1, 1, *tile)) >= 3]
+    tiles = tiles or suitable or TEXT_TILES
     families = [*product(tiles, select), (min(tiles), WINDOW)]
     return checked_settings(setting(*family, fraction) for fraction in keep for family in families)
 

@@ -25,7 +25,7 @@ def cells(trial: Measurement) -> dict[str, str]:
     row |= {"select": "window" if select == WINDOW else name_of(select), "topk": str(topk)}
     rises = {"text": interval(trial.errors), "quoted": interval(trial.quoted_errors)}
     for loss, (name, (mean, _, high)) in zip(trial.losses, rises.items(), strict=True):
-        row |= {name: f"{loss:.3f}", f"{name}_rise": f"{mean:+.3f} ± {high - mean:.3f}"}
+        row |= {name: f"{loss:.3f}", f"{name}_rise": f"{mean:+z.3f} ± {high - mean:.3f}"}
     row["speedup"] = speedup
     shown = ("select", "text", "quoted") if select == "dense" else row
     return {name: cell if name in shown else "" for name, cell in row.items()}

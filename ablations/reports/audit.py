@@ -49,7 +49,7 @@ def verify_hardware(study: Study, findings: list[Finding]) -> Check:
     if not any("step_seconds" in finding.costs for finding in findings):
         return Check("Hardware", "not applicable", "No run was timed.")
     if cause := next((finding.untimed for finding in findings if finding.untimed), ""):
-        return Check("Hardware", "failed", f"No front, multiplier or choice goes by time, since {cause}.")
+        return Check("Hardware", "failed", f"The arms are not compared by time, since {cause}.")
     if study.step_times:
         return Check("Hardware", "passed", "The arms were timed together, in turns.")
     if all(run.result.provenance.hardware for finding in findings for run in finding.finished):

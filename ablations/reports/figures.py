@@ -1,11 +1,13 @@
 """What all plots share: style, formats, legends and bands. Each stands alone, so a paper can take one."""
 
+import base64
 import io
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import matplotlib.style
@@ -19,6 +21,7 @@ from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 
 from ablations.grouping import grouped
+from ablations.store.files import atomically
 
 INK, FAINT, MARGIN = "#30363f", "#e6e9ed", "#edf1f6"
 STYLE: Any = {
@@ -97,6 +100,16 @@ class Drawing:
     @cached_property
     def plot(self) -> Plot:
         return render(self.draw, *self.arguments, **self.layout)
+
+    @property
+    def source(self) -> str:
+        """For an image inside a page."""
+        return f"data:image/svg+xml;base64,{base64.b64encode(self.plot.svg).decode()}"
+
+    def save(self, folder: Path, name: str) -> None:
+        for kind in ("pdf", "png"):
+            with atomically(folder / f"{name}.{kind}") as temporary:
+                temporary.write_bytes(getattr(self.plot, kind))
 
     def figure(self) -> Figure:
         """A Matplotlib figure for the user to restyle. It lays itself out anew whenever it is drawn."""

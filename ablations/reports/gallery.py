@@ -1,31 +1,18 @@
 """Which plots a report has, and their names in `figures/`."""
 
-import base64
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from ablations.reports import factors, plots
 from ablations.reports.analysis import Analysis
-from ablations.reports.figures import Drawing, Plot
+from ablations.reports.figures import Drawing
 from ablations.reports.findings import Finding
 
 # Beyond these the page would be slow to make and too long to read.
 MAX_DETAILED = 6
 MAX_SEARCHES = 18
 PLOTTED_COSTS = ["parameters", "flops", "step_seconds", "peak_memory_bytes"]
-
-
-class Picture(NamedTuple):
-    title: str
-    source: str
-    plot: Plot
-
-
-def embed(title: str, plot: Plot) -> Picture:
-    """A plot as a picture inside a page."""
-    return Picture(title, f"data:image/svg+xml;base64,{base64.b64encode(plot.svg).decode()}", plot)
 
 
 def details(finding: Finding) -> dict[str, Iterable[Drawing]]:

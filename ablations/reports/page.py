@@ -13,7 +13,7 @@ from ablations.reports import verdicts, wording
 from ablations.reports.analysis import Analysis
 from ablations.reports.findings import Finding
 from ablations.reports.formats import TEXT_COLUMNS
-from ablations.reports.gallery import MAX_DETAILED, Gallery, embed
+from ablations.reports.gallery import MAX_DETAILED, Gallery
 from ablations.store.result import Result
 from ablations.studies.statistics import estimate
 
@@ -70,7 +70,6 @@ def render_page(analysis: Analysis, gallery: Gallery) -> str:
         wording=wording,
         counted=counted,
         listing=listing,
-        embed=embed,
         estimate=estimate,
         predictions=predictions,
     )

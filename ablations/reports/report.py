@@ -16,7 +16,7 @@ from ablations.reports.page import render_page
 from ablations.reports.paper import column_names, paper_files
 from ablations.reports.tables import numbers_of
 from ablations.reports.terminal import print_report
-from ablations.store.files import atomically, write_text
+from ablations.store.files import write_text
 from ablations.store.records import read_record, write_record
 from ablations.store.study import Study
 
@@ -66,9 +66,7 @@ def write_figures(study: Study, gallery: Gallery) -> None:
             if path.stem in gone:
                 path.unlink()
     for drawing, name in gallery.names.items():
-        for kind in ("pdf", "png"):
-            with atomically(folder / f"{name}.{kind}") as temporary:
-                temporary.write_bytes(getattr(drawing.plot, kind))
+        drawing.save(folder, name)
 
 
 def write_report(

@@ -75,7 +75,7 @@ def checked(
         runs = with_accumulation(plan, runs, launcher.trains_here)
         refuse_overwritten(runs)
         announce_stale([each.run for each in runs], plan.tune_seeds or ())
-        runs = [each.with_values(revisions(each.run)) for each in runs]
+        runs = [each.with_values(revisions(each.run)) for each in with_progress("Verifying the runs", runs)]
         checks = run_checks(grid, plan, runs, checks + budgets, launcher, time_jobs)
     if failed := failures(checks):
         trouble = TROUBLES.get(failed[0], "The comparison would not be fair")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from rich import filesize
 
-from ablations.console import console, plain_table, say, with_progress
+from ablations.console import print_rows, say, with_progress
 from ablations.launchers.slots import threads_of
 from ablations.runs.accumulation import estimate_of
 from ablations.runs.run import Run
@@ -115,18 +115,18 @@ def time_arms(plan: Plan, runs: list[GridRun]) -> list[StepTimes]:
 
 
 def show_costs(costs: Costs) -> None:
-    table = plain_table("Arm", "Stage")
-    for heading in ("Parameters", "MFLOPs", "Step", "Peak memory", "Data wait"):
-        table.add_column(heading, justify="right")
-    for arm, stages in costs.items():
-        for index, (stage, cost) in enumerate(stages.items()):
-            table.add_row(
-                "" if index else " ".join(arm).strip(),
-                stage,
-                f"{cost.parameters:,}",
-                "" if cost.flops is None else f"{cost.flops / 1e6:,.1f}",
-                "" if cost.step_seconds is None else f"{cost.step_seconds * 1000:,.0f} ms",
-                "" if cost.peak_memory_bytes is None else filesize.decimal(cost.peak_memory_bytes),
-                "" if cost.step_seconds is None else f"{cost.wait_seconds * 1000:,.0f} ms",
-            )
-    console.print("", table, "")
+    rows = [
+        {
+            "Arm": "" if index else " ".join(arm).strip(),
+            "Stage": stage,
+            "Parameters": f"{cost.parameters:,}",
+            "MFLOPs": "" if cost.flops is None else f"{cost.flops / 1e6:,.1f}",
+            "Step": "" if cost.step_seconds is None else f"{cost.step_seconds * 1000:,.0f} ms",
+            "Peak memory": "" if cost.peak_memory_bytes is None else filesize.decimal(cost.peak_memory_bytes),
+            "Data wait": "" if cost.step_seconds is None else f"{cost.wait_seconds * 1000:,.0f} ms",
+        }
+        for arm, stages in costs.items()
+        for index, (stage, cost) in enumerate(stages.items())
+    ]
+    print_rows(rows, "Arm", {"Arm", "Stage"}, lambda title, cell: "")
+    say("")

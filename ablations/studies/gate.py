@@ -198,7 +198,7 @@ def why_apart(rungs: list[list[list[Result]]]) -> str:
         return f"the runs were timed in different modes ({'; '.join(sorted(modes))})"
     if any(is_unsteady(arm) for arms in rungs for arm in arms):
         return f"step times vary by over {MAX_SLOWDOWN - 1:.0%} among an arm's seeds"
-    return "" if all(map(took_turns, rungs)) else "the arms were timed one after another, and not in turns"
+    return "" if all(map(took_turns, rungs)) else "the arms ran at different times, maybe under other loads"
 
 
 def is_unsteady(arm: list[Result]) -> bool:

@@ -1,6 +1,7 @@
 """The points of a multirun's grid, each composed and checked before anything runs."""
 
 import math
+import re
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, product
@@ -12,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ablations.config.command_line import by_key, key_of
 from ablations.config.composing import written_values
-from ablations.config.keys import Values, as_typed, flatten, is_under, plain
+from ablations.config.keys import Values, as_typed, assign, flatten, is_under, plain
 from ablations.config.mistakes import compose_leniently, misplaced, refuse_additions
 from ablations.config.schema import LOOKS
 from ablations.config.settings import Composed, Settings, refuse_unused, resolve
@@ -28,6 +29,7 @@ NOT_READ = {
     "hydra.launcher.name": "a study names its jobs, to find them again",
     "hydra.launcher.submitit_folder": "the logs lie in the study's folder",
 }
+OF_THE_LAUNCH = re.compile(r"[^$]*(\$\{(now|oc\.env):[^${}]*\}[^$]*)+")  # a time or a variable, and no key
 MAY_DIFFER = ("plan.metric", "plan.direction")  # among groups
 
 
@@ -124,6 +126,7 @@ class Composer:
 
     def __init__(self, loader: ConfigLoader, master: DictConfig, axes: list[Axis], bundled: set[str]) -> None:
         self.loader, self.master, self.compose = loader, master, cache(self.compose_anew)
+        self.at_launch = cache(lambda text: OmegaConf.create([text])[0])
         self.plain_values: dict[Axis, dict[str, Any]] = {}  # text -> value
         parser = OverridesParser.create(loader)
         for axis in axes:
@@ -143,7 +146,11 @@ class Composer:
                     f"A file that only some runs use sets hydra/{section} or its settings, but a study has "
                     f"one {section}. Choose it in the command, or in a file that all runs use."
                 )
-        return Composed.of(config, config.hydra)
+        composed = Composed.of(config, config.hydra)
+        for key, text in flatten(composed.values).items():
+            if isinstance(text, str) and OF_THE_LAUNCH.fullmatch(text):  # later waves must see the same
+                assign(composed.values, key, self.at_launch(text))
+        return composed
 
     def point(self, texts: dict[Axis, str], bundle: list[Axis]) -> Settings:
         def composed(texts: dict[Axis, str]) -> Composed:

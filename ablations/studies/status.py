@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from statistics import median
 
-from ablations.console import console, print_columns, printable, say
+from ablations.console import console, print_rows, printable, say
 from ablations.errors import InputError
 from ablations.launchers.queue import cancel_command, explain_pending, job_log, read_queue
 from ablations.launchers.states import UNDER_WAY, JobState, StudyState, last_words
@@ -50,12 +50,12 @@ def show_status(study: Study) -> bool:
         headline += f"; tuning trials: {totals(study.trial_runs())}"
     console.print(printable(f"{study.name}: {headline}"), style="bold", soft_wrap=False)
     say(printable(str(study.folder)), "dim")
-    print_rows("Arm", [search_row(study, search, states) for search in study.searches])
+    show_rows("Arm", [search_row(study, search, states) for search in study.searches])
     rows = [row(one.folder_name, {"Shared stage": one.title, "Runs": str(len(one.runs))}) for one in shared]
-    print_rows("Shared stage", rows)
-    print_rows("Trial", [run_row("Trial", run) for run in trials])
+    show_rows("Shared stage", rows)
+    show_rows("Trial", [run_row("Trial", run) for run in trials])
     by_arm = (run for group in study.arms().values() for runs in group.values() for run in runs)
-    print_rows("Arm", [run_row("Arm", run) for run in by_arm])
+    show_rows("Arm", [run_row("Arm", run) for run in by_arm])
     if metrics := dict.fromkeys(now.metric for now in progress.values() if now and now.score is not None):
         say(f"\nScore is the latest {printable(' or '.join(metrics))}.", "dim")
     show_time_left(study, states, progress)
@@ -130,15 +130,10 @@ def search_row(study: Study, search: Search, states: dict[str, JobState]) -> Row
     return group_cells(study, search.group) | cells
 
 
-def print_rows(name: str, rows: list[Row]) -> None:
-    """Print the columns that any row fills. The column `name` has the long names."""
-
-    def style_of(title: str, cell: str) -> str:
-        return STYLES.get(cell, "red") if title == "State" else ""
-
-    if header := [title for title in max(rows, key=len, default=()) if any(row.get(title) for row in rows)]:
-        table = [[printable(row[title]) for title in header if title in row] for row in rows]
-        print_columns(header, table, header.index(name), set(header) - NUMBERS, style_of)
+def show_rows(name: str, rows: list[Row]) -> None:
+    """The column `name` has the long names."""
+    left = {title for row in rows for title in row} - NUMBERS
+    print_rows(rows, name, left, lambda title, cell: STYLES.get(cell, "red") if title == "State" else "")
 
 
 def figure(value: float | None) -> str:

@@ -116,6 +116,12 @@ def test_bad_input_is_refused(arguments, words):
         arms(*PROBE, "--tiles", "8", *arguments)
 
 
+def test_the_defaults_fit_a_model_with_a_short_context(folder):
+    arms("probe", "hf:<b>model", "--text", "texts", "--out", "defaults")
+    rows = json.loads((folder / "defaults/probe.json").read_text())["rows"]
+    assert {(*row["tile"], row["topk"]) for row in rows} == {(512, 1), (8, 8), (8, 16)}
+
+
 def test_without_transformers_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(SystemExit, match="pip install transformers"):

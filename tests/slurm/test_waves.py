@@ -28,7 +28,9 @@ pytestmark = pytest.mark.slurm
 
 # So low a learning rate ties all trials, and a margin this wide decides at the first look.
 TUNED = ("plan.tune=fit.lr", "fit.lr=1e-30", "fit.steps=1", "trainer.accelerator=cpu")
-PLAN = (*TUNED, "plan.looks=[3,4]", "plan.margin=10")
+# The follow-up job has our resolver, and the value of a variable that it does not get.
+RESOLVED = ("fit.batch_size=${product:2,4}", "wandb.project=${oc.env:LAUNCH_ONLY}")
+PLAN = (*TUNED, *RESOLVED, "plan.looks=[3,4]", "plan.margin=10")
 OPTIONS = {"mixer": "mean,gated", "drop": 0.3, "augment": True}
 
 
@@ -36,6 +38,7 @@ def test_a_tuned_study_with_looks_outlives_its_command_and_its_code_and_equals_a
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAUNCH_ONLY", "arms")
     write()
     here = study(*PLAN, **OPTIONS)
     assert [(row["verdict"], row["n"]) for row in here.comparisons] == [("equivalent", 3)]

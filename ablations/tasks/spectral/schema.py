@@ -131,7 +131,7 @@ def cautions(values: Values) -> list[str]:
     flat = flatten(values)
     skipped = {"pretrain": flat.get("pretrain.steps") == 0, "finetune": not has_labels(values)}
     return [
-        f"{title} used mosaics of unrelated crops, so an arm gained little from mixing patches. "
+        f"{title} uses mosaics of unrelated crops, so an arm can gain little from mixing patches. "
         f"{stage}.mosaic=null trains on whole windows."
         for stage, title in STAGES.items()
         if not skipped[stage] and 0 < (flat.get(f"{stage}.mosaic") or 0) < flat.get("data.window", 0)
