@@ -107,10 +107,7 @@ def parser() -> argparse.ArgumentParser:
     add("--metric", help="judge by this one instead, such as val/accuracy; that is not prespecified")
     add("--baseline", metavar="ARM", help="compare with this one instead; likewise")
     add("--rename", metavar="ARM=NAME", action="append", default=[], help="rename an arm, from now on")
-    about = (
-        "of the table for a paper: score, chosen, difference, verdict, seeds, any metric or cost, "
-        "and the groups or rungs to keep. They hold from now on"
-    )
+    about = "of the table for a paper, from now on, as in score,verdict,flops; also groups or rungs to keep"
     add("--columns", metavar="A,B", type=column_names, help=about)
 
     add = command("dashboard", "create or update the study's W&B workspace", dashboard).add_argument

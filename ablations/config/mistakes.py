@@ -87,6 +87,8 @@ def explain(error: Exception, loader: ConfigLoader, overrides: Sequence[str], co
                     as_list = str(word.input_line).replace("=", "=[", 1) + "]"
                     fix = f"Add -m to sweep them, or write a list: {as_list}."
                     return InputError(f"{word.input_line} has several values. {fix}")
+    if "HydraConfig was not set" in str(error):
+        return InputError("A setting uses a ${hydra:...} that only a single run has. Type its value.")
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
     if isinstance(cause, ConfigKeyError) and ".options." in str(cause.full_key):  # typed within a dict
         return misplaced(str(cause.full_key), loader)

@@ -32,7 +32,8 @@ class Composed(NamedTuple):
 
     @classmethod
     def of(cls, config: DictConfig, hydra: DictConfig) -> "Composed":
-        return cls(written_values(config), dict(hydra.runtime.choices), by_key(hydra.overrides.task))
+        typed: Any = OmegaConf.to_container(hydra.overrides.task)  # iterating would resolve them
+        return cls(written_values(config), dict(hydra.runtime.choices), by_key(typed))
 
     def with_overrides(self, changes: Mapping[str, tuple[Any, str]]) -> "Composed":
         """A copy with further overrides. `changes` has each key's value, and that value as it is typed."""

@@ -220,6 +220,7 @@ class CellTask(GridTask):
     """A task of one stage, whose `CellTransformer` predicts something for each cell of a grid."""
 
     bands: int  # in one sample
+    hashes_all_data = True
 
     def __init__(self, config: DictConfig, hardware: Hardware) -> None:
         super().__init__(config, hardware)

@@ -30,6 +30,7 @@ NOT_READ = {
     "hydra.launcher.submitit_folder": "the logs lie in the study's folder",
 }
 OF_THE_LAUNCH = re.compile(r"[^$]*(\$\{(now|oc\.env):[^${}]*\}[^$]*)+")  # a time or a variable, and no key
+OF_HYDRA = re.compile(r"\$\{hydra:(runtime\.(cwd|choices\.[^${}]+))\}")  # no job has Hydra set up
 MAY_DIFFER = ("plan.metric", "plan.direction")  # among groups
 
 
@@ -147,9 +148,10 @@ class Composer:
                     f"one {section}. Choose it in the command, or in a file that all runs use."
                 )
         composed = Composed.of(config, config.hydra)
-        for key, text in flatten(composed.values).items():
-            if isinstance(text, str) and OF_THE_LAUNCH.fullmatch(text):  # later waves must see the same
-                assign(composed.values, key, self.at_launch(text))
+        for key, text in flatten(composed.values).items():  # later waves must see the same
+            if isinstance(text, str) and (OF_HYDRA.search(text) or OF_THE_LAUNCH.fullmatch(text)):
+                text = OF_HYDRA.sub(lambda found: str(OmegaConf.select(config.hydra, found[1])), text)
+                assign(composed.values, key, self.at_launch(text) if OF_THE_LAUNCH.fullmatch(text) else text)
         return composed
 
     def point(self, texts: dict[Axis, str], bundle: list[Axis]) -> Settings:

@@ -180,12 +180,15 @@ def test_a_number_that_was_typed_as_an_integer_is_never_rounded_to_0(tmp_path, m
     assert Trial(0, [], "invalid") in find_study(tmp_path / "runs").searches[0].trials
 
 
-def test_a_time_in_a_setting_is_that_of_the_launch_for_every_run_and_trial(tmp_path, monkeypatch):
+def test_a_time_or_a_folder_in_a_setting_is_that_of_the_launch_for_every_run_and_trial(tmp_path, monkeypatch):
     (tmp_path / "scaled.py").write_text(SCALED)
     monkeypatch.chdir(tmp_path)
     words = "task=own", "own.module=scaled", "+own.options.depth=1,2", *QUICK, "fit.steps=1", "fit.lr=1e-30"
-    ablations.study(*words, "plan.tune=fit.lr", "out=timed/${now:%M%S%f}")
-    (out,) = (tmp_path / "timed").iterdir()
+    with pytest.raises(ablations.InputError, match="only a single run"):
+        ablations.study(*words, "out=${hydra:runtime.output_dir}")
+    timed = "${hydra:runtime.cwd}/${hydra:runtime.choices.task}/${now:%M%S%f}"
+    ablations.study(*words, "plan.tune=fit.lr", f"out={timed}")
+    (out,) = (tmp_path / "own").iterdir()
     assert len(run_folders(out)) == 2 and len(run_folders(out / "pilots")) == 6
 
 

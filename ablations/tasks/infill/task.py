@@ -28,7 +28,6 @@ REFERENCES: dict[str, dict[str, Scores]] = {}  # by data, masks and samples: the
 
 class InfillTask(CellTask):
     schema = SCHEMA
-    hashes_all_data = True
 
     def __init__(self, config: DictConfig, hardware: Hardware) -> None:
         super().__init__(config, hardware)

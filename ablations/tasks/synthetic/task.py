@@ -79,7 +79,6 @@ class SkillModule(GridModule):
 
 class SyntheticTask(CellTask):
     schema = SCHEMA
-    hashes_all_data = True
 
     def __init__(self, config: DictConfig, hardware: Hardware) -> None:
         super().__init__(config, hardware)
