@@ -1,4 +1,4 @@
-# Which starting scale should additive fusion have, each at its own rate? `less` is the yardstick.
+# Which starting scale should additive fusion have, each at its own learning rate? `less` is the baseline.
 # Sized for 2 CPU cores.
 defaults:
   - override /task: infill

@@ -1,4 +1,4 @@
-# Does the starting scale of additive fusion matter? `less` is the yardstick.
+# Does the starting scale of additive fusion matter? `less` is the baseline.
 plan:
   varies: [attn, fusion_init_scale]
   baseline: less

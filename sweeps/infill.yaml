@@ -1,4 +1,5 @@
-# Five arms, each at its own rate, fill in hidden cells of a real cube. Takes any `data`. Sized for 2 CPU cores.
+# Five arms, each at its own learning rate, fill in masked cells of a real cube.
+# Takes any `data`. Sized for 2 CPU cores.
 defaults:
   - override /task: infill
 

@@ -19,7 +19,7 @@ infill:
   share: 0.5 # of those, in each sample
   bands: auto # drawn for each sample; auto is 16, or all of a cube with fewer
 
-# The model's size adds the widths, and the steps, batch size and rate.
+# The model's size adds the widths, and the steps, batch size and learning rate.
 model:
   patch_size: 2
   layer_scale: 1.0

@@ -15,7 +15,7 @@ task:
 
 init_from: null # a run's folder or a LESSViT checkpoint, in place of pretraining
 
-# The model's size adds the widths, and each stage's steps, batch size and rate.
+# The model's size adds the widths, and each stage's steps, batch size and learning rate.
 model:
   patch_size: 2
   layer_scale: 1.0

@@ -13,7 +13,7 @@ task:
   name: synthetic
   stages: [finetune] # the only stage; it starts from scratch
 
-# The model's size adds the widths, and the steps, batch size and rate.
+# The model's size adds the widths, and the steps, batch size and learning rate.
 model:
   bare: auto # one block, no MLP and no final norm; auto is true for data=parity
   layer_scale: 1.0

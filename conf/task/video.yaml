@@ -12,7 +12,7 @@ task:
   name: video
   stages: [finetune] # the only stage; it starts from scratch
 
-# The model's size adds `model`, and the steps, batch size and rate.
+# The model's size adds `model`, and the steps, batch size and learning rate.
 finetune:
   epochs: null # counts when steps is null
   optimizer: adamw # or muon

@@ -1,4 +1,4 @@
-# The widths of ViT-B. The rate is not tuned.
+# The widths of ViT-B. The learning rate is not tuned.
 model:
   dim: 768
   depth: 12

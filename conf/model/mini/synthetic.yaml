@@ -1,4 +1,4 @@
-# About a million parameters. The rate is not tuned.
+# About a million parameters. The learning rate is not tuned.
 model:
   dim: 128
   depth: 6

@@ -1,4 +1,4 @@
-# About a million parameters, with the memory and data of the tiny size. The rate is not tuned.
+# About a million parameters, with the memory and data of the tiny size. The learning rate is not tuned.
 defaults:
   - /model/tiny@_here_: video
   - _self_

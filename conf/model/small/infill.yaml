@@ -1,3 +1,3 @@
-# As for the synthetic task. The rate is not tuned.
+# As for the synthetic task. The learning rate is not tuned.
 defaults:
   - /model/small/synthetic@_here_

@@ -1,4 +1,4 @@
-# The widths of ViT-S. The rate is not tuned.
+# The widths of ViT-S. The learning rate is not tuned.
 model:
   dim: 384
   depth: 12

@@ -1,4 +1,4 @@
-# Seconds on one CPU core. All arms share it; plan.tune gives each its own rate.
+# Seconds on one CPU core. All arms share it; plan.tune gives each its own learning rate.
 model:
   dim: 32
   depth: 2
