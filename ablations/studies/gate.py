@@ -128,8 +128,8 @@ def why_untuned(study: Study, question: Question, label: str, runs: Results) -> 
 def why_lucky(study: Study, question: Question, arms: Mapping[str, Results]) -> str | None:
     """Why a win may be the luck of the searches, which can give two equal arms values that really differ.
 
-    So where their values differ, the winner must also beat the loser at its runner-up value. That score is
-    the loser's, less the gap between its two trials, and the noise of those trials widens the t test.
+    So at the value nearest the winner's, the loser's trial must be worse by a t test: than its own best
+    trial, than the winner's trial there, or than the winner's runs there. Equal arms would be none of these.
     """
     searches = {one.label: one for one in study.searches if one.group == question.group and one.label in arms}
     if len({one.chosen for one in searches.values()}) < 2:
@@ -144,25 +144,24 @@ def why_lucky(study: Study, question: Question, arms: Mapping[str, Results]) -> 
     verdict = decide(estimate(on_test, comparisons, looks), planned, question)
     if verdict not in ("better", "worse") or not stdev(on_test):
         return None
-    loser = searches[baseline if verdict == "better" else label]
-    ranked = sorted(
-        ((trial.score, trial.value) for trial in loser.trials if trial.score is not None),
-        reverse=loser.direction == "max",
-    )
-    on_validation = paired_differences(
-        [(a.stages[-1].scores, b.stages[-1].scores) for a, b in pairs], loser.metric
-    )
-    if min(len(ranked), len(on_validation)) < 2:
+    winner, loser = (searches[name] for name in (arms if verdict == "better" else (baseline, label)))
+    metric, sign, value = loser.metric, 1 if loser.direction == "max" else -1, winner.chosen or 0
+    on_validation = paired_differences([(a.stages[-1].scores, b.stages[-1].scores) for a, b in pairs], metric)
+    nearest = min(loser.trials, key=lambda trial: (trial.value == loser.chosen, abs(trial.value - value)))
+    if nearest.score is None or len(on_validation) < n:
         return None
-    (best, first), (runner_up, second), trial_seeds = *ranked[:2], len(study.plan.tune_seeds or [0])
+    rivals = [*loser.trials, *(trial for trial in winner.trials if trial.value == nearest.value)]
+    gap = max(sign * (trial.score - nearest.score) for trial in rivals if trial.score is not None)
+    scores = [pair[verdict == "worse"].stages[-1].scores[metric] for pair in pairs]  # the winner's
+    lead = sign * (fmean(scores) - nearest.score) if nearest.value == value else 0
     critical = critical_value(n, comparisons * len(loser.trials))  # any of them may have misled
-    # In standard deviations of a pair, since the trials may be scored by another metric.
-    shortfall = critical * math.sqrt(1 / n + 1 / trial_seeds) - abs(fmean(on_test)) / stdev(on_test)
-    if abs(best - runner_up) >= shortfall * stdev(on_validation):
+    trial_seeds = len(study.plan.tune_seeds or [0])
+    gap_error = stdev(on_validation) * math.sqrt(1 / trial_seeds)
+    if gap > critical * gap_error or lead > critical * stdev(scores) * math.sqrt(1 / n + 1 / trial_seeds):
         return None
     return (
         f"{loser.label} may have lost by the noise of its search, which could not tell {study.plan.tune}="
-        f"{first:.3g} from {second:.3g}. Search with more seeds: plan.tune_seeds={4 * trial_seeds}"
+        f"{loser.chosen:.3g} from {nearest.value:.3g}. Add trial seeds: plan.tune_seeds={4 * trial_seeds}"
     )
 
 

@@ -17,13 +17,17 @@ def run(test, val):
     return SimpleNamespace(metrics={"test/score": test}, stages=[SimpleNamespace(scores={"val/score": val})])
 
 
-def verdicts(random, curve, leads, seeds=5, trial_seeds=1):
-    """One study, with and without the gate. An arm scores `curve` of its value's step, its lead and noise."""
+def verdicts(random, curve, leads, seeds=5, trial_seeds=1, noise=1, shift=0):
+    """One study, with and without the gate. An arm scores `curve` of its value's step, its lead and noise.
+
+    The baseline's noise is 1. The other arms have `noise`, and their curve lies `shift` steps further on.
+    """
     searches, results = [], {}
     for label, lead in enumerate([0, *leads]):
 
-        def scores(value, size, lead=lead):
-            return curve(round(np.log(value) / np.log(3))) + lead + random.standard_normal(size)
+        def scores(value, size, lead=lead, is_rival=label > 0):
+            step = round(np.log(value) / np.log(3)) - shift * is_rival
+            return curve(step) + lead + random.normal(scale=noise if is_rival else 1, size=size)
 
         trials, best, _ = search(1, "max", lambda v: Trial(v, [], "finished", scores(v, trial_seeds).mean()))
         searches.append(Search("", str(label), "val/score", "max", trials, best))
@@ -43,10 +47,10 @@ def verdicts(random, curve, leads, seeds=5, trial_seeds=1):
     return found
 
 
-@pytest.mark.parametrize(("arms", "seeds"), [(1, 20), (4, 5)])
-def test_false_verdicts_stay_at_5_percent_where_the_searches_are_noisy(arms, seeds):
+@pytest.mark.parametrize(("arms", "seeds", "peak"), [(1, 20, 0), (4, 5, 0), (1, 20, 2)])
+def test_false_verdicts_stay_at_5_percent_where_the_searches_are_noisy(arms, seeds, peak):
     random, trials = np.random.default_rng(0), 1000
-    studies = [verdicts(random, lambda step: -1.5 * abs(step), [0] * arms, seeds) for _ in range(trials)]
+    studies = [verdicts(random, lambda at: -1.5 * abs(at - peak), [0] * arms, seeds) for _ in range(trials)]
     ungated = sum(any(verdict != "inconclusive" for verdict, _ in study) for study in studies)
     gated = sum(any(verdict != "inconclusive" and not cause for verdict, cause in study) for study in studies)
     assert ungated > 100 and gated <= 64  # 5% of 1,000 is 50 ± 7
@@ -57,3 +61,15 @@ def test_false_verdicts_stay_at_5_percent_where_the_searches_are_noisy(arms, see
 def test_a_clear_lead_stands_however_flat_the_search():
     random = np.random.default_rng(0)
     assert {verdicts(random, lambda step: 0, [12])[0] for _ in range(100)} == {("better", None)}
+
+
+def test_a_steady_winner_is_not_held_to_the_noise_of_the_loser():
+    random = np.random.default_rng(0)
+    found = [verdicts(random, lambda step: -abs(step), [5], noise=0.25)[0] for _ in range(100)]
+    assert set(found) == {("better", None)}
+
+
+def test_more_trial_seeds_decide_between_arms_whose_best_values_lie_far_apart():
+    random = np.random.default_rng(0)
+    found = [verdicts(random, lambda at: -3 * abs(at), [-8], trial_seeds=64, shift=3)[0] for _ in range(100)]
+    assert set(found) == {("worse", None)}
