@@ -75,7 +75,7 @@ def test_a_study_scores_every_test_pixel_and_states_the_overlap(tmp_path):
     assert map_scores(counts)["aa"] == result.metrics["test/id/aa"] == result.metrics["test/all/aa"]
     assert "test/id/kappa" in result.baselines["nearest label"] and "test/unseen/oa" not in result.metrics
     cautions = " ".join(json.loads((study.folder / "report.json").read_text())["cautions"])
-    assert "25.0% of the test pixels" in cautions and "used mosaics" in cautions
+    assert "25.0% of the test pixels" in cautions and "Fine-tuning uses mosaics" in cautions
     evaluate(f"run={result.folder}")
     assert json.loads((result.folder / "eval/scores.json").read_text())["metrics"] == result.metrics
     assert (result.folder / "eval/class_map.tif").exists()

@@ -252,7 +252,7 @@ def test_whatever_qualifies_the_verdict_is_a_warning(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"backend": "triton"}, "different back ends"), ({"started": "2030-01-02"}, "in turns")],
+    [({"backend": "triton"}, "different back ends"), ({"started": "2030-01-02"}, "different times")],
 )
 def test_stored_times_that_do_not_compare_are_withheld_until_the_arms_are_timed(tmp_path, changes, cause):
     study = make_study(tmp_path, steps=1)
